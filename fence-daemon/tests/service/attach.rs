@@ -1,44 +1,10 @@
 //! Cgroups that someone else made.
 
 use crate::common::{OBEY, Talker};
-use crate::support::{Fence, Mock, cgroup_root, finish, wait_for, wait_until};
+use crate::support::{Cgroup, Fence, Mock, finish, remove_cgroup, wait_for};
 use serde_json::{Value, json};
 use std::fs;
-use std::path::{Path, PathBuf};
-
-/// A cgroup of the test's own, as an orchestrator would make it.
-struct Cgroup(PathBuf);
-
-impl Cgroup {
-    fn new() -> Self {
-        let folder = tempfile::Builder::new().prefix("fence-test-").tempdir_in(cgroup_root());
-        Self(folder.unwrap().keep())
-    }
-
-    fn child(&self, name: &str) -> String {
-        fs::create_dir_all(self.0.join(name)).unwrap();
-        self.0.join(name).to_str().unwrap().to_owned()
-    }
-
-    fn name(&self) -> &str {
-        self.0.file_name().unwrap().to_str().unwrap()
-    }
-}
-
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        let _ = fs::write(self.0.join("cgroup.kill"), "1");
-        remove(&self.0);
-    }
-}
-
-fn remove(cgroup: &Path) {
-    wait_until("the cgroup to be removed", || {
-        let folders = walkdir::WalkDir::new(cgroup).contents_first(true).into_iter().flatten();
-        folders.for_each(|folder| drop(fs::remove_dir(folder.path())));
-        !cgroup.exists()
-    });
-}
+use std::path::Path;
 
 fn shell_in(fence: &Fence, cgroup: &str) -> Talker {
     let mut shell = Talker::spawn(fence.command("bash").args(["-c", OBEY]));
@@ -105,7 +71,7 @@ fn an_attached_session_outlives_the_daemon_and_ends_with_its_cgroup() {
     assert_eq!(shell.obey(&connect_to(&mock)), 1);
     assert_eq!((mock.hits(), fence.violated(&id).len()), (0, 2));
     drop(shell);
-    remove(Path::new(&top));
+    remove_cgroup(Path::new(&top));
     assert_eq!(fence.wait_for_end(&id), "exited");
 }
 
@@ -192,6 +158,6 @@ fn a_rule_makes_a_session_of_each_match_from_its_first_process() {
     }
     assert_eq!(mock.hits(), 1, "only the cgroup that does not match got through");
     assert_eq!(fence.metric("fence_sessions_active"), 6.0);
-    remove(Path::new(&early));
+    remove_cgroup(Path::new(&early));
     assert_eq!(fence.wait_for_end(session_of("early")["id"].as_str().unwrap()), "exited");
 }

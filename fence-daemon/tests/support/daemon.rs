@@ -1,7 +1,7 @@
 //! Starting, stopping and killing a test's daemon.
 
 use super::wait::poll;
-use super::{Fence, PATIENCE, binary, wait_until};
+use super::{Fence, PATIENCE, wait_until};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use std::fs::{self, File};
@@ -12,7 +12,7 @@ use std::process::{Command, ExitStatus, Stdio};
 impl Fence {
     /// `fence-daemon` on this socket and state folder.
     pub fn daemon_command(&self) -> Command {
-        let mut command = self.command(binary("fence-daemon"));
+        let mut command = self.command(self.program("fence-daemon"));
         command.args(["--socket", &self.socket, "--state-dir", &self.state]).current_dir("/");
         command.envs(std::env::var("RUST_LOG").map(|level| ("RUST_LOG", level)));
         command

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, lchown};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -38,6 +38,8 @@ pub struct Fence {
     pub user: User,
     pub(super) daemon: Mutex<Option<Child>>,
     pub(super) daemon_args: Mutex<Vec<String>>,
+    /// The folder of another build's programs, if those are in use.
+    build: Mutex<Option<PathBuf>>,
     files: AtomicU32,
     _scratch: tempfile::TempDir,
 }
@@ -71,9 +73,13 @@ impl Fence {
     /// Only the folders and the network namespace. A daemon that `fencectl` starts by itself is
     /// stopped at the end like any other.
     pub fn without_daemon() -> Self {
-        isolate_network();
         // Not in /tmp, of which a session has its own.
-        let scratch = tempfile::Builder::new().prefix("fence-").tempdir_in("/var/tmp").unwrap();
+        Self::in_folder(tempfile::Builder::new().prefix("fence-").tempdir_in("/var/tmp").unwrap())
+    }
+
+    /// Like [`Self::without_daemon`], in a folder that the caller has chosen.
+    pub fn in_folder(scratch: tempfile::TempDir) -> Self {
+        isolate_network();
         let root = scratch.path().canonicalize().unwrap().into_os_string().into_string().unwrap();
         let folder = |name: &str, mode| {
             let path = format!("{root}{name}");
@@ -91,9 +97,19 @@ impl Fence {
             user: User::Root,
             daemon: Mutex::default(),
             daemon_args: Mutex::default(),
+            build: Mutex::default(),
             files: AtomicU32::default(),
             _scratch: scratch,
         }
+    }
+
+    /// From now on, starts the programs in this folder, or with `None` those under test.
+    pub fn use_build(&self, folder: Option<PathBuf>) {
+        *self.build.lock() = folder;
+    }
+
+    pub(super) fn program(&self, name: &str) -> PathBuf {
+        self.build.lock().as_ref().map_or_else(|| binary(name), |folder| folder.join(name))
     }
 
     /// Hands the home, the work folder and the outside folder to `user`.
@@ -181,7 +197,7 @@ impl Fence {
 
     /// `fencectl` as root, aimed at this daemon.
     pub fn ctl(&self, arguments: &[&str]) -> Command {
-        self.aim(self.command(binary("fencectl")), arguments)
+        self.aim(self.command(self.program("fencectl")), arguments)
     }
 
     /// `fencectl` called by the non-root user. The daemon's config must let that user in.

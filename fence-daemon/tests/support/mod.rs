@@ -15,6 +15,7 @@
 // Each test binary uses only a part of this.
 #![allow(dead_code, unused_imports)]
 
+mod cgroup;
 mod daemon;
 mod dns;
 mod fence;
@@ -26,6 +27,7 @@ mod run;
 mod tools;
 mod wait;
 
+pub use cgroup::{Cgroup, remove_cgroup};
 pub use dns::Resolver;
 pub use fence::{Fence, NOBODY, User};
 pub use http::Response;

@@ -8,9 +8,10 @@ pub fn repository() -> &'static Path {
 
 /// `fencectl` or `fence-daemon`. In a guest they are in `FENCE_BIN_DIR`.
 pub fn binary(name: &str) -> PathBuf {
-    match std::env::var_os("FENCE_BIN_DIR") {
-        Some(folder) => Path::new(&folder).join(name),
-        None => Path::new(env!("CARGO_BIN_EXE_fencectl")).with_file_name(name),
+    match (std::env::var_os("FENCE_BIN_DIR"), option_env!("CARGO_BIN_EXE_fencectl")) {
+        (Some(folder), _) => Path::new(&folder).join(name),
+        (None, Some(fencectl)) => Path::new(fencectl).with_file_name(name),
+        (None, None) => panic!("cargo tells only tests where {name} is; set FENCE_BIN_DIR"),
     }
 }
 
