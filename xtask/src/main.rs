@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod demo;
 mod package;
+mod released;
 mod setup;
 mod shell;
 mod test;
@@ -24,6 +25,8 @@ enum Task {
     Test(test::Args),
     /// Run the service's crash, load and API tests at their full size
     Soak,
+    /// Make the fixtures of a release, by running a build of its commit
+    Fixtures(released::Args),
     /// Measure what fence costs, beside a bare run, strace and bubblewrap
     Bench(bench::Args),
     /// The loads that `bench` runs in its sessions
@@ -41,6 +44,7 @@ fn main() -> ExitCode {
         Task::Demo(args) => demo::run(args),
         Task::Test(args) => test::run(args),
         Task::Soak => test::soak(),
+        Task::Fixtures(args) => released::make_fixtures(args),
         Task::Bench(args) => bench::run(args),
         Task::BenchLoad(generator) => generator.run(),
         Task::Package(args) => package::run(args),

@@ -1,7 +1,7 @@
 //! Builds the tests as the caller, and runs them as root.
 
 use crate::shell::{self, Run, both};
-use crate::{cargo, setup};
+use crate::{cargo, released, setup};
 use anyhow::Result;
 use std::env;
 use std::process::Command;
@@ -17,7 +17,8 @@ pub fn run(args: Args) -> Result<()> {
     both(setup::test_tools, || {
         setup::toolchain()?;
         let rest = args.cargo_args.iter().filter(|argument| *argument != "--no-run");
-        cargo::command().args(["test", "--no-run"]).args(rest).run()
+        cargo::command().args(["test", "--no-run"]).args(rest).run()?;
+        released::build_all()
     })?;
     cargo_test()?.arg("--no-fail-fast").args(&args.cargo_args).run()
 }
