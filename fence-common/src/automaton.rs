@@ -1,10 +1,14 @@
-//! The table-driven automaton behind every rule: paths, addresses, programs and arguments.
+//! The table-driven automaton (DFA) behind every rule: paths, addresses, programs and arguments.
 //!
 //! A policy compiles to one array of 32-bit cells, which user space and the kernel both read
 //! through [`step`]. The states are interleaved (a "double array"): the edge of state `s` on
 //! symbol `c` is the cell at `s + c`, if that cell is labelled `c`.
 
 use bytemuck::{Pod, Zeroable};
+
+// The released names.
+#[doc(hidden)]
+pub use {DfaTable as Cells, KernelAction as Stance, MatchResult as Ruling};
 
 /// The symbol of the edge that a state takes when it has none for a byte. Every state has one.
 pub const OTHERWISE: u32 = 256;
@@ -19,12 +23,12 @@ pub const SETTLED: u32 = 1 << 22;
 pub const MAX_CELLS: u32 = SETTLED;
 
 /// A compiled table, wherever it is kept.
-pub trait Cells {
+pub trait DfaTable {
     /// The cell at `index`, or 0 past the end.
     fn cell(&self, index: u32) -> u32;
 }
 
-impl Cells for [u32] {
+impl DfaTable for [u32] {
     fn cell(&self, index: u32) -> u32 {
         self.get(index as usize).copied().unwrap_or(0)
     }
@@ -34,13 +38,13 @@ impl Cells for [u32] {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Roots {
-    /// Reads a resolved absolute path; gives a [`Ruling`].
+    /// Reads a resolved absolute path; gives a [`MatchResult`].
     pub paths: u32,
-    /// Reads an [`Endpoint`]; gives a [`Ruling`].
+    /// Reads an [`Endpoint`]; gives a [`MatchResult`].
     pub connect: u32,
-    /// Reads an [`Endpoint`]; gives a [`Ruling`].
+    /// Reads an [`Endpoint`]; gives a [`MatchResult`].
     pub listen: u32,
-    /// Reads a unix socket's resolved path, or `@` and an abstract name; gives a [`Ruling`].
+    /// Reads a unix socket's resolved path, or `@` and an abstract name; gives a [`MatchResult`].
     pub unix: u32,
     /// Reads a program's absolute path; gives the index of a list of [`crate::command::Term`]s.
     pub programs: u32,
@@ -54,7 +58,7 @@ pub const fn pack(symbol: u32, payload: u32) -> u32 {
 }
 
 #[inline(always)]
-pub fn step<T: Cells + ?Sized>(table: &T, state: u32, byte: u8) -> u32 {
+pub fn step<T: DfaTable + ?Sized>(table: &T, state: u32, byte: u8) -> u32 {
     let base = state & !SETTLED;
     let edge = table.cell(base + u32::from(byte));
     if edge >> PAYLOAD_BITS == u32::from(byte) + 1 {
@@ -65,7 +69,7 @@ pub fn step<T: Cells + ?Sized>(table: &T, state: u32, byte: u8) -> u32 {
 }
 
 #[inline(always)]
-pub fn value<T: Cells + ?Sized>(table: &T, state: u32) -> u32 {
+pub fn value<T: DfaTable + ?Sized>(table: &T, state: u32) -> u32 {
     table.cell((state & !SETTLED) + VALUE) & PAYLOAD_MASK
 }
 
@@ -75,7 +79,7 @@ pub const fn is_settled(state: u32) -> bool {
 }
 
 /// The state after all of `input`.
-pub fn run<T: Cells + ?Sized>(table: &T, mut state: u32, input: &[u8]) -> u32 {
+pub fn run<T: DfaTable + ?Sized>(table: &T, mut state: u32, input: &[u8]) -> u32 {
     for &byte in input {
         if is_settled(state) {
             break;
@@ -88,7 +92,7 @@ pub fn run<T: Cells + ?Sized>(table: &T, mut state: u32, input: &[u8]) -> u32 {
 /// What the kernel does about an act. The session's mode is already taken into account.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Stance {
+pub enum KernelAction {
     Allow = 1,
     /// Let it happen, and record it on the ring that a flood cannot fill.
     Report = 2,
@@ -96,56 +100,61 @@ pub enum Stance {
     Stop = 0,
 }
 
-/// The value of a path or address: three stances for the kernel, and a class by which user space
+/// The value of a path or address: three actions for the kernel, and a class by which user space
 /// finds the rules behind them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Ruling(pub u32);
+pub struct MatchResult(pub u32);
 
-impl Ruling {
+impl MatchResult {
     pub const MAX_CLASSES: u32 = 1 << (PAYLOAD_BITS - 6);
 
-    pub const fn for_path(read: Stance, write: Stance, rename: Stance, class: u32) -> Self {
+    pub const fn for_path(
+        read: KernelAction,
+        write: KernelAction,
+        rename: KernelAction,
+        class: u32,
+    ) -> Self {
         Self(read as u32 | (write as u32) << 2 | (rename as u32) << 4 | class << 6)
     }
 
-    pub const fn for_peer(stranger: Stance, vouched: Stance, class: u32) -> Self {
-        Self::for_path(stranger, vouched, Stance::Stop, class)
+    pub const fn for_peer(stranger: KernelAction, vouched: KernelAction, class: u32) -> Self {
+        Self::for_path(stranger, vouched, KernelAction::Stop, class)
     }
 
     #[inline(always)]
-    const fn slot(self, slot: u32) -> Stance {
+    const fn slot(self, slot: u32) -> KernelAction {
         match (self.0 >> (2 * slot)) & 3 {
-            1 => Stance::Allow,
-            2 => Stance::Report,
-            _ => Stance::Stop,
+            1 => KernelAction::Allow,
+            2 => KernelAction::Report,
+            _ => KernelAction::Stop,
         }
     }
 
     #[inline(always)]
-    pub const fn read(self) -> Stance {
+    pub const fn read(self) -> KernelAction {
         self.slot(0)
     }
 
     #[inline(always)]
-    pub const fn write(self) -> Stance {
+    pub const fn write(self) -> KernelAction {
         self.slot(1)
     }
 
     /// As [`Self::write`], but a folder above a denied path may not be renamed either.
     #[inline(always)]
-    pub const fn rename(self) -> Stance {
+    pub const fn rename(self) -> KernelAction {
         self.slot(2)
     }
 
-    /// The stance on an address that nothing but the address rules speaks for.
+    /// The action on an address that only the rules on addresses apply to.
     #[inline(always)]
-    pub const fn stranger(self) -> Stance {
+    pub const fn stranger(self) -> KernelAction {
         self.slot(0)
     }
 
-    /// The stance on an address that `self` or an allowed host name speaks for.
+    /// The action on an address that is the session's own or an allowed host name's.
     #[inline(always)]
-    pub const fn vouched(self) -> Stance {
+    pub const fn vouched(self) -> KernelAction {
         self.slot(1)
     }
 

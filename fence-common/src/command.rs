@@ -4,7 +4,7 @@
 //! The program's path selects a list of [`Term`]s. One pass over the arguments collects the
 //! [`Words`] among them. The list then says which sets of words allow or deny the command.
 
-use crate::automaton::{self, Cells, Roots};
+use crate::automaton::{self, DfaTable, Roots};
 use bytemuck::{Pod, Zeroable};
 
 /// Words below this are short flags, numbered by their letter: `-rf` holds `r` and `f`.
@@ -14,6 +14,15 @@ pub const MAX_WORDS: u32 = 16_384;
 pub const MAX_LIST: u32 = 65_536;
 /// Stands where a rank would, when no deny rule matched.
 pub const NO_RANK: u32 = 0xffff;
+
+/// The programs whose `-c` strings and input lines are commands in the record. The eBPF programs
+/// compare one word, so a name has at most seven bytes.
+pub const SHELLS: [&str; 6] = ["sh", "bash", "dash", "zsh", "ash", "ksh"];
+
+pub fn is_shell(program: &[u8]) -> bool {
+    let name = program.rsplit(|&byte| byte == b'/').next().unwrap_or(program);
+    SHELLS.iter().any(|shell| shell.as_bytes() == name)
+}
 
 /// One cell of a program's list. A run of `Word`s holds if the arguments have them all, and the
 /// term after the run says what follows from that. Lists carry no edge label, so they can lie
@@ -102,7 +111,7 @@ impl ArgumentScan {
 
     /// Takes one byte. Call [`Self::collect`] until it is done before the next.
     #[inline(always)]
-    pub fn feed<T: Cells + ?Sized>(&mut self, table: &T, words: &mut Words, byte: u8) {
+    pub fn feed<T: DfaTable + ?Sized>(&mut self, table: &T, words: &mut Words, byte: u8) {
         if byte == 0 {
             if self.shape == Self::FLAGS {
                 words.0[0] |= self.letters[0];
@@ -124,7 +133,7 @@ impl ArgumentScan {
 
     /// Notes one word that the argument just ended matched; false once there is none left.
     #[inline(always)]
-    pub fn collect<T: Cells + ?Sized>(&mut self, table: &T, words: &mut Words) -> bool {
+    pub fn collect<T: DfaTable + ?Sized>(&mut self, table: &T, words: &mut Words) -> bool {
         if self.matched == 0 {
             return false;
         }
@@ -174,7 +183,7 @@ impl TermScan {
 
     /// Takes one term; false at the end of the list.
     #[inline(always)]
-    pub fn advance<T: Cells + ?Sized>(
+    pub fn advance<T: DfaTable + ?Sized>(
         &mut self,
         table: &T,
         words: &Words,

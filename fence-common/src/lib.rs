@@ -2,6 +2,7 @@
 //! matchers that both run over a compiled policy.
 
 #![no_std]
+#![forbid(unsafe_code)]
 
 #[macro_use]
 mod codes;
@@ -9,9 +10,17 @@ mod codes;
 pub mod automaton;
 pub mod command;
 pub mod maps;
-pub mod note;
+pub mod message;
 pub mod offsets;
+pub mod pinned;
 pub mod record;
+pub mod sockets;
+
+/// The released names of `message`.
+#[doc(hidden)]
+pub mod note {
+    pub use crate::message::{PRCTL_MESSAGE as PRCTL_NOTE, SupervisorMessage as Note, *};
+}
 
 /// Names the folder of pins. A daemon takes over only maps and records of its own version, so
 /// a change to any layout in this crate needs a new one and a way to drain the old.

@@ -3,6 +3,10 @@
 use crate::automaton::{Endpoint, Roots};
 use bytemuck::{Pod, Zeroable};
 
+// The released name.
+#[doc(hidden)]
+pub use SyscallSpec as Call;
+
 pub const MAX_SESSIONS: u32 = 4096;
 pub const MAX_PROCESSES: u32 = 32_768;
 pub const MAX_SYSCALLS: usize = 512;
@@ -25,7 +29,7 @@ pub struct Control {
     pub losses: u64,
     pub attach_rules: [AttachMatcher; MAX_ATTACH_RULES],
     /// By syscall number.
-    pub calls: [Call; MAX_SYSCALLS],
+    pub calls: [SyscallSpec; MAX_SYSCALLS],
 }
 
 /// A path automaton that allows reading the cgroup paths which one attach rule matches.
@@ -44,7 +48,7 @@ pub const fn template_key(rule: u32) -> u64 {
 /// How to read one syscall. Each field but the first two is an argument's position.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Call {
+pub struct SyscallSpec {
     pub class: Class,
     /// Nonzero once some policy has named this syscall.
     pub named: u8,
@@ -99,7 +103,7 @@ codes! {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SessionRules {
-    /// The id of the cgroup whose notes count; 0 for an attached session.
+    /// The id of the supervisor's cgroup, from which alone messages are taken; 0 for an attached session.
     pub supervisor: u64,
     /// Records that found their ring full.
     pub lost: u64,
@@ -114,7 +118,7 @@ pub struct SessionRules {
     pub resolver_port: u32,
     /// How many commands it has started.
     pub commands: u32,
-    /// A denied file has been given another name, so nothing more may run.
+    /// Nonzero once a denied file has another name: every process of the session must be killed.
     pub doomed: u32,
     /// How many cells its compiled policy takes, for the next daemon to know.
     pub table_length: u32,
@@ -127,7 +131,7 @@ flags! {
         ATTACHED = 2,
         /// The policy allows `self`.
         REACHES_SELF = 4,
-        /// A socket that listens without a `bind` must hear nothing.
+        /// Packets are dropped if they go to a socket that listens without a `bind`.
         MUTES_UNBOUND = 8,
     }
 }
@@ -166,7 +170,7 @@ pub struct Process {
     pub call: u32,
     /// The command that ends when this process does, or 0.
     pub leads: u32,
-    /// How many threads have seen themselves as its last.
+    /// How many threads found no other alive as they exited. Only the first reports the exit.
     pub exits: u32,
     pub padding: u32,
     pub flags: ProcessFlags,
@@ -183,11 +187,37 @@ flags! {
         IN_TOOL_CALL = 4,
         /// A shell that reads its commands from standard input.
         READS_COMMANDS = 8,
-        /// Its use of another ABI has been reported.
+        /// Its use of a 32-bit ABI has been reported.
         FOREIGN = 16,
         /// `exe` holds only the end of the path.
         EXE_CUT = 32,
     }
+}
+
+/// A value of `SHELLS`, by pid: a shell that reads its commands from standard input.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Shell {
+    /// Where its code starts, if it is the bash whose variables are known; else 0.
+    pub bash: u64,
+    /// When its current command last read a line or reaped a child.
+    pub active: u64,
+    /// The command within which it started.
+    pub outer: u32,
+    /// Its current command, or 0.
+    pub running: u32,
+    /// The wait status of the command's last child.
+    pub status: u32,
+    /// bash's count of whole commands when the current one was read.
+    pub counted: u32,
+    /// How much of the next line has been read; more than `line` holds if it was cut.
+    pub length: u32,
+    pub padding: u32,
+    pub line: [u8; 2 * Shell::MAX_LINE],
+}
+
+impl Shell {
+    pub const MAX_LINE: usize = 4096;
 }
 
 /// A key of `GRANTS`. Port 0 stands for every port.

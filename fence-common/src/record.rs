@@ -90,7 +90,7 @@ flags! {
         /// The file has no path: a pipe, a socket, a memfd.
         ANONYMOUS = 16,
         /// The session must end.
-        DOOMED = 32,
+        MUST_KILL = 32,
         /// The peer is the session's own socket.
         OWN = 64,
         /// The resolver opened the peer's address.
@@ -102,4 +102,10 @@ flags! {
         /// A command's text is its program's arguments, each ended by a zero byte.
         ARGUMENTS = 1024,
     }
+}
+
+impl RecordFlags {
+    /// The released name.
+    #[doc(hidden)]
+    pub const DOOMED: Self = Self::MUST_KILL;
 }

@@ -1,13 +1,16 @@
 //! The daemon's config file.
 
-use crate::model::{Labels, Mode, Verdict};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use async_nats::ServerAddr;
+use fence_model::size::{self, BadSize};
+use fence_model::{DEFAULT_SOCKET, DEFAULT_STATE_DIR, Labels, Mode};
+
 use serde::{Deserialize, Deserializer, de::Error as _};
 use std::io::Read;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+pub use fence_nats::NatsConfig;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MIB: u64 = 1 << 20;
@@ -44,9 +47,9 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             version: 1,
-            socket: "/run/fence/fence.sock".into(),
+            socket: DEFAULT_SOCKET.into(),
             socket_group: None,
-            state_dir: "/var/lib/fence".into(),
+            state_dir: DEFAULT_STATE_DIR.into(),
             listen: None,
             token_file: None,
             resolver: None,
@@ -73,74 +76,6 @@ impl Default for StoreConfig {
     fn default() -> Self {
         Self { max_size: 1024 * MIB, max_age: Duration::from_secs(30 * 24 * 3600) }
     }
-}
-
-/// Where events are published, and which.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct NatsConfig {
-    #[serde(deserialize_with = "nats_url")]
-    pub url: String,
-    #[serde(default = "default_stream", deserialize_with = "subject_token")]
-    pub stream: String,
-    /// The first token of every subject.
-    #[serde(default = "default_subject", deserialize_with = "subject_token")]
-    pub subject: String,
-    /// This daemon's name in subjects; by default the machine's.
-    pub host: Option<String>,
-    #[serde(default = "all_verdicts")]
-    pub verdicts: Vec<Verdict>,
-    /// Publish allowed reads too. They are most of the record.
-    #[serde(default)]
-    pub allowed_reads: bool,
-    pub credentials_file: Option<PathBuf>,
-    pub token_file: Option<PathBuf>,
-    pub ca_file: Option<PathBuf>,
-    pub cert_file: Option<PathBuf>,
-    pub key_file: Option<PathBuf>,
-}
-
-impl NatsConfig {
-    pub fn new(url: impl Into<String>) -> Self {
-        Self {
-            url: url.into(),
-            stream: default_stream(),
-            subject: default_subject(),
-            host: None,
-            verdicts: all_verdicts(),
-            allowed_reads: false,
-            credentials_file: None,
-            token_file: None,
-            ca_file: None,
-            cert_file: None,
-            key_file: None,
-        }
-    }
-
-    /// The error does not repeat the URL, which may hold a password.
-    pub fn servers(&self) -> Result<Vec<ServerAddr>> {
-        let servers = self.url.split(',').map(|url| url.trim().parse::<ServerAddr>().ok());
-        servers.collect::<Option<_>>().context("the NATS URL is not like nats://HOST:4222")
-    }
-
-    /// Refuses settings that could never work.
-    pub fn check(&self) -> Result<()> {
-        let is_paired = self.cert_file.is_some() == self.key_file.is_some();
-        ensure!(is_paired, "NATS needs `cert_file` and `key_file` together");
-        self.servers().map(drop)
-    }
-}
-
-fn default_stream() -> String {
-    "FENCE".into()
-}
-
-fn default_subject() -> String {
-    "fence".into()
-}
-
-fn all_verdicts() -> Vec<Verdict> {
-    Verdict::ALL.to_vec()
 }
 
 /// Makes a session of each cgroup that matches.
@@ -229,20 +164,11 @@ fn with_nearest_key(message: &str) -> String {
 }
 
 fn parse_size(text: &str) -> Result<u64> {
-    let (number, unit) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
-    let unit: u64 = match unit.trim() {
-        "" | "B" => 1,
-        "KiB" | "K" => 1 << 10,
-        "MiB" | "M" => 1 << 20,
-        "GiB" | "G" => 1 << 30,
-        "TiB" | "T" => 1 << 40,
-        "KB" | "kB" => 1_000,
-        "MB" => 1_000_000,
-        "GB" => 1_000_000_000,
+    match size::parse(text) {
+        Ok(bytes) if !text.contains('.') => Ok(bytes),
+        Err(BadSize::TooLarge) => bail!("`{text}` is not a size that fits in 64 bits"),
         _ => bail!("`{text}` is not a size; write a whole number and a unit, like \"16MiB\""),
-    };
-    let size = number.parse::<u64>().ok().and_then(|number| number.checked_mul(unit));
-    size.with_context(|| format!("`{text}` is not a size that fits in 64 bits"))
+    }
 }
 
 fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
@@ -290,23 +216,9 @@ fn nats<'de, D: Deserializer<'de>>(from: D) -> Result<Option<NatsConfig>, D::Err
     config.check().map(|()| Some(config)).map_err(D::Error::custom)
 }
 
-fn nats_url<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
-    let urls = String::deserialize(from)?;
-    NatsConfig::new(&urls).servers().map_err(D::Error::custom).and(Ok(urls))
-}
-
 fn version<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {
     match u32::deserialize(from)? {
         1 => Ok(1),
         other => Err(D::Error::custom(format!("this release reads version 1, not {other}"))),
     }
-}
-
-fn subject_token<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
-    let text = String::deserialize(from)?;
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-    if text.is_empty() || !text.chars().all(is_plain) {
-        return Err(D::Error::custom(format!("`{text}` must be letters, digits, `-` and `_`")));
-    }
-    Ok(text)
 }

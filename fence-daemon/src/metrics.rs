@@ -1,6 +1,6 @@
 //! Prometheus metrics. No label grows with sessions, paths or pids.
 
-use crate::model::{Event, Kind, Outcome, Time, Verdict};
+use fence_model::{Event, Kind, Outcome, Time, Verdict};
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::process_collector::ProcessCollector;

@@ -1,6 +1,6 @@
 //! What the API asks of the sessions behind it.
 
-use crate::model::{ExecReply, ExecRequest, Labels, NewSession, Session};
+use fence_model::{ExecReply, ExecRequest, Labels, NewSession, Session};
 
 /// Who is asking: the peer of the unix socket, or root for the holder of the token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,11 +4,11 @@ use crate::kernel::{self, Cgroup};
 use crate::maps::{self, SESSIONS};
 use crate::records::{Priority, Small};
 use crate::scratch::{MAX_STRING, Owner, Scratch};
-use crate::session::{self, Session, Table};
+use crate::session::{self, PolicyTable, Session};
 use crate::verifier::{below, repeat};
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
-use fence_common::automaton::{Ruling, Stance};
+use fence_common::automaton::{KernelAction, MatchResult};
 use fence_common::maps::{MAX_ATTACH_RULES, template_key};
 use fence_common::record::Subject;
 
@@ -24,13 +24,16 @@ pub fn fence_mkdir(context: BtfTracePointContext) -> u32 {
 fn on_mkdir(context: &BtfTracePointContext, cgroup: Cgroup, path: u64) -> Option<()> {
     let control = maps::control().filter(|control| control.attach_rule_count != 0)?;
     let key = cgroup.id().filter(|_| session::my_turn())?;
-    let scratch = Scratch::of(Owner::Cgroups)?;
+    // SAFETY: it is this run's only call.
+    let scratch = unsafe { Scratch::of(Owner::Cgroups) }?;
     scratch.begin(key, 0, Subject::ADOPTED);
     scratch.length += kernel::copy_string(scratch.at(scratch.length), MAX_STRING, path)?;
     scratch.header.detail = NO_RULE;
     repeat(control.attach_rule_count, |rule| {
         let matcher = control.attach_rules[below::<MAX_ATTACH_RULES>(rule)];
-        if Ruling(scratch.match_part(Table(matcher.table), matcher.root)).read() == Stance::Allow {
+        if MatchResult(scratch.match_part(PolicyTable(matcher.table), matcher.root)).read()
+            == KernelAction::Allow
+        {
             scratch.header.detail = rule;
         }
         scratch.header.detail == NO_RULE

@@ -8,49 +8,18 @@ use crate::maps::{PROCESSES, SHELLS};
 use crate::records::{Priority, Small};
 use crate::scratch::{MAX_STRING, Scratch};
 use crate::session::Session;
-use crate::verifier::{below, increment, repeat};
-use fence_common::maps::{Name, Process, ProcessFlags};
+use crate::verifier::{below, repeat};
+use fence_common::command::SHELLS as SHELL_NAMES;
+use fence_common::maps::{Name, Process, ProcessFlags, Shell};
 use fence_common::record::{RecordFlags, Subject, UNKNOWN_STATUS};
 
-const MAX_LINE: usize = 4096;
-
-/// A shell that reads its commands from standard input.
-#[repr(C)]
-pub struct Shell {
-    /// Where its code starts, if it is the bash whose variables are known; else 0.
-    bash: u64,
-    /// When its current command last showed life.
-    active: u64,
-    /// The command within which it started.
-    outer: u32,
-    /// Its current command, or 0.
-    running: u32,
-    /// The wait status of the command's last child.
-    status: u32,
-    /// bash's count of whole commands when the current one was read.
-    counted: u32,
-    /// How much of the next line has been read; more than `line` holds if it was cut.
-    length: u32,
-    padding: u32,
-    line: [u8; 2 * MAX_LINE],
-}
-
-/// What a shell's arguments say of where its commands come from.
-#[repr(C)]
-pub struct ShellOptions {
-    /// Where in `string` the argument being read starts.
-    start: u32,
-    /// The next argument is the value of an option.
-    skip: u32,
-    dash_c: u32,
-    dash_s: u32,
-    has_operand: u32,
-    padding: u32,
-}
+const MAX_LINE: usize = Shell::MAX_LINE;
 
 /// Called at each exec, with the arguments' range in `scratch.arguments`.
 #[inline(never)]
-pub fn program_started(scratch: &mut Scratch, session: &mut Session, process: &mut Process) {
+pub fn program_started(scratch: &mut Scratch, session: &mut Session) {
+    let pid = kernel::pid();
+    let Some(process) = PROCESSES.get(&pid) else { return };
     let is_shell = is_shell(&process.exe);
     if is_shell {
         read_options(scratch);
@@ -61,13 +30,18 @@ pub fn program_started(scratch: &mut Scratch, session: &mut Session, process: &m
     let is_call = process.flags.has(ProcessFlags::NEWBORN);
     // A call that becomes a shell by a further exec is still that call.
     let is_tool = !is_call && process.leads == 0 && !process.flags.has(ProcessFlags::IN_TOOL_CALL);
-    if is_call || (is_tool && runs_string) {
-        begin_command(scratch, session, process, process.command);
+    let starts_command = is_call || (is_tool && runs_string);
+    if starts_command {
+        begin_command(scratch, session, process.command);
         scratch.append_arguments();
         scratch.end_part::<1>();
         scratch.flag(RecordFlags::ARGUMENTS);
         // The daemon needs to hear of a tool call at once, to be able to answer on its stderr.
         scratch.send(session, if is_call { Priority::Kept } else { Priority::Now });
+    }
+    // SAFETY: the reference above is not used again, and nothing below looks the process up.
+    let Some(process) = (unsafe { PROCESSES.get_mut(&pid) }) else { return };
+    if starts_command {
         process.leads = process.command;
     }
     if is_tool && (runs_string || reads_input) {
@@ -75,38 +49,41 @@ pub fn program_started(scratch: &mut Scratch, session: &mut Session, process: &m
     }
     process.flags.set(ProcessFlags::NEWBORN, false);
     process.flags.set(ProcessFlags::READS_COMMANDS, reads_input);
-    if reads_input && SHELLS.get(&kernel::pid()).is_none() {
+
+    if reads_input && SHELLS.get(&pid).is_none() {
         kernel::clear(&mut scratch.shell);
         scratch.shell.outer = process.command;
-        SHELLS.put(&kernel::pid(), &scratch.shell);
+        SHELLS.put(&pid, &scratch.shell);
     }
-    if reads_input && let Some(shell) = SHELLS.get(&kernel::pid()) {
+    // SAFETY: nothing in the block looks the shell up again.
+    if reads_input && let Some(shell) = unsafe { SHELLS.get_mut(&pid) } {
         let memory = Task::current().memory();
-        let is_known_bash = memory.exe().inode_number() == session.rules.bash.inode;
+        let is_known_bash = memory.exe().inode_number() == session.rules().bash.inode;
         shell.bash = if is_known_bash { memory.code_start() } else { 0 };
     }
 }
 
 #[inline(always)]
 fn is_shell(exe: &Name) -> bool {
-    const fn ends(tail: u64, name: &[u8]) -> bool {
-        let (mut word, mut index) = (0, 0);
-        while index < name.len() {
-            word |= (name[index] as u64) << (8 * index);
-            index += 1;
+    /// Each name with a slash before it, as the last bytes of a word, and how many bits come first.
+    const ENDINGS: [(u64, u32); SHELL_NAMES.len()] = {
+        let (mut endings, mut shell) = ([(b'/' as u64, 56); SHELL_NAMES.len()], 0);
+        while shell < SHELL_NAMES.len() {
+            let (name, mut index) = (SHELL_NAMES[shell].as_bytes(), 0);
+            while index < name.len() {
+                endings[shell].0 |= (name[index] as u64) << (8 * (index + 1));
+                endings[shell].1 -= 8;
+                index += 1;
+            }
+            shell += 1;
         }
-        tail >> (64 - 8 * name.len()) == word
-    }
+        endings
+    };
     // The shortest that matters is `/bin/sh`, so the byte before the path may be read too.
     let tail: u64 = kernel::read(
         exe.bytes.as_ptr() as u64 + below::<{ Name::CAPACITY }>(exe.length) as u64 - 8,
     );
-    ends(tail, b"/sh")
-        || ends(tail, b"/bash")
-        || ends(tail, b"/dash")
-        || ends(tail, b"/zsh")
-        || ends(tail, b"/ash")
-        || ends(tail, b"/ksh")
+    ENDINGS.into_iter().any(|(ending, skipped)| tail >> skipped == ending)
 }
 
 /// Reads a shell's options, which end at its first operand.
@@ -143,51 +120,64 @@ fn read_options(scratch: &mut Scratch) {
     });
 }
 
-/// Numbers a new command, and starts its record with the current folder.
+/// Numbers a new command of the current process, and starts its record with the current folder.
 #[inline(always)]
-fn begin_command(scratch: &mut Scratch, session: &mut Session, process: &mut Process, outer: u32) {
-    process.command = increment(&mut session.rules.commands);
+fn begin_command(scratch: &mut Scratch, session: &mut Session, outer: u32) -> u32 {
+    let number = session.next_command_number();
+    set_command(number);
     scratch.begin(session.key, kernel::pid(), Subject::COMMAND_START);
     scratch.header.detail = outer;
     scratch.append_path(&Task::current().folder());
     scratch.end_part::<0>();
+    number
+}
+
+#[inline(always)]
+fn set_command(number: u32) {
+    // SAFETY: no caller goes on to use a reference to the process that it took earlier.
+    if let Some(process) = unsafe { PROCESSES.get_mut(&kernel::pid()) } {
+        process.command = number;
+    }
 }
 
 /// A process has read `count` bytes from standard input.
 #[inline(never)]
 pub fn input(scratch: &mut Scratch, session: &mut Session, count: u32) {
     let pid = kernel::pid();
-    let Some(process) =
-        PROCESSES.get(&pid).filter(|process| process.flags.has(ProcessFlags::READS_COMMANDS))
-    else {
+    if !PROCESSES.get(&pid).is_some_and(|process| process.flags.has(ProcessFlags::READS_COMMANDS)) {
         return;
-    };
-    let Some(shell) = SHELLS.get(&pid) else { return };
-    let symbols = &session.rules.bash;
-    if shell.bash != 0 && shell.variable::<u32>(symbols.executing) != 0 {
+    }
+    // SAFETY: nothing below looks the shell up again.
+    let Some(shell) = (unsafe { SHELLS.get_mut(&pid) }) else { return };
+    let symbols = &session.rules().bash;
+    if shell.bash != 0 && bash_variable::<u32>(shell, symbols.executing) != 0 {
         // Data for `read`, which may be a password.
         return;
     }
     let (counted, edited) = match shell.bash {
         0 => (shell.counted + 1, 0),
-        _ => (shell.variable(symbols.command_number), shell.variable(symbols.edited_line)),
+        _ => (
+            bash_variable(shell, symbols.command_number),
+            bash_variable(shell, symbols.edited_line),
+        ),
     };
     if shell.running != 0 && counted != shell.counted {
         if shell.bash != 0 {
-            shell.status = shell.variable::<u32>(symbols.last_status) << 8;
+            shell.status = bash_variable::<u32>(shell, symbols.last_status) << 8;
         }
         end_command(session, shell.running, shell.status, shell.active);
-        (shell.running, process.command) = (0, shell.outer);
+        shell.running = 0;
+        set_command(shell.outer);
     }
-    if !shell.take(scratch.arguments[1], count, edited) {
+    if !add_input(shell, scratch.arguments[1], count, edited) {
         return;
     }
     let length = core::mem::take(&mut shell.length);
     if shell.running != 0 {
         scratch.begin(session.key, pid, Subject::COMMAND_MORE);
     } else if length > 1 {
-        begin_command(scratch, session, process, shell.outer);
-        (shell.running, shell.counted, shell.status) = (process.command, counted, UNKNOWN_STATUS);
+        let number = begin_command(scratch, session, shell.outer);
+        (shell.running, shell.counted, shell.status) = (number, counted, UNKNOWN_STATUS);
     } else {
         return;
     }
@@ -200,38 +190,36 @@ pub fn input(scratch: &mut Scratch, session: &mut Session, count: u32) {
     scratch.send(session, Priority::Now);
 }
 
-impl Shell {
-    #[inline(always)]
-    fn variable<T: kernel::Plain>(&self, distance: u32) -> T {
-        kernel::read_user(self.bash + u64::from(distance))
-    }
+#[inline(always)]
+fn bash_variable<T: kernel::Plain>(shell: &Shell, distance: u32) -> T {
+    kernel::read_user(shell.bash + u64::from(distance))
+}
 
-    /// Adds input to the line, and tells whether the line is complete. `edited` is the address of
-    /// readline's buffer, which has the text after editing and completion, or 0.
-    #[inline(always)]
-    fn take(&mut self, buffer: u64, count: u32, edited: u64) -> bool {
-        if (self.length as usize) < MAX_LINE {
-            let to = self.line.as_mut_ptr().wrapping_add(below::<MAX_LINE>(self.length));
-            kernel::copy_user(to, below::<MAX_LINE>(count.min(MAX_LINE as u32 - 1)), buffer);
+/// Adds input to the line, and tells whether the line is complete. `edited` is the address of
+/// readline's buffer, which has the text after editing and completion, or 0.
+#[inline(always)]
+fn add_input(shell: &mut Shell, buffer: u64, count: u32, edited: u64) -> bool {
+    if (shell.length as usize) < MAX_LINE {
+        let to = shell.line.as_mut_ptr().wrapping_add(below::<MAX_LINE>(shell.length));
+        kernel::copy_user(to, below::<MAX_LINE>(count.min(MAX_LINE as u32 - 1)), buffer);
+    }
+    shell.length = shell.length.saturating_add(count);
+    match kernel::read_user::<u8>(buffer + u64::from(count) - 1) {
+        b'\n' | b'\r' if edited != 0 => {
+            shell.length = kernel::copy_user_string(shell.line.as_mut_ptr(), MAX_LINE + 1, edited)
+                .unwrap_or(0)
+                + 1;
+            true
         }
-        self.length = self.length.saturating_add(count);
-        match kernel::read_user::<u8>(buffer + u64::from(count) - 1) {
-            b'\n' | b'\r' if edited != 0 => {
-                self.length =
-                    kernel::copy_user_string(self.line.as_mut_ptr(), MAX_LINE + 1, edited)
-                        .unwrap_or(0)
-                        + 1;
-                true
-            }
-            last => last == b'\n',
-        }
+        last => last == b'\n',
     }
 }
 
 /// A process has collected a child, whose wait status is at `status`.
 #[inline(always)]
 pub fn waited(status: u64) {
-    if let Some(shell) = SHELLS.get(&kernel::pid()) {
+    // SAFETY: it is this run's only reference.
+    if let Some(shell) = unsafe { SHELLS.get_mut(&kernel::pid()) } {
         shell.active = kernel::now();
         shell.status = kernel::read_user(status);
     }

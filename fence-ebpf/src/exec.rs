@@ -4,13 +4,13 @@
 use crate::kernel::{self, Task};
 use crate::maps::PROCESSES;
 use crate::records::Priority;
-use crate::scratch::{MAX_STRING, Owner, Scratch};
-use crate::session::{self, Session, Table};
+use crate::scratch::{MAX_STRING, Owner, Scratch, WordScan};
+use crate::session::{self, PolicyTable, Session};
 use crate::verifier::{below, repeat};
 use crate::{commands, processes};
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
-use fence_common::automaton::{Ruling, Stance};
+use fence_common::automaton::{KernelAction, MatchResult};
 use fence_common::command::{ArgumentScan, Finding, MAX_LIST, NO_RANK, TermScan};
 use fence_common::maps::ProcessFlags;
 use fence_common::record::{MAX_RECORD, RecordFlags, Subject};
@@ -32,28 +32,30 @@ fn on_exec(binprm: u64) -> Option<()> {
     if !session::my_turn() {
         return None;
     }
-    let scratch = Scratch::of(Owner::Exec)?;
+    // SAFETY: it is this run's only call.
+    let scratch = unsafe { Scratch::of(Owner::Exec) }?;
     let (pid, memory) = (kernel::pid(), Task::current().memory());
     (scratch.arguments[0], scratch.arguments[1]) = memory.arguments();
     (scratch.header.syscall, scratch.header.errno) = (u16::MAX, 0);
     processes::make_known(scratch, session.key);
     let program = memory.exe().path();
-    if let Some(process) = PROCESSES.get(&pid) {
+    // SAFETY: nothing in the block looks the process up again.
+    if let Some(process) = unsafe { PROCESSES.get_mut(&pid) } {
         scratch.walk(&program);
         let (address, length) = scratch.walked();
         processes::set_exe(process, address, length);
         process.flags.set(ProcessFlags::FOREIGN, false);
-        commands::program_started(scratch, &mut session, process);
     }
+    commands::program_started(scratch, &mut session);
 
-    let (table, roots) = (session.table(), &session.rules.roots);
+    let (table, roots) = (session.table(), &session.rules().roots);
     scratch.begin(session.key, pid, Subject::EXEC);
     scratch.append_path(&program);
-    let readable = Ruling(scratch.match_part(table, roots.paths)).read();
+    let readable = MatchResult(scratch.match_part(table, roots.paths)).read();
     let program_terms = scratch.match_part(table, roots.programs);
     scratch.end_part::<0>();
     let filename = kernel::exec_filename(binprm);
-    scratch.count =
+    scratch.name.length =
         kernel::copy_string(scratch.string.as_mut_ptr(), MAX_STRING, filename).unwrap_or(0);
     scratch.append_name();
     let invoked_terms = scratch.match_part(table, roots.programs);
@@ -61,28 +63,30 @@ fn on_exec(binprm: u64) -> Option<()> {
 
     scratch.find_words(table, roots.words);
     scratch.finding = Finding::NOTHING;
-    scratch.weigh(table, program_terms, true);
-    scratch.weigh(table, invoked_terms, false);
+    scratch.match_terms(table, program_terms, true);
+    scratch.match_terms(table, invoked_terms, false);
     scratch.append_arguments();
     scratch.end_part::<2>();
 
     let (finding, flags) = (scratch.finding, scratch.header.flags);
-    let readable = if flags.has(RecordFlags::ANONYMOUS) { Stance::Allow } else { readable };
-    let stance = if finding.stopped != 0 || readable == Stance::Stop || session.rules.doomed != 0 {
-        Stance::Stop
+    let readable = if flags.has(RecordFlags::ANONYMOUS) { KernelAction::Allow } else { readable };
+    let action = if finding.stopped != 0 || readable == KernelAction::Stop || session.must_kill() {
+        KernelAction::Stop
     } else if finding.allowed == 0 || flags.has(RecordFlags::UNFINISHED) {
         session.strictest()
     } else if u32::from(finding.rank) != NO_RANK {
-        Stance::Report
+        KernelAction::Report
     } else {
         readable
     };
     scratch.header.detail = u32::from(finding.rank)
         | u32::from(finding.allowed) << 16
         | u32::from(finding.stopped) << 24;
-    scratch.trip(stance);
-    scratch
-        .send(&mut session, if stance == Stance::Allow { Priority::Kept } else { Priority::Now });
+    scratch.trip(action);
+    scratch.send(
+        &mut session,
+        if action == KernelAction::Allow { Priority::Kept } else { Priority::Now },
+    );
     None
 }
 
@@ -117,47 +121,45 @@ impl Scratch {
 
     /// Scans all the arguments, however long, for the words that the policy's patterns name.
     #[inline(never)]
-    fn find_words(&mut self, table: Table, root: u32) {
+    fn find_words(&mut self, table: PolicyTable, root: u32) {
         kernel::clear(&mut self.words);
         self.argument_scan = ArgumentScan::new(root);
-        // `cursor` is the offset in the arguments; `state` is 0 within the program's own name;
-        // `count` becomes 1 when the scan is complete.
-        (self.cursor, self.state, self.count) = (0, 0, 0);
+        self.word_scan = WordScan { offset: 0, is_past_program_name: 0, is_complete: 0 };
         repeat(MAX_TURNS, |_| {
             if self.argument_scan.collect(&table, &mut self.words) {
                 return true;
             }
-            let length = self.chunk_length(self.cursor);
+            let length = self.chunk_length(self.word_scan.offset);
             if length == 0 {
-                self.count = 1;
+                self.word_scan.is_complete = 1;
                 return false;
             }
-            let within = below::<MAX_STRING>(self.cursor);
+            let within = below::<MAX_STRING>(self.word_scan.offset);
             if within == 0
                 && !kernel::copy_user(
                     self.string.as_mut_ptr(),
                     length,
-                    self.arguments[0] + u64::from(self.cursor),
+                    self.arguments[0] + u64::from(self.word_scan.offset),
                 )
             {
                 return false;
             }
-            let byte = self.string[below::<MAX_STRING>(self.cursor)];
-            self.cursor += 1;
-            if self.state != 0 {
+            let byte = self.string[below::<MAX_STRING>(self.word_scan.offset)];
+            self.word_scan.offset += 1;
+            if self.word_scan.is_past_program_name != 0 {
                 self.argument_scan.feed(&table, &mut self.words, byte);
             } else if byte == 0 {
-                self.state = 1;
+                self.word_scan.is_past_program_name = 1;
             }
             true
         });
-        if self.count == 0 {
+        if self.word_scan.is_complete == 0 {
             self.flag(RecordFlags::UNFINISHED);
         }
     }
 
     #[inline(never)]
-    fn weigh(&mut self, table: Table, terms: u32, may_allow: bool) {
+    fn match_terms(&mut self, table: PolicyTable, terms: u32, may_allow: bool) {
         self.term_scan = TermScan::new(terms, may_allow);
         repeat(MAX_LIST + 1, |_| self.term_scan.advance(&table, &self.words, &mut self.finding));
     }

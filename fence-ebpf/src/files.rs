@@ -4,8 +4,8 @@ use crate::kernel::{self, EACCES, EBUSY, EPERM, EROFS, EXDEV, File, Task};
 use crate::records::Priority;
 use crate::scratch::Scratch;
 use crate::session::Session;
-use fence_common::automaton::Stance;
-use fence_common::maps::{Call, Class, NO_ARGUMENT};
+use fence_common::automaton::KernelAction;
+use fence_common::maps::{Class, NO_ARGUMENT, SyscallSpec};
 use fence_common::record::{RecordFlags, Subject};
 
 const O_WRONLY: u32 = 0o1;
@@ -16,7 +16,7 @@ const O_PATH: u32 = 0o10000000;
 const RENAME_EXCHANGE: u32 = 2;
 
 #[inline(never)]
-pub fn open(scratch: &mut Scratch, session: &mut Session, call: &Call, descriptor: u32) {
+pub fn open(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, descriptor: u32) {
     let flags = match (call.class, call.flags) {
         (_, NO_ARGUMENT) => O_WRONLY | O_CREAT | O_TRUNC,
         (Class::OPEN_HOW, how) => kernel::read_user(scratch.argument(how)),
@@ -40,88 +40,90 @@ pub fn open(scratch: &mut Scratch, session: &mut Session, call: &Call, descripto
         if writes == 0 { Subject::READ } else { Subject::WRITE },
     );
     scratch.header.detail = flags;
-    let ruling = match file {
+    let matched = match file {
         Some(file) => {
             scratch.append_path(&file.path());
             scratch.flag(RecordFlags::RESOLVED);
-            scratch.rule_on_walked(session)
+            scratch.match_walked(session)
         }
         None => {
             scratch.append_operand(call.target);
-            scratch.rule_on_spelling(session)
+            scratch.match_spelling(session)
         }
     };
     scratch.end_part::<0>();
-    let stance =
-        if scratch.header.subject == Subject::READ { ruling.read() } else { ruling.write() };
-    let stance = qualified(scratch, session, stance);
+    let action =
+        if scratch.header.subject == Subject::READ { matched.read() } else { matched.write() };
+    let action = qualified(scratch, session, action);
     if scratch.header.errno == 0 {
-        scratch.trip(stance);
+        scratch.trip(action);
     }
-    send(scratch, session, stance);
+    send(scratch, session, action);
 }
 
 /// A call that changes one file, or an exec that failed.
 #[inline(never)]
-pub fn touch(scratch: &mut Scratch, session: &mut Session, call: &Call, subject: Subject) {
+pub fn touch(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, subject: Subject) {
     scratch.begin(session.key, kernel::pid(), subject);
     if call.flags != NO_ARGUMENT {
         scratch.header.detail = scratch.argument(call.flags) as u32;
     }
     scratch.append_operand(call.target);
-    let ruling = scratch.rule_on_spelling(session);
+    let matched = scratch.match_spelling(session);
     scratch.end_part::<0>();
-    let stance =
-        if scratch.header.subject == Subject::WRITE { ruling.write() } else { ruling.read() };
-    send(scratch, session, qualified(scratch, session, stance));
+    let action =
+        if scratch.header.subject == Subject::WRITE { matched.write() } else { matched.read() };
+    send(scratch, session, qualified(scratch, session, action));
 }
 
 /// A rename or a link, which can carry a denied file to a name that is allowed.
 #[inline(never)]
-pub fn give_name(scratch: &mut Scratch, session: &mut Session, call: &Call) {
+pub fn give_name(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec) {
     scratch.begin(session.key, kernel::pid(), Subject::WRITE);
     if call.flags != NO_ARGUMENT {
         scratch.header.detail = scratch.argument(call.flags) as u32;
     }
     scratch.append_operand(call.target);
-    let new = scratch.rule_on_spelling(session);
+    let new = scratch.match_spelling(session);
     scratch.end_part::<0>();
     scratch.append_operand(call.source);
-    let old = scratch.rule_on_spelling(session);
+    let old = scratch.match_spelling(session);
     scratch.end_part::<1>();
 
     let renames = call.class == Class::RENAME;
-    let stances = if renames { [new.rename(), old.rename()] } else { [new.write(), old.write()] };
-    let stance = match stances {
-        [Stance::Stop, _] | [_, Stance::Stop] => Stance::Stop,
-        [Stance::Allow, Stance::Allow] => Stance::Allow,
-        _ => Stance::Report,
+    let actions = if renames { [new.rename(), old.rename()] } else { [new.write(), old.write()] };
+    let action = match actions {
+        [KernelAction::Stop, _] | [_, KernelAction::Stop] => KernelAction::Stop,
+        [KernelAction::Allow, KernelAction::Allow] => KernelAction::Allow,
+        _ => KernelAction::Report,
     };
-    let stance = qualified(scratch, session, stance);
-    if scratch.header.errno == 0 && stance == Stance::Stop {
-        scratch.trip(stance);
+    let action = qualified(scratch, session, action);
+    if scratch.header.errno == 0 && action == KernelAction::Stop {
+        scratch.trip(action);
         let exchanges = renames && scratch.header.detail & RENAME_EXCHANGE != 0;
-        if old.read() == Stance::Stop || (exchanges && new.read() == Stance::Stop) {
+        if old.read() == KernelAction::Stop || (exchanges && new.read() == KernelAction::Stop) {
             // No rule knows the file by its new name, so any process could now read it.
-            session.rules.doomed = 1;
-            scratch.flag(RecordFlags::DOOMED);
+            session.set_must_kill();
+            scratch.flag(RecordFlags::MUST_KILL);
         }
     }
-    send(scratch, session, stance);
+    send(scratch, session, action);
 }
 
 /// A file with no path is the session's own. A walk that did not finish is never an allow.
 #[inline(always)]
-fn qualified(scratch: &Scratch, session: &Session, stance: Stance) -> Stance {
+fn qualified(scratch: &Scratch, session: &Session, action: KernelAction) -> KernelAction {
     match scratch.header.flags {
         flags if flags.has(RecordFlags::UNFINISHED) => session.strictest(),
-        flags if flags.has(RecordFlags::ANONYMOUS) && scratch.header.parts[1] == 0 => Stance::Allow,
-        _ => stance,
+        flags if flags.has(RecordFlags::ANONYMOUS) && scratch.header.parts[1] == 0 => {
+            KernelAction::Allow
+        }
+        _ => action,
     }
 }
 
 #[inline(always)]
-fn send(scratch: &mut Scratch, session: &mut Session, stance: Stance) {
+fn send(scratch: &mut Scratch, session: &mut Session, action: KernelAction) {
     let refused = matches!(scratch.header.errno, EPERM | EACCES | EROFS | EBUSY | EXDEV);
-    scratch.send(session, if refused { Priority::Now } else { Priority::of(stance) });
+    scratch.send(session, if refused { Priority::Now } else { Priority::of(action) });
 }

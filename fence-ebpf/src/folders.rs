@@ -4,33 +4,21 @@
 //! make it stale.
 
 use crate::kernel;
-use crate::scratch::Scratch;
+use crate::scratch::{MAX_FOLDER, Scratch};
 use crate::session::Session;
 use crate::verifier::{below, repeat};
-use fence_common::automaton::{self, Ruling};
+use fence_common::automaton::{self, MatchResult};
 
-const MAX_FOLDER: usize = 256;
 const WORD: u32 = 8;
 
-#[repr(C)]
-pub struct LastFolder {
-    session: u64,
-    table: u32,
-    length: u32,
-    /// Of the path automaton, after the folder's name.
-    state: u32,
-    differs: u32,
-    name: [u8; 2 * MAX_FOLDER],
-}
-
 impl Scratch {
-    /// The ruling on the part being filled, which is the path just walked.
+    /// The match result on the part being filled, which is the path just walked.
     #[inline(never)]
-    pub fn rule_on_walked(&mut self, session: &Session) -> Ruling {
-        let (table, root) = (session.table(), session.rules.roots.paths);
+    pub fn match_walked(&mut self, session: &Session) -> MatchResult {
+        let (table, root) = (session.table(), session.rules().roots.paths);
         let length = (self.length - self.part_start).wrapping_sub(self.walk.last_name);
         if !(WORD..MAX_FOLDER as u32).contains(&length) {
-            return Ruling(self.match_part(table, root));
+            return MatchResult(self.match_part(table, root));
         }
         let last = &self.last_folder;
         if (last.session, last.table, last.length) != (session.key, table.0, length)
@@ -40,11 +28,11 @@ impl Scratch {
             let name = self.at(self.part_start) as u64;
             let last = &mut self.last_folder;
             (last.session, last.table, last.length) = (session.key, table.0, length);
-            last.state = self.state;
+            last.state = self.matching.state;
             kernel::copy(last.name.as_mut_ptr(), below::<MAX_FOLDER>(length), name);
         }
         let state = self.last_folder.state;
-        Ruling(match automaton::is_settled(state) {
+        MatchResult(match automaton::is_settled(state) {
             true => automaton::value(&table, state),
             false => self.match_bytes(table, state, self.part_start + length, self.walk.last_name),
         })

@@ -11,10 +11,10 @@ use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{cgroup_sock, cgroup_sock_addr};
 use aya_ebpf::programs::{SockAddrContext, SockContext};
 use core::ffi::c_void;
-use fence_common::automaton::{Endpoint, Stance};
+use fence_common::automaton::{Endpoint, KernelAction};
 use fence_common::maps::{Effect, Grant, GrantKey, SessionFlags};
-use fence_common::note::RESOLVER_ADDRESS;
 use fence_common::record::{Header, RecordFlags, Subject};
+use fence_common::sockets::{Attempt, Peer, RESOLVER, SocketState, V4_MAPPED};
 
 pub const PASS: i32 = 1;
 pub const REFUSE: i32 = 0;
@@ -25,86 +25,16 @@ const IPPROTO_TCP: u32 = 6;
 const IPPROTO_UDP: u32 = 17;
 const IPPROTO_MPTCP: u32 = 262;
 const DNS_PORT: u32 = 53u16.to_be() as u32;
-const V4_MAPPED: u32 = 0xffffu32.to_be();
-const RESOLVER: u32 = u32::from_ne_bytes(RESOLVER_ADDRESS);
 
-/// An address in the words that the hooks use, laid out to be read as an [`Endpoint`].
-#[repr(C)]
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Peer {
-    words: [u32; 4],
-    /// Big-endian, in the first two bytes.
-    port: u32,
-}
-
-impl Peer {
-    #[inline(always)]
-    fn endpoint(&self) -> &Endpoint {
-        // SAFETY: an `Endpoint` is 18 plain bytes, which `Peer` starts with.
-        unsafe { &*core::ptr::from_ref(self).cast() }
-    }
-
-    #[inline(always)]
-    fn is_v4(&self) -> bool {
-        self.words[0] | self.words[1] == 0 && self.words[2] == V4_MAPPED
-    }
-
-    #[inline(always)]
-    fn is_unspecified(&self) -> bool {
-        self.words[3] == 0 && (self.is_v4() || self.words[0] | self.words[1] | self.words[2] == 0)
-    }
-
-    #[inline(always)]
-    fn is_loopback(&self) -> bool {
-        match self.is_v4() {
-            true => self.words[3] & 0xff == 127,
-            false => {
-                self.words[0] | self.words[1] | self.words[2] == 0 && self.words[3] == 1u32.to_be()
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn is_resolver(&self, port: u32) -> bool {
-        self.is_v4() && self.words[3] == RESOLVER && self.port == port
-    }
-}
-
-/// One act on an address, on its way to becoming a record.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Attempt {
-    peer: Peer,
-    subject: Subject,
-    pub flags: RecordFlags,
-    /// 1 if the policy has something against it.
-    notable: u32,
-}
-
-/// What is known of each IP socket that a session made.
-#[repr(C)]
-pub struct SocketState {
-    pub session: u64,
-    /// The process that last gave it an address.
-    pub pid: u32,
-    /// It has not been bound, and so may not listen.
-    pub mute: u8,
-    /// It talks to the session's resolver.
-    pub asks: u8,
-    /// It is connected to `last`, which is not allowed: sending will be reported, or stopped.
-    pub reports: u8,
-    pub stops: u8,
-    /// The last peer, so that a stream of datagrams is recorded once.
-    pub last: Attempt,
-}
-
+/// # Safety
+/// While the result is in use, the program must use no other reference to that socket's state.
 #[inline(always)]
-pub fn socket_state(socket: *mut c_void, create: bool) -> Option<&'static mut SocketState> {
+pub unsafe fn socket_state(socket: *mut c_void, create: bool) -> Option<&'static mut SocketState> {
     let map = (&raw const SOCKETS).cast_mut().cast();
     // SAFETY: the verifier checks the map and the socket.
     let state =
         unsafe { helper::bpf_sk_storage_get(map, socket, core::ptr::null_mut(), create.into()) };
-    // SAFETY: the value lives as long as the socket.
+    // SAFETY: the value lives as long as the socket, and the caller holds the only reference.
     unsafe { state.cast::<SocketState>().as_mut() }
 }
 
@@ -142,9 +72,13 @@ impl Hook {
         field!(self.0, type_) == SOCK_DGRAM
     }
 
+    /// # Safety
+    /// As for [`socket_state`].
     #[inline(always)]
-    fn state(self, create: bool) -> Option<&'static mut SocketState> {
-        socket_state(field!(self.0, __bindgen_anon_1.sk).cast(), create)
+    unsafe fn state(self, create: bool) -> Option<&'static mut SocketState> {
+        let socket = field!(self.0, __bindgen_anon_1.sk).cast();
+        // SAFETY: the caller holds no other reference.
+        unsafe { socket_state(socket, create) }
     }
 
     #[inline(always)]
@@ -186,12 +120,15 @@ fn create(context: SockContext) -> i32 {
     let Some(mut session) = Session::current().filter(|_| session::my_turn()) else { return PASS };
     let (kind, protocol) = (field!(context.sock, type_), field!(context.sock, protocol));
     if matches!((kind, protocol), (SOCK_STREAM, IPPROTO_TCP) | (SOCK_DGRAM, IPPROTO_UDP)) {
-        let Some(state) = socket_state(context.sock.cast(), true) else { return REFUSE };
+        // SAFETY: it is this run's only reference.
+        let Some(state) = (unsafe { socket_state(context.sock.cast(), true) }) else {
+            return REFUSE;
+        };
         state.session = session.key;
         state.mute = session.is(SessionFlags::MUTES_UNBOUND).into();
         return PASS;
     }
-    let stops = session.strictest() == Stance::Stop;
+    let stops = session.strictest() == KernelAction::Stop;
     // Go asks for multipath TCP first, and takes plain TCP when that fails.
     if protocol == IPPROTO_MPTCP {
         return if session.is(SessionFlags::ATTACHED) && !stops { PASS } else { REFUSE };
@@ -206,13 +143,14 @@ fn create(context: SockContext) -> i32 {
 #[inline(always)]
 fn reach(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
     let Some(mut session) = Session::current().filter(|_| session::my_turn()) else { return PASS };
-    let Some(state) = hook.state(true) else { return REFUSE };
+    // SAFETY: its last use is before `listener`, which may find this very socket.
+    let Some(state) = (unsafe { hook.state(true) }) else { return REFUSE };
     (state.session, state.pid) = (session.key, kernel::pid());
     if !sends {
         (state.reports, state.stops) = (0, 0);
     }
-    if session.rules.resolver_port != 0 && peer.is_resolver(DNS_PORT) {
-        hook.set_port(session.rules.resolver_port);
+    if session.rules().resolver_port != 0 && peer.is_resolver(DNS_PORT) {
+        hook.set_port(session.rules().resolver_port);
         state.asks = 1;
         return PASS;
     }
@@ -227,14 +165,16 @@ fn reach(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
     if peer.is_loopback() {
         attempt.flags = listener(hook, &session, peer);
     }
-    let (stance, by_default) = weigh(&session, &mut attempt);
-    attempt.notable = (stance != Stance::Allow).into();
+    // SAFETY: nothing below looks a socket up.
+    let Some(state) = (unsafe { hook.state(true) }) else { return REFUSE };
+    let (action, by_default) = action_on(&session, &mut attempt);
+    attempt.notable = (action != KernelAction::Allow).into();
     attempt.flags.set(RecordFlags::UNSENT, is_datagram && !sends);
 
     let is_empty_port = by_default && attempt.flags.has(RecordFlags::NOBODY);
     if is_empty_port || (by_default && attempt.flags.has(RecordFlags::UNSENT)) {
         attempt.notable = 0;
-        if !is_datagram && stance == Stance::Stop {
+        if !is_datagram && action == KernelAction::Stop {
             // Not left to the kernel, since a NAT rule or a new listener might still answer.
             report(&mut session, kernel::pid(), &attempt, ECONNREFUSED, u16::MAX);
             // SAFETY: the helper checks the value.
@@ -243,10 +183,10 @@ fn reach(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
         }
         if !is_empty_port {
             // Programs connect a UDP socket just to learn a route, so wait for it to send.
-            (state.reports, state.stops) = (1, (stance == Stance::Stop).into());
+            (state.reports, state.stops) = (1, (action == KernelAction::Stop).into());
             state.last = Attempt { notable: 1, ..attempt };
         }
-    } else if stance == Stance::Stop {
+    } else if action == KernelAction::Stop {
         report(&mut session, kernel::pid(), &attempt, EPERM, u16::MAX);
         return REFUSE;
     }
@@ -261,19 +201,20 @@ fn reach(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
     PASS
 }
 
-/// The stance on a peer, and whether it is forbidden only because nothing allows it.
+/// The action on a peer, and whether it is forbidden only because nothing allows it.
 #[inline(always)]
-fn weigh(session: &Session, attempt: &mut Attempt) -> (Stance, bool) {
-    let ruling = session.table().rule_on(session.rules.roots.connect, attempt.peer.endpoint());
+fn action_on(session: &Session, attempt: &mut Attempt) -> (KernelAction, bool) {
+    let matched =
+        session.table().match_endpoint(session.rules().roots.connect, attempt.peer.endpoint());
     let effect = grant(session.key, &attempt.peer).map_or(Effect::NAMES, |grant| grant.effect);
     attempt.flags.set(RecordFlags::NAMED, effect == Effect::OPENS);
     let is_own = attempt.flags.has(RecordFlags::OWN) && session.is(SessionFlags::REACHES_SELF);
     if effect == Effect::CLOSES {
-        (Stance::Stop, false)
+        (KernelAction::Stop, false)
     } else if is_own || effect == Effect::OPENS {
-        (ruling.vouched(), false)
+        (matched.vouched(), false)
     } else {
-        (ruling.stranger(), ruling.stranger() != ruling.vouched())
+        (matched.stranger(), matched.stranger() != matched.vouched())
     }
 }
 
@@ -286,7 +227,7 @@ fn grant(session: u64, peer: &Peer) -> Option<&'static Grant> {
         return Some(grant);
     }
     key.peer.port = [0; 2];
-    GRANTS.get(&key).map(|grant| &*grant).filter(|grant| grant.expires > now)
+    GRANTS.get(&key).filter(|grant| grant.expires > now)
 }
 
 /// Who listens at a loopback address: `OWN`, `NOBODY`, or neither for another's socket.
@@ -313,8 +254,9 @@ fn listener(hook: Hook, session: &Session, peer: &Peer) -> RecordFlags {
     if socket.is_null() {
         return RecordFlags::NOBODY;
     }
-    let is_own =
-        socket_state(socket.cast(), false).is_some_and(|state| state.session == session.key);
+    // SAFETY: the caller has no reference in use.
+    let is_own = unsafe { socket_state(socket.cast(), false) }
+        .is_some_and(|state| state.session == session.key);
     // SAFETY: the lookup took this reference.
     unsafe { helper::bpf_sk_release(socket.cast()) };
     if is_own { RecordFlags::OWN } else { RecordFlags::NONE }
@@ -327,15 +269,17 @@ fn bind(hook: Hook, address: &mut Peer) -> i32 {
         // What sending would do by itself; resolvers ask for it outright.
         return PASS;
     }
-    let stance = session.table().rule_on(session.rules.roots.listen, address.endpoint()).stranger();
-    let notable = (stance != Stance::Allow).into();
+    let action =
+        session.table().match_endpoint(session.rules().roots.listen, address.endpoint()).stranger();
+    let notable = (action != KernelAction::Allow).into();
     let attempt =
         Attempt { peer: *address, subject: Subject::LISTEN, flags: RecordFlags::NONE, notable };
-    if stance == Stance::Stop {
+    if action == KernelAction::Stop {
         report(&mut session, kernel::pid(), &attempt, EPERM, u16::MAX);
         return REFUSE;
     }
-    if let Some(state) = hook.state(false) {
+    // SAFETY: it is this run's only reference.
+    if let Some(state) = unsafe { hook.state(false) } {
         state.mute = 0;
     }
     await_result(&mut session, &attempt);
@@ -346,7 +290,8 @@ fn bind(hook: Hook, address: &mut Peer) -> i32 {
 #[inline(always)]
 fn receive(hook: Hook, sender: &mut Peer) -> i32 {
     if sender.words[3] == RESOLVER
-        && Session::current().is_some_and(|session| sender.is_resolver(session.rules.resolver_port))
+        && Session::current()
+            .is_some_and(|session| sender.is_resolver(session.rules().resolver_port))
     {
         hook.set_port(DNS_PORT);
     }
@@ -392,10 +337,10 @@ pub fn listened(scratch: &mut Scratch, session: &mut Session) {
         return;
     }
     let address = socket.local();
-    let stance = session.table().rule_on(session.rules.roots.listen, &address).stranger();
+    let action = session.table().match_endpoint(session.rules().roots.listen, &address).stranger();
     scratch.begin(session.key, kernel::pid(), Subject::LISTEN);
     scratch.append(&raw const address as u64, size_of::<Endpoint>() as u32);
     scratch.end_part::<0>();
-    scratch.trip(stance);
-    scratch.send(session, Priority::of(stance));
+    scratch.trip(action);
+    scratch.send(session, Priority::of(action));
 }

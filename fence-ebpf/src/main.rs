@@ -17,7 +17,7 @@ mod folders;
 mod inet;
 mod kernel;
 mod maps;
-mod notes;
+mod messages;
 mod packets;
 mod paths;
 mod processes;

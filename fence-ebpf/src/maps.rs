@@ -1,8 +1,7 @@
-//! The maps. All but `SCRATCH` are pinned, and pass from one daemon to the next.
+//! The pinned maps, which pass from one daemon to the next.
 
-use crate::commands::Shell;
-use crate::inet::{Attempt, SocketState};
-use crate::scratch::Scratch;
+use fence_common::sockets::{Attempt, SocketState};
+
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{btf_map, map};
@@ -24,8 +23,6 @@ pub static CONTROL: maps::Array<Control> = maps::Array::with_max_entries(1, BPF_
 #[map]
 pub static CELLS: maps::Array<[u32; 2]> =
     maps::Array::with_max_entries(MAX_CELLS / 2, BPF_F_MMAPABLE);
-#[map]
-pub static SCRATCH: maps::Array<Scratch> = maps::Array::with_max_entries(1, 0);
 
 #[map]
 pub static SESSIONS: Hash<u64, SessionRules> = Hash::new(MAX_SESSIONS, 0);
@@ -40,10 +37,10 @@ pub static PENDING: Hash<u32, Attempt> = Hash::new(4096, 0);
 #[map]
 pub static HANDLED: Hash<u32, u32> = Hash::new(4096, 0);
 #[map]
-pub static GRANTS: Hash<GrantKey, Grant> = Hash::forgetful(16_384);
+pub static GRANTS: Hash<GrantKey, Grant> = Hash::lru(16_384);
 /// By session and source port: the process that sent a query to the resolver.
 #[map]
-pub static ASKERS: Hash<[u64; 2], u32> = Hash::forgetful(4096);
+pub static ASKERS: Hash<[u64; 2], u32> = Hash::lru(4096);
 #[btf_map]
 pub static SOCKETS: btf_maps::SkStorage<SocketState> = btf_maps::SkStorage::new();
 
@@ -51,7 +48,7 @@ pub static SOCKETS: btf_maps::SkStorage<SocketState> = btf_maps::SkStorage::new(
 #[repr(C)]
 pub union Hash<K, V> {
     plain: core::mem::ManuallyDrop<maps::HashMap<K, V>>,
-    forgetful: core::mem::ManuallyDrop<maps::LruHashMap<K, V>>,
+    lru: core::mem::ManuallyDrop<maps::LruHashMap<K, V>>,
 }
 
 impl<K, V> Hash<K, V> {
@@ -62,10 +59,8 @@ impl<K, V> Hash<K, V> {
     }
 
     /// When it is full, the entry that was used longest ago goes.
-    const fn forgetful(entries: u32) -> Self {
-        Self {
-            forgetful: core::mem::ManuallyDrop::new(maps::LruHashMap::with_max_entries(entries, 0)),
-        }
+    const fn lru(entries: u32) -> Self {
+        Self { lru: core::mem::ManuallyDrop::new(maps::LruHashMap::with_max_entries(entries, 0)) }
     }
 
     #[inline(always)]
@@ -73,13 +68,31 @@ impl<K, V> Hash<K, V> {
         core::ptr::from_ref(self).cast_mut().cast()
     }
 
+    /// Null if there is none. The memory stays valid until the program returns, even if the entry
+    /// is removed, but other CPUs may change it meanwhile.
     #[inline(always)]
-    pub fn get(&self, key: &K) -> Option<&'static mut V> {
+    pub fn pointer(&self, key: &K) -> *mut V {
         // SAFETY: the verifier checks the map and the key.
-        let value =
-            unsafe { helper::bpf_map_lookup_elem(self.address(), core::ptr::from_ref(key).cast()) };
-        // SAFETY: a value outlives the run of the program that looked it up.
-        unsafe { value.cast::<V>().as_mut() }
+        unsafe { helper::bpf_map_lookup_elem(self.address(), core::ptr::from_ref(key).cast()) }
+            .cast()
+    }
+
+    #[inline(always)]
+    pub fn get(&self, key: &K) -> Option<&V> {
+        // SAFETY: see `pointer`. Values are plain integers, and `get_mut`'s callers keep clear of this.
+        unsafe { self.pointer(key).as_ref() }
+    }
+
+    /// # Safety
+    /// While the result is in use, the program must use no other reference to that entry.
+    #[inline(always)]
+    #[expect(
+        clippy::mut_from_ref,
+        reason = "the value is the kernel's, and `self` only names the map"
+    )]
+    pub unsafe fn get_mut(&self, key: &K) -> Option<&mut V> {
+        // SAFETY: see `pointer`; the caller holds the only reference.
+        unsafe { self.pointer(key).as_mut() }
     }
 
     /// False if the map is full.
@@ -99,12 +112,6 @@ impl<K, V> Hash<K, V> {
 }
 
 #[inline(always)]
-pub fn entry<T>(array: &maps::Array<T>, index: u32) -> Option<&'static mut T> {
-    // SAFETY: an array's values live as long as the map.
-    array.get_ptr_mut(index).map(|value| unsafe { &mut *value })
-}
-
-#[inline(always)]
-pub fn control() -> Option<&'static mut Control> {
-    entry(&CONTROL, 0)
+pub fn control() -> Option<&'static Control> {
+    CONTROL.get(0)
 }

@@ -1,7 +1,7 @@
 //! The two cases that no address hook sees: data on a connected UDP socket, and a connection to a
 //! socket that listens without a `bind`.
 
-use crate::inet::{self, PASS, REFUSE, SocketState, field};
+use crate::inet::{self, PASS, REFUSE, field};
 use crate::kernel::EPERM;
 use crate::maps::{self, ASKERS};
 use crate::session::{self, Session};
@@ -11,12 +11,14 @@ use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::cgroup_skb;
 use aya_ebpf::programs::SkBuffContext;
 use fence_common::record::RecordFlags;
+use fence_common::sockets::SocketState;
 
 const TCP_LISTEN: u32 = 10;
 
 #[cgroup_skb(egress)]
 pub fn fence_egress(context: SkBuffContext) -> i32 {
-    let Some((socket, state)) = session_socket(&context) else { return PASS };
+    // SAFETY: it is this run's only call.
+    let Some((socket, state)) = (unsafe { session_socket(&context) }) else { return PASS };
     if state.asks != 0 {
         ASKERS.put(&[state.session, field!(socket, src_port).into()], &state.pid);
     }
@@ -33,7 +35,8 @@ pub fn fence_egress(context: SkBuffContext) -> i32 {
 
 #[cgroup_skb(ingress)]
 pub fn fence_ingress(context: SkBuffContext) -> i32 {
-    match session_socket(&context) {
+    // SAFETY: it is this run's only call.
+    match unsafe { session_socket(&context) } {
         Some((socket, state)) if state.mute != 0 && field!(socket, state) == TCP_LISTEN => {
             if Session::by_key(state.session).is_some() {
                 REFUSE
@@ -45,8 +48,12 @@ pub fn fence_ingress(context: SkBuffContext) -> i32 {
     }
 }
 
+/// # Safety
+/// A run of a program may call this once.
 #[inline(always)]
-fn session_socket(context: &SkBuffContext) -> Option<(*mut bpf_sock, &'static mut SocketState)> {
+unsafe fn session_socket(
+    context: &SkBuffContext,
+) -> Option<(*mut bpf_sock, &'static mut SocketState)> {
     let socket = field!(context.skb.skb, __bindgen_anon_2.sk);
     if socket.is_null() {
         return None;
@@ -56,6 +63,7 @@ fn session_socket(context: &SkBuffContext) -> Option<(*mut bpf_sock, &'static mu
     if socket.is_null() {
         return None;
     }
-    let state = inet::socket_state(socket.cast(), false)?;
+    // SAFETY: it is this run's only reference.
+    let state = unsafe { inet::socket_state(socket.cast(), false) }?;
     session::in_force(maps::control()?).then_some((socket, state))
 }

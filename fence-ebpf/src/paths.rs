@@ -4,7 +4,7 @@ use crate::kernel::{self, Path, SHORT_NAME, Task};
 use crate::scratch::{MAX_STRING, Scratch};
 use crate::session::Session;
 use crate::verifier::{below, repeat};
-use fence_common::automaton::Ruling;
+use fence_common::automaton::MatchResult;
 use fence_common::maps::{NO_ARGUMENT, Operand};
 use fence_common::record::{MAX_PATH, RecordFlags};
 
@@ -111,17 +111,17 @@ impl Scratch {
             self.argument(operand.folder) as i32
         };
         let address = if operand.name == NO_ARGUMENT { 0 } else { self.argument(operand.name) };
-        self.count = 0;
+        self.name.length = 0;
         if address != 0 {
             match kernel::copy_user_string(self.string.as_mut_ptr(), MAX_STRING, address) {
-                Some(length) => self.count = length,
+                Some(length) => self.name.length = length,
                 None => self.flag(RecordFlags::UNFINISHED),
             }
         }
         self.append_string(folder);
     }
 
-    /// As `append_operand`, for a name of `self.count` bytes in `self.string`, relative to the
+    /// As `append_operand`, for a name of `self.name.length` bytes in `self.string`, relative to the
     /// current folder.
     #[inline(always)]
     pub fn append_name(&mut self) {
@@ -130,10 +130,10 @@ impl Scratch {
 
     #[inline(never)]
     fn append_string(&mut self, folder: i32) {
-        self.cursor = 0;
-        self.state = folder as u32;
-        if self.count == 0 || self.string[0] != b'/' || self.skip_magic_link() {
-            let (task, folder) = (Task::current(), self.state);
+        self.name.offset = 0;
+        self.name.folder = folder as u32;
+        if self.name.length == 0 || self.string[0] != b'/' || self.skip_magic_link() {
+            let (task, folder) = (Task::current(), self.name.folder);
             let base = match folder as i32 {
                 AT_FDCWD => task.folder(),
                 _ => match task.file(folder) {
@@ -142,42 +142,42 @@ impl Scratch {
                 },
             };
             self.append_path(&base);
-            if self.cursor >= self.count {
+            if self.name.offset >= self.name.length {
                 return;
             }
             if self.string[0] == b'.' && self.string[1] == b'/' {
-                self.cursor = 2;
+                self.name.offset = 2;
             }
             if self.walk.start + 1 != PATH_END
-                && self.string[below::<MAX_STRING>(self.cursor)] != b'/'
+                && self.string[below::<MAX_STRING>(self.name.offset)] != b'/'
             {
                 self.append_byte(b'/');
             }
         }
-        let start = self.string.as_ptr() as u64 + below::<MAX_STRING>(self.cursor) as u64;
-        self.append(start, self.count - self.cursor);
+        let start = self.string.as_ptr() as u64 + below::<MAX_STRING>(self.name.offset) as u64;
+        self.append(start, self.name.length - self.name.offset);
     }
 
     /// Only the kernel knows where `/proc/self/cwd` or `/proc/self/fd/N` led at the time. If the
-    /// string starts so, this moves the cursor past that and puts the descriptor in `self.state`.
+    /// string starts so, this moves the offset past that and puts the descriptor in `self.name.folder`.
     #[inline(always)]
     fn skip_magic_link(&mut self) -> bool {
         if self.starts_with(b"/proc/self/cwd/") {
-            (self.cursor, self.state) = (14, AT_FDCWD as u32);
+            (self.name.offset, self.name.folder) = (14, AT_FDCWD as u32);
             return true;
         } else if self.starts_with(b"/proc/self/fd/") {
-            self.cursor = 14;
+            self.name.offset = 14;
         } else if self.starts_with(b"/dev/fd/") {
-            self.cursor = 8;
+            self.name.offset = 8;
         } else {
             return false;
         }
-        self.state = 0;
+        self.name.folder = 0;
         repeat(8, |_| {
-            let digit = self.string[below::<MAX_STRING>(self.cursor)].wrapping_sub(b'0');
+            let digit = self.string[below::<MAX_STRING>(self.name.offset)].wrapping_sub(b'0');
             if digit < 10 {
-                self.state = self.state * 10 + u32::from(digit);
-                self.cursor += 1;
+                self.name.folder = self.name.folder * 10 + u32::from(digit);
+                self.name.offset += 1;
             }
             digit < 10
         });
@@ -190,19 +190,19 @@ impl Scratch {
         let word = |bytes: &[u8], at: usize| {
             bytes.get(at..).and_then(<[u8]>::first_chunk).map(|word| u64::from_ne_bytes(*word))
         };
-        self.count as usize > N
+        self.name.length as usize > N
             && word(&self.string, 0) == word(prefix, 0)
             && word(&self.string, N - 8) == word(prefix, N - 8)
     }
 
-    /// The ruling on the part being filled, with `.`, `..` and doubled slashes taken out but with
-    /// its links unresolved: the programs cannot follow them, so the daemon has the last word.
+    /// The match result on the part being filled, with `.`, `..` and doubled slashes taken out but with
+    /// its links unresolved: the programs cannot follow them, so the daemon judges the path again.
     #[inline(never)]
-    pub fn rule_on_spelling(&mut self, session: &Session) -> Ruling {
+    pub fn match_spelling(&mut self, session: &Session) -> MatchResult {
         // Read backwards, so that `..` only has to count the names to skip.
         self.walk.start = PATH_END;
-        self.cursor = PATH_END;
-        self.count = 0;
+        self.normalising.name_end = PATH_END;
+        self.normalising.names_to_skip = 0;
         repeat(self.length - self.part_start, |index| {
             let byte = self.byte(self.length - 1 - index);
             if byte == b'/' {
@@ -219,25 +219,25 @@ impl Scratch {
         let end = self.length;
         self.append(address, length);
         self.length = end;
-        Ruling(self.match_bytes(session.table(), session.rules.roots.paths, end, length))
+        MatchResult(self.match_bytes(session.table(), session.rules().roots.paths, end, length))
     }
 
-    /// Keeps or drops the name in `path[walk.start..cursor]`. `count` is how many are to be skipped.
+    /// Keeps or drops the name in `path[walk.start..name_end]`.
     #[inline(always)]
     fn close_name(&mut self) {
-        let length = self.cursor - self.walk.start;
+        let length = self.normalising.name_end - self.walk.start;
         let start = below::<MAX_PATH>(self.walk.start);
         let dotted = self.path[start] == b'.';
         if length == 2 && dotted && self.path[start + 1] == b'.' {
-            self.count += 1;
+            self.normalising.names_to_skip += 1;
         } else if length > 1 || (length == 1 && !dotted) {
-            if self.count == 0 {
+            if self.normalising.names_to_skip == 0 {
                 self.prepend(b'/');
-                self.cursor = self.walk.start;
+                self.normalising.name_end = self.walk.start;
             } else {
-                self.count -= 1;
+                self.normalising.names_to_skip -= 1;
             }
         }
-        self.walk.start = self.cursor;
+        self.walk.start = self.normalising.name_end;
     }
 }

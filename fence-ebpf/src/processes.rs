@@ -9,6 +9,7 @@ use crate::session::{self, Session};
 use crate::verifier::below;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
+use core::ptr::NonNull;
 use fence_common::maps::{Name, Process, ProcessFlags};
 use fence_common::record::Subject;
 
@@ -26,7 +27,10 @@ pub fn fence_fork(context: BtfTracePointContext) -> u32 {
             "the process table is full, so the events of pid {} will not name its program",
             child_pid
         );
-    } else if let Some(child) = PROCESSES.get(&child_pid) {
+        return 0;
+    }
+    // SAFETY: the child's entry is not the parent's.
+    if let Some(child) = unsafe { PROCESSES.get_mut(&child_pid) } {
         child.parent = parent_pid;
         child.leads = 0;
         child.flags.set(ProcessFlags::NEWBORN, parent.flags.has(ProcessFlags::SPAWNER));
@@ -47,12 +51,16 @@ pub fn fence_exit(_: BtfTracePointContext) -> u32 {
 #[inline(always)]
 fn on_exit() -> Option<()> {
     let pid = kernel::pid();
-    let process = PROCESSES.get(&pid)?;
+    let process = NonNull::new(PROCESSES.pointer(&pid))?.as_ptr();
     let status = Task::current().final_status()?;
     // Two last threads may both get here; only the first to count itself goes on.
-    if !session::my_turn() || crate::verifier::increment(&mut process.exits) != 1 {
+    // SAFETY: it points to the entry, which is valid until the program returns.
+    if !session::my_turn() || unsafe { crate::verifier::increment(&raw mut (*process).exits) } != 1
+    {
         return None;
     }
+    // SAFETY: as above, and it is only read from here on.
+    let process = unsafe { &*process };
     let mut session = Session::by_key(process.session);
     if let Some(session) = &mut session
         && !process.flags.has(ProcessFlags::SPAWNER | ProcessFlags::NEWBORN)

@@ -1,12 +1,12 @@
 //! Putting records in the rings, and counting those that do not fit.
 
 use crate::kernel;
-use crate::maps::{self, BULK, PROCESSES, URGENT};
+use crate::maps::{BULK, CONTROL, PROCESSES, URGENT};
 use crate::session::Session;
-use crate::verifier::{below, increment};
+use crate::verifier::below;
 use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::maps::ring_buf::RingBufEntry;
-use fence_common::automaton::{Endpoint, Stance};
+use fence_common::automaton::{Endpoint, KernelAction};
 use fence_common::maps::{Name, Process};
 use fence_common::record::{Header, MAX_RECORD, RecordFlags, Subject};
 
@@ -22,17 +22,21 @@ pub enum Priority {
 
 impl Priority {
     #[inline(always)]
-    pub fn of(stance: Stance) -> Self {
-        if stance == Stance::Allow { Self::Ordinary } else { Self::Now }
+    pub fn of(action: KernelAction) -> Self {
+        if action == KernelAction::Allow { Self::Ordinary } else { Self::Now }
     }
 
     /// Once woken, the reader comes back by itself for as long as records keep coming.
     #[inline(always)]
     fn wakeup(self) -> u64 {
-        let asleep = maps::control().is_some_and(|control| {
-            let asleep = control.reader_asleep != 0;
+        let asleep = CONTROL.get_ptr_mut(0).is_some_and(|control| {
+            // SAFETY: an array's values live as long as the map.
+            let flag = unsafe { &raw mut (*control).reader_asleep };
+            // SAFETY: as above. The daemon sets the flag, so the accesses are volatile.
+            let asleep = unsafe { flag.read_volatile() } != 0;
             if asleep {
-                control.reader_asleep = 0;
+                // SAFETY: as above.
+                unsafe { flag.write_volatile(0) };
             }
             asleep
         });
@@ -73,25 +77,19 @@ pub fn describe(
     }
 }
 
+/// # Safety
+/// `MAX_RECORD` bytes must be readable at `record`.
 #[inline(never)]
-pub fn send(session: &mut Session, record: *const Header, length: u32, priority: Priority) {
+pub unsafe fn send(session: &mut Session, record: *const Header, length: u32, priority: Priority) {
     let (length, wakeup) = (below::<MAX_RECORD>(length), priority.wakeup());
-    // SAFETY: the verifier checks that the memory behind the header is as long as any record.
+    // SAFETY: the caller has that many bytes.
     let bytes = unsafe { core::slice::from_raw_parts(record.cast::<u8>(), length) };
     let sent = match priority {
         Priority::Ordinary => BULK.output::<[u8]>(bytes, wakeup),
         _ => URGENT.output::<[u8]>(bytes, wakeup),
     };
     if sent.is_err() {
-        count_loss(session);
-    }
-}
-
-#[inline(always)]
-pub fn count_loss(session: &mut Session) {
-    increment(&mut session.rules.lost);
-    if let Some(control) = maps::control() {
-        increment(&mut control.losses);
+        session.count_lost_record();
     }
 }
 
@@ -118,11 +116,11 @@ impl Small {
             Priority::Ordinary => BULK.reserve(0),
             _ => URGENT.reserve(0),
         };
-        let Some(mut entry) = reserved else { return count_loss(session) };
+        let Some(mut entry) = reserved else { return session.count_lost_record() };
         // SAFETY: any bits are a value, and the reader looks only at the fields that are set.
         let record = unsafe { entry.assume_init_mut() };
         let process = PROCESSES.get(&pid);
-        describe(&mut record.header, session.key, pid, process.as_deref(), subject);
+        describe(&mut record.header, session.key, pid, process, subject);
         record.header.body = core::mem::offset_of!(Self, peer) as u16;
         if let Some(process) = process {
             kernel::assign(&mut record.exe, &process.exe.bytes);

@@ -1,21 +1,26 @@
 //! Working memory for the tracepoint programs, which is far more than a stack holds: the record
 //! being built, the path being walked, and the state of every loop.
 
-use crate::commands::{Shell, ShellOptions};
-use crate::folders::LastFolder;
 use crate::kernel::{self, Dentry, Mount};
-use crate::maps::{self, PROCESSES, SCRATCH};
+use crate::maps::PROCESSES;
 use crate::records::{self, Priority};
-use crate::session::{Session, Table};
+use crate::session::{PolicyTable, Session};
 use crate::verifier::{below, repeat};
-use fence_common::automaton::{self, Stance};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::Array;
+use fence_common::automaton::{self, KernelAction};
 use fence_common::command::{ArgumentScan, Finding, TermScan, Words};
-use fence_common::maps::{Grant, Name, Process, ProcessFlags};
-use fence_common::note::Note;
+use fence_common::maps::{Grant, Name, Process, ProcessFlags, Shell};
+use fence_common::message::SupervisorMessage;
 use fence_common::record::{Header, MAX_PATH, MAX_RECORD, RecordFlags, Subject};
 
 /// The longest string that a syscall takes, with its zero byte.
 pub const MAX_STRING: usize = 4096;
+/// A longer folder is matched anew for each file.
+pub const MAX_FOLDER: usize = 256;
+
+#[map]
+static SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
 
 /// The buffers have slack, so that any start in range plus any length in range is in bounds.
 #[repr(C)]
@@ -26,15 +31,16 @@ pub struct Scratch {
     pub part_start: u32,
     pub arguments: [u64; 8],
     pub walk: Walk,
-    pub state: u32,
-    pub cursor: u32,
-    pub count: u32,
+    pub matching: Matching,
+    pub name: GivenName,
+    pub normalising: Normalising,
+    pub word_scan: WordScan,
     pub finding: Finding,
     pub argument_scan: ArgumentScan,
     pub term_scan: TermScan,
     pub shell_options: ShellOptions,
     pub process: Process,
-    pub note: Note,
+    pub message: SupervisorMessage,
     pub grant: Grant,
     pub words: Words,
     pub shell: Shell,
@@ -59,6 +65,66 @@ pub struct Walk {
     pub flags: RecordFlags,
 }
 
+/// An automaton on its way through part of the record.
+#[repr(C)]
+pub struct Matching {
+    pub state: u32,
+    /// Where in the record its input starts.
+    start: u32,
+}
+
+/// The name that a call was given, which is in `string`.
+#[repr(C)]
+pub struct GivenName {
+    pub length: u32,
+    /// How many of its first bytes `folder` stands for.
+    pub offset: u32,
+    /// The descriptor that it is relative to, or `AT_FDCWD`.
+    pub folder: u32,
+}
+
+/// Taking `.`, `..` and doubled slashes out of a path, from its end.
+#[repr(C)]
+pub struct Normalising {
+    /// Where in `path` the name at hand ends.
+    pub name_end: u32,
+    /// One for each `..` that has not met its folder yet.
+    pub names_to_skip: u32,
+}
+
+/// Reading a new program's arguments.
+#[repr(C)]
+pub struct WordScan {
+    pub offset: u32,
+    pub is_past_program_name: u32,
+    pub is_complete: u32,
+}
+
+/// What a shell's arguments say of where its commands come from.
+#[repr(C)]
+pub struct ShellOptions {
+    /// Where in `string` the argument being read starts.
+    pub start: u32,
+    /// The next argument is the value of an option.
+    pub skip: u32,
+    pub dash_c: u32,
+    pub dash_s: u32,
+    pub has_operand: u32,
+    pub padding: u32,
+}
+
+/// The folder of the last file that was opened on this CPU, and how far it took the automaton.
+#[repr(C)]
+pub struct LastFolder {
+    pub session: u64,
+    pub table: u32,
+    pub length: u32,
+    /// Of the path automaton, after the folder's name.
+    pub state: u32,
+    pub differs: u32,
+    pub name: [u8; 2 * MAX_FOLDER],
+}
+
 /// A program may be preempted by another, so each has its own memory on each CPU.
 #[derive(Clone, Copy)]
 pub enum Owner {
@@ -68,9 +134,13 @@ pub enum Owner {
 }
 
 impl Scratch {
+    /// # Safety
+    /// A run of a program may call this once, and only for its own `owner`.
     #[inline(always)]
-    pub fn of(owner: Owner) -> Option<&'static mut Self> {
-        maps::entry(&SCRATCH, kernel::cpu() * fence_common::maps::SCRATCH_OWNERS + owner as u32)
+    pub unsafe fn of(owner: Owner) -> Option<&'static mut Self> {
+        let index = kernel::cpu() * fence_common::maps::SCRATCH_OWNERS + owner as u32;
+        // SAFETY: the kernel does not run a tracepoint program twice at once on one CPU.
+        SCRATCH.get_ptr_mut(index).map(|scratch| unsafe { &mut *scratch })
     }
 
     /// The record's byte at `offset`, with at least `MAX_PATH` bytes of room after it.
@@ -106,7 +176,7 @@ impl Scratch {
     pub fn begin(&mut self, session: u64, pid: u32, subject: Subject) {
         let (syscall, errno) = (self.header.syscall, self.header.errno);
         let process = PROCESSES.get(&pid);
-        records::describe(&mut self.header, session, pid, process.as_deref(), subject);
+        records::describe(&mut self.header, session, pid, process, subject);
         (self.header.syscall, self.header.errno) = (syscall, errno);
         if let Some(process) = process {
             let length = below::<{ Name::CAPACITY }>(process.exe.length);
@@ -140,38 +210,39 @@ impl Scratch {
 
     /// The value that an automaton gives for `length` bytes of the record from `start`.
     #[inline(never)]
-    pub fn match_bytes(&mut self, table: Table, root: u32, start: u32, length: u32) -> u32 {
-        self.state = root;
-        self.cursor = start;
+    pub fn match_bytes(&mut self, table: PolicyTable, root: u32, start: u32, length: u32) -> u32 {
+        self.matching.state = root;
+        self.matching.start = start;
         repeat(length, |index| {
-            let byte = self.byte(self.cursor + index);
-            self.state = automaton::step(&table, self.state, byte);
-            !automaton::is_settled(self.state)
+            let byte = self.byte(self.matching.start + index);
+            self.matching.state = automaton::step(&table, self.matching.state, byte);
+            !automaton::is_settled(self.matching.state)
         });
-        automaton::value(&table, self.state)
+        automaton::value(&table, self.matching.state)
     }
 
     /// As `match_bytes`, for the part being filled.
     #[inline(always)]
-    pub fn match_part(&mut self, table: Table, root: u32) -> u32 {
+    pub fn match_part(&mut self, table: PolicyTable, root: u32) -> u32 {
         self.match_bytes(table, root, self.part_start, self.length - self.part_start)
     }
 
     /// The tripwire: kills the caller if what it has just done is to be stopped.
     #[inline(always)]
-    pub fn trip(&mut self, stance: Stance) {
-        if stance == Stance::Stop {
+    pub fn trip(&mut self, action: KernelAction) {
+        if action == KernelAction::Stop {
             // If the signal cannot be sent, the daemon must end the session instead.
             self.flag(if kernel::kill_current() {
                 RecordFlags::KILLED
             } else {
-                RecordFlags::DOOMED
+                RecordFlags::MUST_KILL
             });
         }
     }
 
     #[inline(always)]
     pub fn send(&mut self, session: &mut Session, priority: Priority) {
-        records::send(session, &raw const self.header, self.length, priority);
+        // SAFETY: `rest` follows the header, and is longer than any record.
+        unsafe { records::send(session, &raw const self.header, self.length, priority) };
     }
 }

@@ -1,9 +1,11 @@
 //! Which session the current task is in, and that session's compiled policy.
 
 use crate::kernel;
-use crate::maps::{self, CELLS, HANDLED, SESSIONS};
+use crate::maps::{self, CELLS, CONTROL, HANDLED, SESSIONS};
+use crate::verifier::increment;
 use aya_ebpf::Global;
-use fence_common::automaton::{self, Cells, Endpoint, Ruling, Stance};
+use core::ptr::NonNull;
+use fence_common::automaton::{self, DfaTable, Endpoint, KernelAction, MatchResult};
 use fence_common::maps::{Control, MAX_CGROUP_DEPTH, SessionFlags, SessionRules};
 
 #[unsafe(no_mangle)]
@@ -11,13 +13,48 @@ static GENERATION: Global<u32> = Global::new(0);
 
 pub struct Session {
     pub key: u64,
-    pub rules: &'static mut SessionRules,
+    /// Not a reference, since other CPUs count in it too.
+    rules: NonNull<SessionRules>,
 }
 
 impl Session {
     #[inline(always)]
     pub fn by_key(key: u64) -> Option<Self> {
-        Some(Self { key, rules: SESSIONS.get(&key)? })
+        Some(Self { key, rules: NonNull::new(SESSIONS.pointer(&key))? })
+    }
+
+    #[inline(always)]
+    pub fn rules(&self) -> &SessionRules {
+        // SAFETY: a map's value is valid until the program returns, and changing it takes `&mut self`.
+        unsafe { self.rules.as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn next_command_number(&mut self) -> u32 {
+        // SAFETY: as in `rules`.
+        unsafe { increment(&raw mut (*self.rules.as_ptr()).commands) }
+    }
+
+    #[inline(always)]
+    pub fn count_lost_record(&mut self) {
+        // SAFETY: as in `rules`.
+        unsafe { increment(&raw mut (*self.rules.as_ptr()).lost) };
+        if let Some(control) = CONTROL.get_ptr_mut(0) {
+            // SAFETY: an array's values live as long as the map.
+            unsafe { increment(&raw mut (*control).losses) };
+        }
+    }
+
+    /// Whether each of its processes is to be killed at its next watched syscall.
+    #[inline(always)]
+    pub fn must_kill(&self) -> bool {
+        self.rules().doomed != 0
+    }
+
+    #[inline(always)]
+    pub fn set_must_kill(&mut self) {
+        // SAFETY: as in `rules`.
+        unsafe { (*self.rules.as_ptr()).doomed = 1 };
     }
 
     /// The session whose cgroup holds the current task, however far below.
@@ -30,18 +67,18 @@ impl Session {
 
     #[inline(always)]
     pub fn is(&self, flags: SessionFlags) -> bool {
-        self.rules.flags.has(flags)
+        self.rules().flags.has(flags)
     }
 
     #[inline(always)]
-    pub fn table(&self) -> Table {
-        Table(self.rules.table)
+    pub fn table(&self) -> PolicyTable {
+        PolicyTable(self.rules().table)
     }
 
-    /// The stance on what cannot be judged, or is forbidden by no rule in particular.
+    /// The action on what cannot be judged, or is forbidden by no rule in particular.
     #[inline(always)]
-    pub fn strictest(&self) -> Stance {
-        if self.is(SessionFlags::ENFORCING) { Stance::Stop } else { Stance::Report }
+    pub fn strictest(&self) -> KernelAction {
+        if self.is(SessionFlags::ENFORCING) { KernelAction::Stop } else { KernelAction::Report }
     }
 }
 
@@ -59,9 +96,9 @@ fn current_key() -> u64 {
 
 /// A compiled policy, by where it starts in `CELLS`.
 #[derive(Clone, Copy)]
-pub struct Table(pub u32);
+pub struct PolicyTable(pub u32);
 
-impl Cells for Table {
+impl DfaTable for PolicyTable {
     #[inline(always)]
     fn cell(&self, index: u32) -> u32 {
         let index = self.0.wrapping_add(index);
@@ -69,16 +106,16 @@ impl Cells for Table {
     }
 }
 
-impl Table {
+impl PolicyTable {
     #[inline(never)]
-    pub fn rule_on(self, mut state: u32, endpoint: &Endpoint) -> Ruling {
+    pub fn match_endpoint(self, mut state: u32, endpoint: &Endpoint) -> MatchResult {
         for &byte in &endpoint.address {
             state = automaton::step(&self, state, byte);
         }
         for &byte in &endpoint.port {
             state = automaton::step(&self, state, byte);
         }
-        Ruling(automaton::value(&self, state))
+        MatchResult(automaton::value(&self, state))
     }
 }
 

@@ -8,12 +8,12 @@ use crate::records::Priority;
 use crate::scratch::{Owner, Scratch};
 use crate::session::{self, Session};
 use crate::verifier::below;
-use crate::{commands, files, inet, notes, processes, unix};
+use crate::{commands, files, inet, messages, processes, unix};
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
-use fence_common::automaton::Stance;
-use fence_common::maps::{Call, Class, MAX_SYSCALLS, ProcessFlags, SessionFlags};
-use fence_common::note::PRCTL_NOTE;
+use fence_common::automaton::KernelAction;
+use fence_common::maps::{Class, MAX_SYSCALLS, ProcessFlags, SessionFlags, SyscallSpec};
+use fence_common::message::PRCTL_MESSAGE;
 use fence_common::record::Subject;
 
 const X32_CALL: u32 = 0x4000_0000;
@@ -44,14 +44,15 @@ fn on_exit(registers: Registers, result: i64) -> Option<()> {
     if call.named == 0 && !matters(call.class, registers, result) {
         return None;
     }
-    if call.class == Class::PRCTL && registers.argument::<0>() as u32 == PRCTL_NOTE {
-        return notes::receive(registers.argument::<1>(), registers.argument::<2>());
+    if call.class == Class::PRCTL && registers.argument::<0>() as u32 == PRCTL_MESSAGE {
+        return messages::receive(registers.argument::<1>(), registers.argument::<2>());
     }
     let mut session = Session::current()?;
     if !session::my_turn() {
         return None;
     }
-    let scratch = Scratch::of(Owner::Syscalls)?;
+    // SAFETY: it is this run's only call.
+    let scratch = unsafe { Scratch::of(Owner::Syscalls) }?;
     scratch.arguments[0] = registers.argument::<0>();
     scratch.arguments[1] = registers.argument::<1>();
     scratch.arguments[2] = registers.argument::<2>();
@@ -60,13 +61,13 @@ fn on_exit(registers: Registers, result: i64) -> Option<()> {
     scratch.arguments[5] = registers.argument::<5>();
     scratch.header.syscall = number as u16;
     scratch.header.errno = if (-4095..0).contains(&result) { -result as u16 } else { 0 };
-    if session.rules.doomed != 0 {
+    if session.must_kill() {
         kernel::kill_current();
     }
     processes::make_known(scratch, session.key);
 
     let named =
-        session.rules.syscalls[below::<{ MAX_SYSCALLS / 64 }>(number / 64)] >> (number % 64) & 1;
+        session.rules().syscalls[below::<{ MAX_SYSCALLS / 64 }>(number / 64)] >> (number % 64) & 1;
     if named != 0 {
         record(scratch, &mut session, Subject::SYSCALL);
         if scratch.header.errno == EPERM {
@@ -89,7 +90,7 @@ fn matters(class: Class, registers: Registers, result: i64) -> bool {
         Class::WAIT => result > 0,
         Class::CLONE => result != 0 && registers.argument::<0>() & NEW_NAMESPACES != 0,
         Class::SEND_TO => registers.argument::<4>() != 0,
-        Class::PRCTL => registers.argument::<0>() as u32 == PRCTL_NOTE,
+        Class::PRCTL => registers.argument::<0>() as u32 == PRCTL_MESSAGE,
         Class::IO_URING => result >= 0,
         Class::IOCTL => {
             matches!(
@@ -102,7 +103,7 @@ fn matters(class: Class, registers: Registers, result: i64) -> bool {
 }
 
 #[inline(always)]
-fn dispatch(scratch: &mut Scratch, session: &mut Session, call: &Call, result: u32) {
+fn dispatch(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, result: u32) {
     let types_for_another = matches!(scratch.arguments[1] as u32, TIOCSTI | TIOCLINUX);
     match call.class {
         Class::OPEN | Class::OPEN_HOW => files::open(scratch, session, call, result),
@@ -143,9 +144,11 @@ fn foreign_call() -> Option<()> {
     if !session::my_turn() {
         return None;
     }
-    let scratch = Scratch::of(Owner::Syscalls)?;
+    // SAFETY: it is this run's only call.
+    let scratch = unsafe { Scratch::of(Owner::Syscalls) }?;
     processes::make_known(scratch, session.key);
-    if let Some(process) = PROCESSES.get(&kernel::pid()) {
+    // SAFETY: nothing in the block looks the process up again.
+    if let Some(process) = unsafe { PROCESSES.get_mut(&kernel::pid()) } {
         if process.flags.has(ProcessFlags::FOREIGN) {
             return None;
         }
@@ -156,7 +159,7 @@ fn foreign_call() -> Option<()> {
     scratch.trip(if session.is(SessionFlags::ATTACHED) {
         session.strictest()
     } else {
-        Stance::Stop
+        KernelAction::Stop
     });
     scratch.send(&mut session, Priority::Now);
     None

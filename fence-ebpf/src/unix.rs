@@ -6,7 +6,7 @@ use crate::records::Priority;
 use crate::scratch::Scratch;
 use crate::session::Session;
 use crate::verifier::below;
-use fence_common::automaton::{Ruling, Stance};
+use fence_common::automaton::{KernelAction, MatchResult};
 use fence_common::maps::{Class, SessionFlags};
 use fence_common::record::{RecordFlags, Subject};
 
@@ -48,14 +48,18 @@ pub fn addressed(scratch: &mut Scratch, session: &mut Session, class: Class) {
         kernel::copy_user(scratch.string.as_mut_ptr(), below::<128>(length), name);
         append_abstract(scratch, scratch.string.as_ptr() as u64, length);
     } else {
-        scratch.count =
+        scratch.name.length =
             kernel::copy_user_string(scratch.string.as_mut_ptr(), below::<128>(length + 1), name)
                 .unwrap_or(0);
         scratch.append_name();
     }
-    let stance = Ruling(scratch.match_part(session.table(), session.rules.roots.unix)).stranger();
+    let action =
+        MatchResult(scratch.match_part(session.table(), session.rules().roots.unix)).stranger();
     scratch.end_part::<0>();
-    scratch.send(session, if stance == Stance::Allow { Priority::Ordinary } else { Priority::Now });
+    scratch.send(
+        session,
+        if action == KernelAction::Allow { Priority::Ordinary } else { Priority::Now },
+    );
 }
 
 #[inline(always)]
@@ -73,14 +77,14 @@ fn connected(scratch: &mut Scratch, session: &mut Session, socket: Sock) {
     } else {
         scratch.append_path(&path);
     }
-    let ruling = Ruling(scratch.match_part(session.table(), session.rules.roots.unix));
+    let matched = MatchResult(scratch.match_part(session.table(), session.rules().roots.unix));
     scratch.end_part::<0>();
     scratch.header.flags.set(RecordFlags::OWN, has_own_peer(session, socket));
     let is_vouched =
         scratch.header.flags.has(RecordFlags::OWN) && session.is(SessionFlags::REACHES_SELF);
-    let stance = if is_vouched { ruling.vouched() } else { ruling.stranger() };
-    scratch.trip(stance);
-    scratch.send(session, Priority::of(stance));
+    let action = if is_vouched { matched.vouched() } else { matched.stranger() };
+    scratch.trip(action);
+    scratch.send(session, Priority::of(action));
 }
 
 /// Adds an abstract name, with `@` for the zero byte that it starts with.

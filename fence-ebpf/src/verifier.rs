@@ -41,9 +41,12 @@ pub fn verdict(result: i32) -> i32 {
 }
 
 /// Adds one atomically, and gives the sum.
+///
+/// # Safety
+/// `counter` must point to a `u32` or `u64` in a map.
 #[inline(always)]
-pub fn increment<T: Copy + From<u8> + core::ops::Add<Output = T>>(counter: &mut T) -> T {
+pub unsafe fn increment<T: Copy + From<u8> + core::ops::Add<Output = T>>(counter: *mut T) -> T {
     use core::intrinsics::{AtomicOrdering, atomic_xadd};
-    // SAFETY: the pointer comes from a reference, and callers pass only u32 and u64.
+    // SAFETY: the caller vouches for the pointer and its type.
     unsafe { atomic_xadd::<T, T, { AtomicOrdering::SeqCst }>(counter, T::from(1)) + T::from(1) }
 }

@@ -66,7 +66,7 @@ a_member_runs_a_session_and_an_outsider_cannot() {
 }
 
 an_agent_is_told_why_it_was_refused() {
-    has "$(ps -L -o class=,comm= -p "$(unit MainPID)" | grep lookout)" FF
+    has "$(ps -L -o class=,comm= -p "$(unit MainPID)" | grep stderr-capture)" FF
     as member fencectl run --quiet -- sh -c 'sh -c "cat ~/.aws/credentials" 2>refusal; true'
     has "$(cat refusal)" "[credentials]"
 }

@@ -1,6 +1,5 @@
 //! Calling cargo.
 
-use crate::setup;
 use crate::shell::{Run, root};
 use anyhow::{Context, Result};
 use std::env;
@@ -36,7 +35,6 @@ pub enum Profile {
 
 /// Builds `fence-daemon` and `fencectl`, and returns their folder.
 pub fn build_binaries(profile: Profile) -> Result<PathBuf> {
-    setup::toolchain()?;
     let (flag, folder) = match profile {
         // Naming a test selects the tests' features, so that no dependency is compiled twice.
         Profile::Dev => ("--test=deploy", "debug"),

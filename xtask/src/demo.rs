@@ -36,7 +36,7 @@ pub fn run(args: Args) -> Result<()> {
         return perform(&binaries, &report);
     }
     setup::debian_packages(&["curl", "iproute2"])?;
-    let binaries = cargo::build_binaries(Profile::Dev)?;
+    let binaries = setup::binaries(Profile::Dev)?;
     // Made now, so that it belongs to the caller and not to root.
     shell::write(&report, "")?;
     let xtask = env::current_exe()?;

@@ -3,6 +3,7 @@
 mod bench;
 mod cargo;
 mod demo;
+mod deps;
 mod package;
 mod released;
 mod setup;
@@ -32,6 +33,8 @@ enum Task {
     /// The loads that `bench` runs in its sessions
     #[command(subcommand, hide = true)]
     BenchLoad(bench::Generator),
+    /// Check what each crate depends on, and the licences of all dependencies
+    Deps,
     /// Build a .deb and a tarball in target/package
     Package(package::Args),
     /// Install the .deb in QEMU guests with systemd, and test it there
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
         Task::Fixtures(args) => released::make_fixtures(args),
         Task::Bench(args) => bench::run(args),
         Task::BenchLoad(generator) => generator.run(),
+        Task::Deps => deps::run(),
         Task::Package(args) => package::run(args),
         Task::VmTest(args) => vm::run(args),
     };

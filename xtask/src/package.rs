@@ -1,6 +1,7 @@
 //! Builds the .deb and the tarball from one tree.
 
 use crate::cargo::{self, Profile};
+use crate::setup;
 use crate::shell::{self, Run, copy, fresh_folder, root};
 use anyhow::{Context, Result};
 use std::path::{Path, PathBuf};
@@ -48,7 +49,7 @@ pub struct Tree {
 
 impl Tree {
     pub fn new(profile: Profile) -> Result<Self> {
-        let built = cargo::build_binaries(profile)?;
+        let built = setup::binaries(profile)?;
         let out = fresh_folder(cargo::target()?.join("package"))?;
         let prefix = out.join("tree");
         for binary in BINARIES {

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const BPF_LINKER: &str = "0.13.0";
+const CARGO_DENY: &str = "0.19.0";
 const BUILD_PACKAGES: &[&str] = &["gcc", "libc6-dev"];
 const TEST_PACKAGES: &[&str] = &[
     "bubblewrap",
@@ -85,6 +86,12 @@ pub fn toolchain() -> Result<()> {
     Ok(())
 }
 
+/// Builds `fence-daemon` and `fencectl`, with what that needs, and returns their folder.
+pub fn binaries(profile: cargo::Profile) -> Result<PathBuf> {
+    toolchain()?;
+    cargo::build_binaries(profile)
+}
+
 fn has_bpf_linker() -> bool {
     let version = Command::new("bpf-linker").arg("--version").output();
     version.is_ok_and(|version| String::from_utf8_lossy(&version.stdout).contains(BPF_LINKER))
@@ -110,6 +117,31 @@ fn install_bpf_linker(libraries: &Path) -> Result<()> {
         .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
         .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
         .run()
+}
+
+/// From conda-forge if there is a micromamba, since building it takes minutes.
+pub fn cargo_deny() -> Result<PathBuf> {
+    let prefix = tools().join("cargo-deny");
+    unless_made(&tools().join("cargo-deny-installed"), CARGO_DENY, || match find("micromamba") {
+        Some(micromamba) => Command::new(micromamba)
+            .args(["create", "--yes", "--quiet", "--channel=conda-forge", "--prefix"])
+            .arg(&prefix)
+            .arg(format!("cargo-deny={CARGO_DENY}"))
+            .run(),
+        None => cargo::command()
+            .args([
+                "install",
+                "cargo-deny",
+                "--debug",
+                "--locked",
+                "--version",
+                CARGO_DENY,
+                "--root",
+            ])
+            .arg(&prefix)
+            .run(),
+    })?;
+    Ok(prefix.join("bin/cargo-deny"))
 }
 
 pub fn test_tools() -> Result<()> {

@@ -4,11 +4,11 @@ use super::extract::{Parameters, SessionKey};
 use super::sessions::SessionPath;
 use super::{App, Problem, blocking};
 use crate::ephemeral::{self, Applied, Diff, OnConflict};
-use crate::model::{Session, State as SessionState};
 use crate::service::Caller;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
+use fence_model::{Session, State as SessionState};
 use std::sync::Arc;
 
 impl App {

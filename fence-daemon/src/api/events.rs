@@ -3,9 +3,7 @@
 use super::extract::{self, Parameters, SessionKey};
 use super::sessions::{SessionPath, scope};
 use super::{App, Problem, blocking};
-use crate::journal::commands::{CommandList, Commands};
 use crate::journal::{Page, Query, Subscription};
-use crate::model::{Event, Kind, Verdict};
 use crate::service::Caller;
 use crate::store::MAX_PAGE_EVENTS;
 use axum::extract::State;
@@ -13,6 +11,9 @@ use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use bytes::Bytes;
+use fence_model::Synced;
+use fence_model::commands::{CommandList, Commands};
+use fence_model::{Event, Kind, Verdict};
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use std::io::Write;
@@ -205,12 +206,6 @@ pub async fn list_commands(
         Ok(Json(commands.finish()).into_response())
     })
     .await
-}
-
-#[derive(serde::Serialize, Deserialize, ToSchema)]
-pub struct Synced {
-    /// The newest `seq` in the record.
-    pub seq: u64,
 }
 
 /// Wait until all that has happened is in the record and in the metrics

@@ -6,14 +6,14 @@ mod ephemeral;
 mod events;
 mod extract;
 mod health;
+pub(crate) mod page;
 mod problem;
 mod sessions;
 mod summary;
 
 pub use access::load_or_create_token;
 pub use connections::Activity;
-pub use events::Synced;
-pub use sessions::{SessionDetail, SessionList};
+pub use fence_model::{SessionDetail, SessionList, Synced};
 
 use crate::journal::Journal;
 use crate::metrics::Metrics;
@@ -102,7 +102,7 @@ fn router(app: Arc<App>) -> Router {
     router
         .route("/openapi.json", get(|| async { document }))
         .with_state(app.clone())
-        .merge(crate::viewer::routes())
+        .merge(page::routes())
         .fallback(|| async {
             Problem::new(StatusCode::NOT_FOUND, "no such route; /openapi.json lists them")
         })

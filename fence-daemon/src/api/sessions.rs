@@ -3,12 +3,13 @@
 use super::extract::{Body, Parameters, SessionKey};
 use super::{App, Problem, blocking};
 use crate::journal::SessionFilter;
-use crate::model::{ExecReply, ExecRequest, NewSession, Session, State as SessionState};
 use crate::service::{Action, Caller};
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use serde::{Deserialize, Serialize};
+use fence_model::{ExecReply, ExecRequest, NewSession, Session, State as SessionState};
+use fence_model::{SessionDetail, SessionList};
+use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use utoipa::{IntoParams, ToSchema};
@@ -16,24 +17,6 @@ use utoipa::{IntoParams, ToSchema};
 const MAX_LISTED: usize = 1000;
 
 type Reply<T> = Result<Json<T>, Problem>;
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct SessionList {
-    /// Newest first.
-    pub sessions: Vec<Session>,
-    /// The `before` of the next page, or null if this is the last.
-    #[schema(required)]
-    pub next: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct SessionDetail {
-    #[serde(flatten)]
-    pub session: Session,
-    /// Events that were stored, and later dropped by retention.
-    #[serde(default)]
-    pub expired: u64,
-}
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

@@ -9,17 +9,17 @@ mod systemd;
 pub use options::Options;
 
 use crate::api::{self, Server};
-use crate::host;
 use crate::journal::Journal;
 use crate::kernel::Kernel;
 use crate::metrics::Metrics;
-use crate::model::text::printable;
-use crate::pipeline::{Pipeline, Reader};
-use crate::policy::{self, Shipped};
+use crate::pipeline::{Pipeline, RingReader};
 use crate::sessions::{Cgroup, Registry, Site};
 use anyhow::{Context, Result, ensure};
 use claim::{SocketFile, StateFolder, Taken};
 use clap::Parser;
+use fence_model::text::printable;
+use fence_policy::Shipped;
+use fence_policy::host;
 use running::{Running, Signals};
 use rustix::process::{Resource, Rlimit};
 use std::path::Path;
@@ -49,7 +49,9 @@ pub fn main() -> i32 {
         Ok(((running, server, _state), signals)) => runtime
             .block_on(running.serve(server, signals))
             .map_or_else(|error| fail(&error, FAILED), |()| 0),
-        Err(error) if error.is::<Taken>() => fail(&error, crate::launch::ALREADY_RUNNING),
+        Err(error) if error.is::<Taken>() => {
+            fail(&error, fence_model::exit_status::ALREADY_RUNNING)
+        }
         Err(error) => fail(&error, CANNOT_START),
     };
     // Commands that callers started may still be running, and are not waited for.
@@ -68,7 +70,7 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
     let is_root = rustix::process::geteuid().is_root();
     ensure!(is_root, "it must run as root, to load eBPF programs and make mounts; use sudo");
     let cgroup_root = Cgroup::root()?;
-    crate::supervisor::confine::check_kernel()?;
+    fence_sandbox::confine::check_kernel()?;
     prepare_process();
 
     let state = StateFolder::claim(&config.state_dir)?;
@@ -108,7 +110,7 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
         journal.clone(),
         metrics.clone(),
     )?;
-    registry.take_back();
+    registry.recover();
     let rules = registry
         .prepare_rules(&config.attach, &config.policy_dir)
         .and_then(|it| registry.set_rules(it));
@@ -146,19 +148,19 @@ fn prepare_process() {
 
 /// So that even the first session's first violation shows in `increase()`.
 fn expect_known_rules(metrics: &Metrics, policy_dir: &Path) {
-    let shipped =
-        [Shipped::DEFAULT.name, "strict"].map(|name| Some((name.into(), policy::shipped(name)?)));
+    let shipped = [Shipped::DEFAULT.name, "strict"]
+        .map(|name| Some((name.into(), fence_policy::shipped(name)?)));
     let files = std::fs::read_dir(policy_dir).into_iter().flatten().flatten().map(|it| it.path());
     let own = files.filter(|file| file.extension() == Some("toml".as_ref()) && file.is_file());
     let own = own.map(|file| host::load_policy(file.to_str()?).ok().map(|it| (it.name, it.policy)));
     for (name, policy) in shipped.into_iter().chain(own).flatten() {
         let ids = policy.denies.iter().map(|rule| &*rule.id);
-        metrics.expect_rules(&name, policy::builtin::DEFAULT_RULES.into_iter().chain(ids));
+        metrics.expect_rules(&name, fence_policy::builtin::DEFAULT_RULES.into_iter().chain(ids));
     }
 }
 
 /// A daemon that cannot read its rings is of no use, and the next one can take over.
-fn read_rings(reader: Reader, registry: Arc<Registry>) -> Result<()> {
+fn read_rings(reader: RingReader, registry: Arc<Registry>) -> Result<()> {
     let read = move || match std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         reader.run(&registry)
     })) {

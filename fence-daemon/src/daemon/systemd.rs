@@ -1,8 +1,8 @@
 //! Talking to systemd, where it runs the daemon: readiness, the watchdog and the journal.
 
 use crate::journal::{Journal, Query};
-use crate::model::text::printable;
-use crate::model::{Event, Verdict};
+use fence_model::text::printable;
+use fence_model::{Event, Verdict};
 use sd_notify::NotifyState;
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;

@@ -1,77 +1,78 @@
 //! Taking the steps. They are noted down first, with copies of all that they move, and each can be
 //! taken twice. So an `apply` that is cut short at any point can be run again.
 
-use super::kept::Kept;
+use super::change_set::ChangeSet;
 use super::steps::{self, Pending, Source, Step, Steps};
-use super::{Applied, Failure, OnConflict, shown};
-use crate::supervisor::confine::files;
-use crate::supervisor::confine::mounts::from_root;
-use crate::supervisor::confine::user::as_user;
+use super::{Applied, OnConflict, failure, shown};
 use anyhow::{Context, Result};
+use fence_sandbox::confine::files;
+use fence_sandbox::confine::mounts::from_root;
+use fence_sandbox::confine::user::as_user;
 use rustix::fs::Mode;
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-pub fn run(kept: &Kept, on_conflict: OnConflict) -> Result<Applied> {
-    let saved = kept.saved_steps()?;
+pub fn run(change_set: &ChangeSet, on_conflict: OnConflict) -> Result<Applied> {
+    let saved = change_set.saved_steps()?;
     let is_resumed = saved.is_some();
-    let mut steps = saved.map_or_else(|| as_user(kept.account(), || steps::find(kept)), Ok)?;
+    let mut steps =
+        saved.map_or_else(|| as_user(change_set.account(), || steps::find(change_set)), Ok)?;
     if on_conflict == OnConflict::Refuse {
-        let conflicts = as_user(kept.account(), || Ok(conflicts(kept, &steps)))?;
+        let conflicts = as_user(change_set.account(), || Ok(conflicts(change_set, &steps)))?;
         if !conflicts.is_empty() {
             return Ok(Applied { conflicts, ..Applied::default() });
         }
     }
     if !is_resumed {
-        as_user(kept.account(), || copy_moved(kept, &mut steps))?;
-        kept.save_steps(&steps)?;
+        as_user(change_set.account(), || copy_moved(change_set, &mut steps))?;
+        change_set.save_steps(&steps)?;
     }
-    as_user(kept.account(), || take_all(kept, &steps, on_conflict))
+    as_user(change_set.account(), || take_all(change_set, &steps, on_conflict))
 }
 
-fn conflicts(kept: &Kept, steps: &Steps) -> Vec<String> {
-    let pending = steps.steps.iter().filter_map(|step| step.pending(kept).ok()?);
+fn conflicts(change_set: &ChangeSet, steps: &Steps) -> Vec<String> {
+    let pending = steps.steps.iter().filter_map(|step| step.pending(change_set).ok()?);
     pending.filter(|step| step.conflict).map(|step| shown(&step.path)).collect()
 }
 
 /// One step may delete what a later one needs, so nothing is left to come from the host.
-fn copy_moved(kept: &Kept, steps: &mut Steps) -> Result<()> {
+fn copy_moved(change_set: &ChangeSet, steps: &mut Steps) -> Result<()> {
     for (number, step) in steps.steps.iter_mut().enumerate() {
         if let Some(Source::Host(path)) = &step.source {
             let (path, copy) = (Path::new(path), number.to_string());
-            files::remove(&kept.moved.0, copy.as_ref())?;
+            files::remove(&change_set.moved.0, copy.as_ref())?;
             files::copy(
-                &kept.host.0,
+                &change_set.host.0,
                 &from_root(path),
-                &kept.moved.0,
+                &change_set.moved.0,
                 copy.as_ref(),
-                kept.session(),
+                change_set.session(),
             )
             .with_context(|| format!("cannot copy {}, which the session moved", shown(path)))?;
             step.source = Some(Source::Moved(number));
         }
     }
     // The layers were written without any waiting for the disk.
-    Ok(rustix::fs::syncfs(&kept.moved.0)?)
+    Ok(rustix::fs::syncfs(&change_set.moved.0)?)
 }
 
-fn take_all(kept: &Kept, steps: &Steps, on_conflict: OnConflict) -> Result<Applied> {
+fn take_all(change_set: &ChangeSet, steps: &Steps, on_conflict: OnConflict) -> Result<Applied> {
     let mut outcome = Applied { failures: steps.unreadable.clone(), ..Applied::default() };
     let layers: BTreeSet<_> = steps.steps.iter().map(|step| step.layer).collect();
-    let tops = || layers.iter().map(|&layer| &kept.layers[layer].path);
+    let tops = || layers.iter().map(|&layer| &change_set.layers[layer].path);
     for top in tops() {
-        make_folders(kept, top).with_context(|| format!("cannot make {}", shown(top)))?;
+        make_folders(change_set, top).with_context(|| format!("cannot make {}", shown(top)))?;
     }
     // What is removed may have been renamed, so it stays until all else is in place.
     let (removals, writes): (Vec<_>, Vec<_>) = steps.steps.iter().partition(|step| step.removes);
-    writes.into_iter().for_each(|step| attempt(kept, step, on_conflict, &mut outcome));
+    writes.into_iter().for_each(|step| attempt(change_set, step, on_conflict, &mut outcome));
     if outcome.failures.is_empty() {
-        removals.into_iter().for_each(|step| attempt(kept, step, on_conflict, &mut outcome));
+        removals.into_iter().for_each(|step| attempt(change_set, step, on_conflict, &mut outcome));
     }
     // The session's copy is about to go.
     for top in tops() {
-        if let Some(folder) = kept.host.entry(top)? {
+        if let Some(folder) = change_set.host.entry(top)? {
             rustix::fs::syncfs(folder.open()?)?;
         }
     }
@@ -80,14 +81,14 @@ fn take_all(kept: &Kept, steps: &Steps, on_conflict: OnConflict) -> Result<Appli
     Ok(outcome)
 }
 
-fn attempt(kept: &Kept, step: &Step, on_conflict: OnConflict, outcome: &mut Applied) {
-    let path = step.path(kept);
-    let taken = match step.pending(kept) {
+fn attempt(change_set: &ChangeSet, step: &Step, on_conflict: OnConflict, outcome: &mut Applied) {
+    let path = step.path(change_set);
+    let taken = match step.pending(change_set) {
         Ok(None) => return,
         Ok(Some(pending)) if pending.conflict && on_conflict != OnConflict::Overwrite => {
             return outcome.conflicts.push(shown(&path));
         }
-        Ok(Some(pending)) => take(kept, &pending),
+        Ok(Some(pending)) => take(change_set, &pending),
         Err(error) => Err(error),
     };
     // The path, or a folder above it, is one that was left as the host has it.
@@ -98,25 +99,25 @@ fn attempt(kept: &Kept, step: &Step, on_conflict: OnConflict, outcome: &mut Appl
     match taken {
         Ok(()) => outcome.applied += 1,
         Err(error) if is_in_the_way(&error) => outcome.conflicts.push(shown(&path)),
-        Err(error) => outcome.failures.push(Failure::new(&path, error)),
+        Err(error) => outcome.failures.push(failure(&path, error)),
     }
 }
 
-fn take(kept: &Kept, step: &Pending) -> io::Result<()> {
+fn take(change_set: &ChangeSet, step: &Pending) -> io::Result<()> {
     let target = from_root(&step.path);
-    let Some(new) = &step.new else { return files::remove(&kept.host.0, &target) };
+    let Some(new) = &step.new else { return files::remove(&change_set.host.0, &target) };
     if step.old.as_ref().is_some_and(|old| old.is_folder() != new.is_folder()) {
-        files::remove(&kept.host.0, &target)?;
+        files::remove(&change_set.host.0, &target)?;
     }
-    files::copy(&new.tree.0, &new.path, &kept.host.0, &target, kept.session())
+    files::copy(&new.tree.0, &new.path, &change_set.host.0, &target, change_set.session())
 }
 
 /// A cache folder that was made for the session is removed after it.
-fn make_folders(kept: &Kept, path: &Path) -> io::Result<()> {
-    if kept.host.entry(path)?.is_none() {
-        path.parent().map_or(Ok(()), |parent| make_folders(kept, parent))?;
+fn make_folders(change_set: &ChangeSet, path: &Path) -> io::Result<()> {
+    if change_set.host.entry(path)?.is_none() {
+        path.parent().map_or(Ok(()), |parent| make_folders(change_set, parent))?;
         let path = from_root(path);
-        let (parent, name) = files::split(&kept.host.0, &path)?;
+        let (parent, name) = files::split(&change_set.host.0, &path)?;
         rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o755))?;
     }
     Ok(())

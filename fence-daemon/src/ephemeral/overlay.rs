@@ -1,7 +1,7 @@
 //! The marks that overlayfs leaves in a layer.
 
-use crate::supervisor::confine::mounts;
-use crate::supervisor::confine::user::with_capability;
+use fence_sandbox::confine::mounts;
+use fence_sandbox::confine::user::with_capability;
 use rustix::fs::{FileType, Stat};
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;

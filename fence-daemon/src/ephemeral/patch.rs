@@ -1,9 +1,9 @@
 //! Describing the steps to a reader.
 
-use super::kept::Kept;
+use super::change_set::ChangeSet;
 use super::steps::{Pending, Steps};
 use super::tree::Entry;
-use super::{Change, ChangeKind, Diff, EntryKind, Failure, shown};
+use super::{Change, ChangeKind, Diff, EntryKind, failure, shown};
 use std::io::{self, Read};
 use std::time::Duration;
 
@@ -12,13 +12,13 @@ const MAX_PATCH_BYTES: usize = 32 << 20;
 /// After this, a file's diff is still right but may not be the shortest.
 const TIME_PER_FILE: Duration = Duration::from_millis(200);
 
-pub fn describe(kept: &Kept, steps: Steps, with_patches: bool) -> Diff {
+pub fn describe(change_set: &ChangeSet, steps: Steps, with_patches: bool) -> Diff {
     let mut diff = Diff { changes: Vec::new(), unreadable: steps.unreadable };
     let mut room = with_patches.then_some(MAX_PATCH_BYTES);
     for step in &steps.steps {
-        match step.pending(kept) {
+        match step.pending(change_set) {
             Ok(pending) => diff.changes.extend(pending.map(|pending| change(&pending, &mut room))),
-            Err(error) => diff.unreadable.push(Failure::new(&step.path(kept), error)),
+            Err(error) => diff.unreadable.push(failure(&step.path(change_set), error)),
         }
     }
     diff.changes.sort_by(|a, b| a.path.cmp(&b.path));

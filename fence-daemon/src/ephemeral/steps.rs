@@ -1,11 +1,11 @@
 //! Comparing the layers with the host: one step for each path that differs.
 
-use super::kept::{Kept, Layer};
+use super::change_set::{ChangeSet, Layer};
 use super::overlay::{self, Underneath};
 use super::tree::Entry;
-use super::{EntryKind, Failure};
-use crate::supervisor::confine::files::Stamp;
+use super::{EntryKind, Failure, failure};
 use anyhow::{Result, ensure};
+use fence_sandbox::confine::files::Stamp;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -54,22 +54,23 @@ pub struct Pending<'a> {
 }
 
 impl Step {
-    pub fn path(&self, kept: &Kept) -> PathBuf {
-        kept.layers[self.layer].path.join(&self.name)
+    pub fn path(&self, change_set: &ChangeSet) -> PathBuf {
+        change_set.layers[self.layer].path.join(&self.name)
     }
 
     /// `None` if the step has been taken.
-    pub fn pending<'a>(&self, kept: &'a Kept) -> io::Result<Option<Pending<'a>>> {
+    pub fn pending<'a>(&self, change_set: &'a ChangeSet) -> io::Result<Option<Pending<'a>>> {
         let source = |source: &Source| {
             let entry = match source {
-                Source::Layer => kept.layers[self.layer].upper.entry(self.name.as_ref()),
-                Source::Host(path) => kept.host.entry(path.as_ref()),
-                Source::Moved(number) => kept.moved.entry(number.to_string().as_ref()),
+                Source::Layer => change_set.layers[self.layer].upper.entry(self.name.as_ref()),
+                Source::Host(path) => change_set.host.entry(path.as_ref()),
+                Source::Moved(number) => change_set.moved.entry(number.to_string().as_ref()),
             };
             entry?.ok_or_else(|| io::Error::other("the session's copy is missing"))
         };
-        let path = self.path(kept);
-        let (old, new) = (kept.host.entry(&path)?, self.source.as_ref().map(source).transpose()?);
+        let path = self.path(change_set);
+        let (old, new) =
+            (change_set.host.entry(&path)?, self.source.as_ref().map(source).transpose()?);
         let is_as_before = match (&old, &new, &self.before) {
             (None, None, _) => return Ok(None),
             (Some(old), Some(new), _) if old.is_like(new)? => return Ok(None),
@@ -83,13 +84,13 @@ impl Step {
 }
 
 /// The caller has the user's rights.
-pub fn find(kept: &Kept) -> Result<Steps> {
+pub fn find(change_set: &ChangeSet) -> Result<Steps> {
     let mut found = Steps::default();
-    for (number, layer) in kept.layers.iter().enumerate() {
-        let mut walk = Walk { kept, number, layer, found: &mut found };
+    for (number, layer) in change_set.layers.iter().enumerate() {
+        let mut walk = Walk { change_set, number, layer, found: &mut found };
         let top = Path::new("");
         if let Err(error) = walk.folder(top, layer.upper.entry(top)?, Some(&layer.path)) {
-            found.unreadable.push(Failure::new(&layer.path, error));
+            found.unreadable.push(failure(&layer.path, error));
         }
     }
     ensure!(found.steps.len() <= MAX_STEPS, "the session changed over {MAX_STEPS} paths");
@@ -97,7 +98,7 @@ pub fn find(kept: &Kept) -> Result<Steps> {
 }
 
 struct Walk<'a> {
-    kept: &'a Kept,
+    change_set: &'a ChangeSet,
     number: usize,
     layer: &'a Layer,
     found: &'a mut Steps,
@@ -116,7 +117,7 @@ impl Walk<'_> {
         if lower != Some(&path) {
             for folder in lower.into_iter().chain([&*path]) {
                 names.extend(
-                    self.kept
+                    self.change_set
                         .host
                         .entry(folder)?
                         .map(|f| f.names())
@@ -130,14 +131,14 @@ impl Walk<'_> {
             if self.found.steps.len() <= MAX_STEPS
                 && let Err(error) = self.entry(&name, lower.as_deref(), path.as_path())
             {
-                self.found.unreadable.push(Failure::new(&path.join(child), error));
+                self.found.unreadable.push(failure(&path.join(child), error));
             }
         }
         Ok(())
     }
 
     fn entry(&mut self, name: &Path, lower: Option<&Path>, parent: &Path) -> io::Result<()> {
-        let (host, upper) = (&self.kept.host, self.layer.upper.entry(name)?);
+        let (host, upper) = (&self.change_set.host, self.layer.upper.entry(name)?);
         let old = host.entry(&self.layer.path.join(name))?;
         let (new, source) = match (self.layer.upper.entry(name)?, lower) {
             (Some(entry), _) => {
@@ -188,18 +189,18 @@ impl Walk<'_> {
 
     /// A folder's status changes with its entries, and those have steps of their own.
     fn was_changed(&self, old: &Entry) -> bool {
-        !old.is_folder() && Stamp::of(&old.stat).changed_after(self.kept.started())
+        !old.is_folder() && Stamp::of(&old.stat).changed_after(self.change_set.started())
     }
 
     /// Whether the session edited a file that the host has since removed.
     fn was_deleted(&self, upper: &Entry, parent: &Path) -> io::Result<bool> {
-        let folder = self.kept.host.entry(parent)?.filter(Entry::is_folder);
+        let folder = self.change_set.host.entry(parent)?.filter(Entry::is_folder);
         let is_untouched =
-            |folder: &Entry| !Stamp::of(&folder.stat).changed_after(self.kept.started());
+            |folder: &Entry| !Stamp::of(&folder.stat).changed_after(self.change_set.started());
         if upper.kind() != Some(EntryKind::File) || folder.as_ref().is_some_and(is_untouched) {
             return Ok(false);
         }
-        match self.kept.host.entry(&self.layer.path)? {
+        match self.change_set.host.entry(&self.layer.path)? {
             Some(top) => overlay::has_lost_origin(&upper.open()?, &top.open()?),
             None => Ok(false),
         }

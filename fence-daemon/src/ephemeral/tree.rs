@@ -1,7 +1,7 @@
 //! Reading the host's files and a layer's, without following a link.
 
 use super::EntryKind;
-use crate::supervisor::confine::mounts::{self, from_root, open_at};
+use fence_sandbox::confine::mounts::{self, from_root, open_at};
 use rustix::fs::{FileType, OFlags, Stat};
 use rustix::io::Errno;
 use std::collections::BTreeSet;

@@ -1,7 +1,7 @@
 //! What waits in memory while the store cannot be written.
 
-use crate::model::{Event, Session, State};
 use crate::store::{self, Found, Query, is_notable, weight};
+use fence_model::{Event, Session, State};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -4,7 +4,7 @@
 //! without work. When the store cannot be written, what matters most waits in memory.
 
 mod backlog;
-pub mod commands;
+
 mod disk;
 mod reading;
 mod subscription;
@@ -12,11 +12,12 @@ mod upkeep;
 mod writer;
 
 pub use crate::store::{Page, Query, SessionFilter};
+pub use fence_model::commands;
 pub use subscription::Subscription;
 
 use crate::config::StoreConfig;
 use crate::metrics::Metrics;
-use crate::model::{Event, Session};
+use fence_model::{Event, Session};
 use parking_lot::Mutex;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -31,7 +32,7 @@ pub struct Batch {
     /// New or changed, with their counts as of this batch.
     pub sessions: Vec<Session>,
     pub cursor: Option<Vec<u8>>,
-    /// Do not let it wait for the batches behind it.
+    /// Commit it at once, without gathering later batches.
     pub urgent: bool,
     /// Called once readers can see the batch, even if it could not be stored.
     pub done: Option<Box<dyn FnOnce() + Send>>,

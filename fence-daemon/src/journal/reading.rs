@@ -3,8 +3,8 @@
 //! The backlog is read first: its contents move to the store, never the other way.
 
 use super::{Journal, Page, Query, SessionFilter};
-use crate::model::Session;
 use anyhow::Result;
+use fence_model::Session;
 
 impl Journal {
     pub fn events(&self, query: &Query) -> Result<Page> {

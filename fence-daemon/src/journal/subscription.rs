@@ -2,9 +2,9 @@
 //! is handed nothing more, and reads from the store until it has caught up.
 
 use super::{Journal, Query};
-use crate::model::{Event, State, Verdict};
 use crate::store::{kind_bit, weight};
 use anyhow::Result;
+use fence_model::{Event, State, Verdict};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;

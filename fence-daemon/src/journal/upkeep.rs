@@ -2,9 +2,9 @@
 
 use super::Shared;
 use crate::config::StoreConfig;
-use crate::model::Time;
 use crate::store::{Checkpointer, Store};
 use anyhow::Result;
+use fence_model::Time;
 use parking_lot::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 

@@ -2,8 +2,8 @@
 
 use super::backlog::Backlog;
 use super::{Batch, Shared};
-use crate::model::{Event, Kind, Session, State, Time};
 use crate::store::{self, Commit, SessionFilter};
+use fence_model::{Event, Kind, Session, State, Time};
 use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -136,7 +136,7 @@ impl Writer {
         };
         if self.retry_at.is_some() || !self.commit(&commit) {
             let mut backlog = self.shared.backlog.lock();
-            // Also the sessions that did not change, since their owners decide who sees the events.
+            // Unchanged sessions are kept too, since a session's owner decides who may read its events.
             let runs = events.chunk_by(|a, b| a.session == b.session);
             let others = runs
                 .filter(|run| !backlog.sessions.contains_key(&*run[0].session))

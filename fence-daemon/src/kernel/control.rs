@@ -1,16 +1,16 @@
 //! The one block of memory through which the daemon steers all the programs.
 
 use super::sys::Mapping;
-use fence_common::maps::{self, AttachMatcher, Call};
+use fence_common::maps::{self, AttachMatcher, SyscallSpec};
 use rustix::mm::ProtFlags;
 use std::mem::offset_of;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
-pub struct Control(Mapping);
+pub struct ControlMap(Mapping);
 
-impl Control {
+impl ControlMap {
     pub(super) fn map(map: impl AsFd) -> std::io::Result<Self> {
         Mapping::new(map, 0, size_of::<maps::Control>(), ProtFlags::READ | ProtFlags::WRITE)
             .map(Self)
@@ -35,23 +35,23 @@ impl Control {
         self.0.atomic::<AtomicU64>(offset_of!(maps::Control, losses)).load(SeqCst)
     }
 
-    /// Leaves the marks of [`Self::name_call`], which sessions that are taken back rely on.
-    pub(super) fn set_calls(&self, calls: &[Call]) {
+    /// Leaves the marks of [`Self::name_syscall`], which recovered sessions rely on.
+    pub(super) fn set_syscalls(&self, calls: &[SyscallSpec]) {
         for (number, call) in calls.iter().enumerate() {
             let bytes = bytemuck::bytes_of(call).iter().enumerate();
-            for (at, &byte) in bytes.filter(|&(at, _)| at != offset_of!(Call, named)) {
-                self.call_byte(number, at).store(byte, SeqCst);
+            for (at, &byte) in bytes.filter(|&(at, _)| at != offset_of!(SyscallSpec, named)) {
+                self.syscall_byte(number, at).store(byte, SeqCst);
             }
         }
     }
 
     /// Has the programs look at a syscall that a policy names.
-    pub(super) fn name_call(&self, number: usize) {
-        self.call_byte(number, offset_of!(Call, named)).store(1, SeqCst);
+    pub(super) fn name_syscall(&self, number: usize) {
+        self.syscall_byte(number, offset_of!(SyscallSpec, named)).store(1, SeqCst);
     }
 
-    fn call_byte(&self, number: usize, at: usize) -> &AtomicU8 {
-        self.0.atomic(offset_of!(maps::Control, calls) + number * size_of::<Call>() + at)
+    fn syscall_byte(&self, number: usize, at: usize) -> &AtomicU8 {
+        self.0.atomic(offset_of!(maps::Control, calls) + number * size_of::<SyscallSpec>() + at)
     }
 
     pub(super) fn set_attach_rules(&self, matchers: &[AttachMatcher]) {

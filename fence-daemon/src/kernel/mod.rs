@@ -2,36 +2,39 @@
 
 mod bash;
 mod btf;
-pub mod calls;
-mod cells;
 mod control;
+mod dfa_tables;
 mod pins;
 mod programs;
 mod ring;
+mod session_maps;
 mod sys;
-mod tables;
+pub mod syscalls;
 
-pub use cells::Lease;
-pub use control::Control;
+pub use control::ControlMap;
+pub use dfa_tables::Lease;
 pub use ring::{Freed, Ring};
-pub use tables::rules_of;
+pub use session_maps::rules_of;
+
+// The released names.
+pub use {self::syscalls as calls, ControlMap as Control};
 
 use anyhow::{Context, Result};
 use fence_common::maps::{AttachMatcher, MAX_SYSCALLS, SessionRules};
 use parking_lot::Mutex;
 use pins::Pins;
 use programs::Generation;
+use session_maps::SessionMaps;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
-use tables::Tables;
 
 pub type Logger = aya_log::EbpfLogger<&'static dyn log::Log>;
 
-/// Long enough for every event that is between two programs to have left them.
+/// Long enough for each event that the old programs have seen to pass the new ones too.
 const HANDOVER_PAUSE: Duration = Duration::from_millis(25);
 
 pub struct Kernel {
@@ -40,9 +43,9 @@ pub struct Kernel {
     programs: Generation,
     tracers: Vec<OwnedFd>,
     /// `None` while the programs are detached.
-    links: Mutex<Option<Arc<[OwnedFd]>>>,
-    control: Control,
-    tables: Mutex<Tables>,
+    bpf_links: Mutex<Option<Arc<[OwnedFd]>>>,
+    control: ControlMap,
+    session_maps: Mutex<SessionMaps>,
 }
 
 impl Kernel {
@@ -63,45 +66,47 @@ impl Kernel {
         Ok(Self {
             cgroup_root: cgroup_root.to_owned(),
             tracers: programs.tracers()?,
-            links: Mutex::new(Some(programs.links()?.into())),
-            tables: Mutex::new(Tables::open(&pins).context("cannot open the session table")?),
+            bpf_links: Mutex::new(Some(programs.bpf_links()?.into())),
+            session_maps: Mutex::new(
+                SessionMaps::open(&pins).context("cannot open the session table")?,
+            ),
             control,
             programs,
             pins,
         })
     }
 
-    /// Attaches the programs if they are resting, and gives their links.
+    /// Attaches the programs if they are resting, and gives their BPF links.
     pub fn wake(&self) -> Result<Arc<[OwnedFd]>> {
-        let mut links = self.links.lock();
-        if let Some(links) = &*links {
-            return Ok(links.clone());
+        let mut bpf_links = self.bpf_links.lock();
+        if let Some(bpf_links) = &*bpf_links {
+            return Ok(bpf_links.clone());
         }
-        // These were not kept up meanwhile.
+        // Processes came and went while the programs were detached, so these are stale.
         for map in ["PROCESSES", "SHELLS", "PENDING"] {
-            tables::clear(&self.pins, map)?;
+            session_maps::clear(&self.pins, map)?;
         }
         self.programs.attach(&self.cgroup_root)?;
-        Ok(links.insert(self.programs.links()?.into()).clone())
+        Ok(bpf_links.insert(self.programs.bpf_links()?.into()).clone())
     }
 
     /// Detaches the programs if no session or attach rule needs them, so that they cost nothing.
     /// Whoever adds a session calls [`Self::wake`] afterwards.
     pub fn rest(&self) {
-        let mut links = self.links.lock();
-        if links.is_some() && self.keys().is_empty() {
+        let mut bpf_links = self.bpf_links.lock();
+        if bpf_links.is_some() && self.keys().is_empty() {
             self.programs.detach();
-            *links = None;
+            *bpf_links = None;
         }
     }
 
     /// Leaves nothing of fence's in the kernel.
     pub fn remove(&self) -> Result<()> {
-        self.links.lock().take();
+        self.bpf_links.lock().take();
         self.pins.remove()
     }
 
-    pub fn control(&self) -> &Control {
+    pub fn control(&self) -> &ControlMap {
         &self.control
     }
 
@@ -119,37 +124,37 @@ impl Kernel {
         self.programs.number
     }
 
-    /// How many events this generation was not shown. They may have been any task's.
+    /// How often the kernel skipped this generation's programs, for any task on the machine.
     pub fn misses(&self) -> u64 {
         self.tracers.iter().filter_map(|program| sys::recursion_misses(program).ok()).sum()
     }
 
-    pub fn write_cells(&self, cells: &[u32]) -> Result<Arc<Lease>> {
-        self.tables.lock().cells.write(cells)
+    pub fn write_dfa_table(&self, cells: &[u32]) -> Result<Arc<Lease>> {
+        self.session_maps.lock().dfa_tables.write(cells)
     }
 
     /// Of the sessions, and of the attach rules' templates.
     pub fn keys(&self) -> Vec<u64> {
-        self.tables.lock().keys()
+        self.session_maps.lock().keys()
     }
 
     pub fn session(&self, key: u64) -> Option<SessionRules> {
-        self.tables.lock().get(key)
+        self.session_maps.lock().get(key)
     }
 
     pub fn put_session(&self, key: u64, rules: SessionRules) -> Result<()> {
         let is_named = |number: &usize| rules.syscalls[number / 64] >> (number % 64) & 1 != 0;
-        (0..MAX_SYSCALLS).filter(is_named).for_each(|number| self.control.name_call(number));
-        self.tables.lock().put(key, rules)
+        (0..MAX_SYSCALLS).filter(is_named).for_each(|number| self.control.name_syscall(number));
+        self.session_maps.lock().put(key, rules)
     }
 
     /// Takes charge of a session that the programs made from a template.
     pub fn keep_session(&self, key: u64, rules: &SessionRules) {
-        self.tables.lock().keep(key, rules);
+        self.session_maps.lock().keep(key, rules);
     }
 
     pub fn remove_session(&self, key: u64) {
-        self.tables.lock().remove(key);
+        self.session_maps.lock().remove(key);
     }
 
     pub fn set_attach_rules(&self, matchers: &[AttachMatcher]) {
@@ -158,8 +163,8 @@ impl Kernel {
 }
 
 /// Every step leaves one generation in force, so the daemon may die at any of them.
-fn take_over(pins: &Pins, cgroup_root: &Path, ring_size: u32) -> Result<(Generation, Control)> {
-    let open_control = || Control::map(sys::open_pin(&pins.map("CONTROL"))?);
+fn take_over(pins: &Pins, cgroup_root: &Path, ring_size: u32) -> Result<(Generation, ControlMap)> {
+    let open_control = || ControlMap::map(sys::open_pin(&pins.map("CONTROL"))?);
     let in_force = open_control().map_or(0, |control| {
         control.handover().store(0, SeqCst);
         control.generation().load(SeqCst)
@@ -171,10 +176,10 @@ fn take_over(pins: &Pins, cgroup_root: &Path, ring_size: u32) -> Result<(Generat
         None => Generation::load(pins, next, build, ring_size)?,
     };
     let control = open_control().context("cannot map the programs' settings")?;
-    control.set_calls(&calls::table());
+    control.set_syscalls(&syscalls::table());
     own.attach(cgroup_root)?;
     if in_force != 0 && in_force != own.number {
-        tables::clear(pins, "HANDLED")?;
+        session_maps::clear(pins, "HANDLED")?;
         control.handover().store(own.number, SeqCst);
         std::thread::sleep(HANDOVER_PAUSE);
         control.generation().store(own.number, SeqCst);

@@ -1,7 +1,9 @@
 //! The folder on a BPF file system in which maps, programs and links outlive the daemon.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use aya::maps::MapInfo;
 use fence_common::LAYOUT_VERSION;
+use fence_common::pinned::PinnedMap;
 use rustix::mount::{MountFlags, UnmountFlags};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -40,6 +42,22 @@ impl Pins {
 
     pub fn map(&self, name: &str) -> PathBuf {
         self.folder().join("maps").join(name)
+    }
+
+    /// Fails unless the map's keys and values have the sizes that this build gives them.
+    pub fn check_layout(&self, map: &PinnedMap) -> Result<()> {
+        let path = self.map(map.name);
+        let found =
+            MapInfo::from_pin(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        let found = (found.key_size() as usize, found.value_size() as usize);
+        let wanted = (map.key_bytes, map.value_bytes);
+        ensure!(
+            found == wanted,
+            "the pinned map {} has keys and values of {found:?} bytes, and this build needs \
+             {wanted:?}; start the build that made it, and stop that once its sessions have ended",
+            path.display()
+        );
+        Ok(())
     }
 
     pub fn remove(&self) -> Result<()> {

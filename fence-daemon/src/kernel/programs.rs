@@ -11,27 +11,13 @@ use aya::programs::{
 use aya::{Btf, EbpfLoader, Endianness};
 use fence_common::maps::SCRATCH_OWNERS;
 use fence_common::offsets::CAST_CALL;
+use fence_common::pinned::{PINNED_MAPS, PinnedMap};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/fence-ebpf.o"));
 
-/// The maps that pass from one generation to the next.
-const SHARED_MAPS: [&str; 12] = [
-    "URGENT",
-    "BULK",
-    "CONTROL",
-    "CELLS",
-    "SESSIONS",
-    "PROCESSES",
-    "SHELLS",
-    "PENDING",
-    "HANDLED",
-    "GRANTS",
-    "ASKERS",
-    "SOCKETS",
-];
 const VERIFIER_LINES_SHOWN: usize = 12;
 
 #[derive(Clone, Copy)]
@@ -94,12 +80,14 @@ impl Generation {
             .map_max_entries("SCRATCH", cpus * SCRATCH_OWNERS)
             .map_max_entries("URGENT", ring_size)
             .map_max_entries("BULK", ring_size);
-        for name in SHARED_MAPS {
+        for PinnedMap { name, .. } in PINNED_MAPS {
             loader.map_pin_path(name, pins.map(name));
         }
         let mut object = loader.load(bytemuck::cast_slice(&linked(cast))).context(
             "cannot make the eBPF maps; fence needs root with CAP_BPF and CAP_PERFMON on Linux 6.1 or newer",
         )?;
+        // aya reuses a pinned map without looking at it.
+        PINNED_MAPS.iter().try_for_each(|map| pins.check_layout(map))?;
         let folder = pins.folder().join(format!("programs-{number}-{build}"));
         make_folder(&folder)?;
         for (name, hook) in HOOKS {
@@ -142,7 +130,7 @@ impl Generation {
         self.folder.join(format!("{name}-link"))
     }
 
-    pub fn links(&self) -> Result<Vec<OwnedFd>> {
+    pub fn bpf_links(&self) -> Result<Vec<OwnedFd>> {
         HOOKS.iter().map(|(name, _)| Ok(sys::open_pin(&self.link(name))?)).collect()
     }
 

@@ -31,10 +31,11 @@ pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
 
-/// Empties a hash map whose keys are at most 8 bytes, whatever its values are.
-pub fn clear(map: impl AsFd) -> io::Result<()> {
-    let (map, mut key) = (map.as_fd().as_raw_fd() as u64, 0u64);
-    let key = &raw mut key as u64;
+/// Empties the pinned hash map, whatever its keys and values are.
+pub fn clear(pin: &Path) -> anyhow::Result<()> {
+    let pinned = aya::maps::MapData::from_pin(pin)?;
+    let mut key = vec![0u8; pinned.info()?.key_size() as usize];
+    let (map, key) = (pinned.fd().as_fd().as_raw_fd() as u64, key.as_mut_ptr() as u64);
     loop {
         // SAFETY: `key` has room for a key, and outlives the call.
         match unsafe { bpf(BPF_MAP_GET_NEXT_KEY, &mut [map, 0, key]) } {
@@ -43,7 +44,7 @@ pub fn clear(map: impl AsFd) -> io::Result<()> {
         };
         // SAFETY: as above.
         match unsafe { bpf(BPF_MAP_DELETE_ELEM, &mut [map, key]) } {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
             _ => {}
         }
     }
@@ -111,7 +112,12 @@ impl Drop for Mapping {
     }
 }
 
-pub trait Atomic {}
-impl Atomic for std::sync::atomic::AtomicU8 {}
-impl Atomic for std::sync::atomic::AtomicU32 {}
-impl Atomic for std::sync::atomic::AtomicU64 {}
+/// # Safety
+/// Any bits must be a value, and it must be sound to change one through a shared reference.
+pub unsafe trait Atomic {}
+// SAFETY: it is an atomic integer.
+unsafe impl Atomic for std::sync::atomic::AtomicU8 {}
+// SAFETY: it is an atomic integer.
+unsafe impl Atomic for std::sync::atomic::AtomicU32 {}
+// SAFETY: it is an atomic integer.
+unsafe impl Atomic for std::sync::atomic::AtomicU64 {}

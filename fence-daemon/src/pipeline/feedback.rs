@@ -3,7 +3,7 @@
 //! A command is often gone by the time its refusal is read. So its stderr is held from its start
 //! to its end, and whoever reads that stream sees the line before the stream ends.
 
-use crate::model::Event;
+use fence_model::Event;
 use rustc_hash::FxHashMap;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::net::{AddressFamily, SendFlags};
@@ -14,7 +14,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 const MAX_HELD: usize = 64;
 const MAX_LINES_FOR_A_COMMAND: u32 = 20;
 const PSEUDO_TERMINALS: std::ops::RangeInclusive<u32> = 136..=143;
-/// ext4, tmpfs, XFS, Btrfs and overlayfs. Elsewhere, a write by root may do more than the agent's.
+/// ext4, tmpfs, XFS, Btrfs and overlayfs. On others, such as procfs, a write by root can do more than one by the agent.
 const PLAIN_FILE_SYSTEMS: [u32; 5] = [0xef53, 0x0102_1994, 0x5846_5342, 0x9123_683e, 0x794c_7630];
 
 /// A device and an inode.
@@ -42,14 +42,14 @@ enum Stream {
 }
 
 /// A process's stderr, as it was when its command started.
-pub struct Caught {
+pub struct StderrHandle {
     process: OwnedFd,
     stderr: OwnedFd,
     identity: Identity,
     cgroups: String,
 }
 
-impl Caught {
+impl StderrHandle {
     pub fn from_process(pid: u32) -> Option<Self> {
         let process =
             rustix::process::pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()?;
@@ -60,10 +60,10 @@ impl Caught {
 }
 
 impl Feedback {
-    pub fn command_started(&mut self, event: &Event, caught: Caught) -> Option<()> {
+    pub fn command_started(&mut self, event: &Event, handle: StderrHandle) -> Option<()> {
         let command = event.command.filter(|_| self.held.len() + self.callers.len() < MAX_HELD)?;
-        let Caught { process, stderr, identity, cgroups } = caught;
-        // The pid may have been another's by then.
+        let StderrHandle { process, stderr, identity, cgroups } = handle;
+        // The pid can be reused before we open it, so the process must be in this session.
         cgroups.contains(&*event.session).then_some(())?;
         if event.details().parent.is_none() {
             self.callers.insert(command, identity);
@@ -92,7 +92,7 @@ impl Feedback {
         !self.held.is_empty()
     }
 
-    /// Lets go of each stream that its command has let go of, or its reader would wait for us.
+    /// Closes each stream that its command has closed, or its reader would never see the end.
     pub fn release_abandoned(&mut self) {
         self.held.retain(|_, held| {
             stderr_of(&held.process).is_some_and(|(_, now)| now == held.identity)
@@ -112,7 +112,7 @@ impl Stream {
         let found = rustix::fs::fstat(&stderr).ok()?;
         let is_writable =
             rustix::fs::fcntl_getfl(&stderr).ok()?.intersects(OFlags::WRONLY | OFlags::RDWR);
-        // The agent's own description must keep its flags.
+        // Opened anew, so that O_NONBLOCK is not set on the agent's own descriptor.
         let reopened = || {
             let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
             rustix::fs::open(format!("/proc/self/fd/{}", stderr.as_raw_fd()), flags, Mode::empty())
@@ -129,7 +129,7 @@ impl Stream {
             FileType::Socket => {
                 let is_unix =
                     rustix::net::sockopt::socket_domain(&stderr) == Ok(AddressFamily::UNIX);
-                // A socket pair, as node gives its children. A named peer may trust root's word.
+                // A socket pair, as node gives its children. A named peer could trust a message because root sent it.
                 let peer = rustix::net::getpeername(&stderr).ok()??;
                 let is_pair = peer.addr_len() as usize == size_of::<libc::sa_family_t>();
                 (is_unix && is_pair).then_some(Self::Socket(stderr))

@@ -1,18 +1,19 @@
 //! Records of calls on files.
 
 use super::record::{Record, text_for};
-use super::watch::Watch;
-use crate::judge::{Act, Change, Judgement};
-use crate::model::{Event, Kind, Mode, Outcome, Verdict};
-use crate::policy::{self, Facts, NoLinks, builtin};
+use super::tracker::SessionTracker;
 use fence_common::record::{RecordFlags, Subject};
+use fence_model::{Event, Kind, Mode, Outcome, Verdict};
+use fence_policy::judge::{Act, Change, Judgement};
+use fence_policy::syscalls;
+use fence_policy::{Facts, NoSymlinks, builtin};
 use std::borrow::Cow;
 
 const TOO_DEEP: &str = "fence could not follow this path to its root, so it cannot be allowed.";
 const LINK_GONE: &str =
     "The call led outside what the policy allows, by a link that has since changed.";
 
-impl Watch {
+impl SessionTracker {
     pub(super) fn file(&mut self, record: &Record, event: &mut Event) {
         let op = record.syscall_or("open");
         event.op = op.into();
@@ -27,10 +28,13 @@ impl Watch {
             return without_path(record, event);
         }
         self.root.look_through(record.pid);
-        let change = Change::of(op);
+        let role = syscalls::role(op);
+        let change = role.change();
         let mut path = match record.has(RecordFlags::RESOLVED) {
             true => Cow::Borrowed(spelt),
-            false => self.root.resolve(spelt, follows_last(op, record.detail), event.time).into(),
+            false => {
+                self.root.resolve(spelt, role.follows_target(record.detail), event.time).into()
+            }
         };
         let follows_from =
             change == Change::Link && record.detail & libc::AT_SYMLINK_FOLLOW as u32 != 0;
@@ -39,23 +43,23 @@ impl Watch {
         let mut judgement = self.judge_file(record, &path, from.as_deref(), change);
 
         if self.was_misled(record, &judgement) {
-            path = policy::resolve(&NoLinks, spelt, false).into();
-            from = from.map(|_| policy::resolve(&NoLinks, spelt_from, false));
+            path = fence_policy::resolve(&NoSymlinks, spelt, false).into();
+            from = from.map(|_| fence_policy::resolve(&NoSymlinks, spelt_from, false));
             judgement = self.judge_file(record, &path, from.as_deref(), change);
         }
         if judgement.verdict == Verdict::Allow {
             judgement =
-                self.second_look(record, &path, from.as_deref(), event).unwrap_or(judgement);
+                self.recheck_allowed(record, &path, from.as_deref(), event).unwrap_or(judgement);
         }
         if judgement.stops && judgement.outcome == Outcome::Allowed && from.is_some() {
             // By way of a link, which the programs cannot follow, a denied file may have a new name.
-            self.is_doomed |= from.as_deref().is_some_and(|from| self.facts(from).is_denied());
+            self.must_kill |= from.as_deref().is_some_and(|from| self.facts(from).is_denied());
         }
         event.target = text_for(event, &path);
         if let Some(from) = from {
             event.details_mut().from = Some(text_for(event, &from));
         }
-        self.pass(judgement, event);
+        self.apply(judgement, event);
     }
 
     fn judge_file(
@@ -76,10 +80,11 @@ impl Watch {
     }
 
     pub(super) fn facts(&self, path: &[u8]) -> Facts {
-        self.policy.path_ruling(path).into()
+        self.policy.match_path(path).into()
     }
 
-    /// A write that the mounts let through did not lead outside them, whatever link is there now.
+    /// Whether a symlink that was made after the call gave the wrong path: a write that succeeded
+    /// cannot have been on a read-only mount.
     fn was_misled(&self, record: &Record, judgement: &Judgement) -> bool {
         judgement.rule.as_deref() == Some(builtin::DEFAULT_WRITE)
             && judgement.outcome == Outcome::Allowed
@@ -89,7 +94,7 @@ impl Watch {
     }
 
     /// The path is allowed as it resolves now, but the kernel may have seen another.
-    fn second_look(
+    fn recheck_allowed(
         &self,
         record: &Record,
         path: &[u8],
@@ -103,13 +108,13 @@ impl Watch {
         let mut paths = std::iter::once(path).chain(from);
         match record.error() {
             _ if record.has(RecordFlags::KILLED) => {
-                Some(self.objection(rule, why, Outcome::Killed))
+                Some(self.unexplained_violation(rule, why, Outcome::Killed))
             }
-            0 if is_unfinished => Some(self.objection(rule, why, Outcome::Allowed)),
+            0 if is_unfinished => Some(self.unexplained_violation(rule, why, Outcome::Allowed)),
             _ if self.session.attached || record.subject == Subject::FAILED_EXEC => None,
             libc::EROFS if !paths.clone().any(|path| self.root.is_read_only(path)) => {
                 event.unresolved = true;
-                Some(self.objection(rule, why, Outcome::Blocked))
+                Some(self.unexplained_violation(rule, why, Outcome::Blocked))
             }
             libc::EACCES => {
                 // Only where the session can write could it have removed a link.
@@ -140,19 +145,4 @@ fn without_path(record: &Record, event: &mut Event) {
     // The kernel could read the operand and the programs could not: another thread took it away.
     let is_refusal = matches!(record.error(), 0 | libc::EROFS | libc::EACCES);
     event.unresolved = record.has(RecordFlags::UNFINISHED) && is_refusal;
-}
-
-/// Whether the call acts on what a link leads to, rather than on the link.
-fn follows_last(op: &str, flags: u32) -> bool {
-    let has = |all: i32| flags & all as u32 == all as u32;
-    match op {
-        "open" | "openat" | "openat2" => {
-            !has(libc::O_NOFOLLOW) && !has(libc::O_CREAT | libc::O_EXCL)
-        }
-        "creat" | "truncate" | "chmod" | "fchmodat" | "chown" | "utime" | "utimes"
-        | "futimesat" | "setxattr" | "removexattr" | "execve" => true,
-        "fchmodat2" | "fchownat" | "utimensat" | "setxattrat" | "removexattrat"
-        | "file_setattr" | "execveat" => !has(libc::AT_SYMLINK_NOFOLLOW),
-        _ => false,
-    }
 }

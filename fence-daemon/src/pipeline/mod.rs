@@ -3,27 +3,31 @@
 //! One thread does it all and never waits for the disk or a client. It is the only one that
 //! changes a session's record, so counts, events and ring positions are always stored together.
 
+mod batch_builder;
 mod cursor;
 mod feedback;
 mod files;
-mod ledger;
-mod lookout;
 mod network;
 mod processes;
 mod reader;
+mod recent_peers;
 mod record;
 mod root;
-mod watch;
+mod stderr_capture;
+mod tracker;
 
-pub use reader::Reader;
+pub use reader::RingReader;
 pub use root::Root;
-pub use watch::{Watched, ending_event};
+pub use tracker::{Watched, ending_event};
+
+// The released name.
+pub use RingReader as Reader;
 
 use crate::journal::Journal;
 use crate::kernel::Kernel;
 use crate::metrics::Metrics;
-use crate::model::{End, Labels, State};
 use anyhow::Result;
+use fence_model::{End, Labels, State};
 use rustix::event::EventfdFlags;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
@@ -36,7 +40,7 @@ pub trait Owner: Send {
     fn must_end(&self, key: u64, end: End);
 }
 
-enum Order {
+enum ReaderCommand {
     Nothing,
     Relabel(u64, Labels),
     SetState(u64, State),
@@ -48,60 +52,61 @@ enum Order {
 /// can be read from the journal.
 pub struct Pipeline {
     arrivals: mpsc::Sender<Watched>,
-    orders: mpsc::Sender<(Order, mpsc::Sender<()>)>,
-    bell: Arc<OwnedFd>,
+    commands: mpsc::Sender<(ReaderCommand, mpsc::Sender<()>)>,
+    eventfd: Arc<OwnedFd>,
 }
 
 impl Pipeline {
-    /// Sessions that are being taken back must be watched before the reader runs.
+    /// Recovered sessions must be watched before the reader runs.
     pub fn new(
         kernel: Arc<Kernel>,
         journal: Arc<Journal>,
         metrics: Arc<Metrics>,
-    ) -> Result<(Self, Reader)> {
-        let bell =
+    ) -> Result<(Self, RingReader)> {
+        let eventfd =
             Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        let ((arrivals, arrived), (orders, ordered)) = (mpsc::channel(), mpsc::channel());
-        let reader = Reader::new(kernel, journal, metrics, arrived, ordered, bell.clone())?;
-        Ok((Self { arrivals, orders, bell }, reader))
+        let ((arrivals, arrived), (commands, commanded)) = (mpsc::channel(), mpsc::channel());
+        let reader =
+            RingReader::new(kernel, journal, metrics, arrived, commanded, eventfd.clone())?;
+        Ok((Self { arrivals, commands, eventfd }, reader))
     }
 
     /// Call it before the session's first process starts.
     pub fn watch(&self, session: Watched) {
         let _ = self.arrivals.send(session);
-        self.ring();
+        self.wake();
     }
 
     /// False if the pipeline has stopped.
     pub fn sync(&self) -> bool {
-        self.order(Order::Nothing)
+        self.command(ReaderCommand::Nothing)
     }
 
     pub fn relabel(&self, key: u64, labels: Labels) {
-        self.order(Order::Relabel(key, labels));
+        self.command(ReaderCommand::Relabel(key, labels));
     }
 
     pub fn set_state(&self, key: u64, state: State) {
-        self.order(Order::SetState(key, state));
+        self.command(ReaderCommand::SetState(key, state));
     }
 
     /// False if the pipeline has stopped, which leaves the session to the next daemon.
     pub fn finish(&self, key: u64, end: End) -> bool {
-        self.order(Order::Finish(key, end))
+        self.command(ReaderCommand::Finish(key, end))
     }
 
     pub fn stop(&self) {
-        self.order(Order::Stop);
+        self.command(ReaderCommand::Stop);
     }
 
-    fn order(&self, order: Order) -> bool {
+    fn command(&self, command: ReaderCommand) -> bool {
         let (tell, told) = mpsc::channel();
-        let _ = self.orders.send((order, tell));
-        self.ring();
+        let _ = self.commands.send((command, tell));
+        self.wake();
         told.recv().is_ok()
     }
 
-    fn ring(&self) {
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    fn wake(&self) {
+        let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
     }
 }

@@ -1,35 +1,19 @@
 //! Records of sockets and name lookups.
 
+use super::recent_peers::remember;
 use super::record::{Record, text_for};
-use super::watch::Watch;
-use crate::judge::{Act, Change, Standing, UNSENT_CONNECT};
-use crate::model::{Event, Kind, Outcome, Verdict};
+use super::tracker::SessionTracker;
 use fence_common::automaton::Endpoint;
 use fence_common::record::RecordFlags;
-use std::collections::VecDeque;
+use fence_model::{Event, Kind, Outcome, Verdict};
+use fence_policy::judge::{Act, Change, PeerKind, UNSENT_CONNECT};
 use std::ffi::OsStr;
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 
-const MAX_REMEMBERED: usize = 256;
 /// Within this many nanoseconds, one process's lookups of a name are one act.
 const LOOKUP_SPAN: u64 = 2_000_000_000;
-
-/// What earlier records say about later ones.
-#[derive(Default)]
-pub struct Peers {
-    own_sockets: VecDeque<Vec<u8>>,
-    /// Binds that were violations and yet succeeded, by pid.
-    flagged_binds: VecDeque<(u32, SocketAddr)>,
-    /// The pid, the time and the name.
-    lookups: VecDeque<(u32, u64, String)>,
-}
-
-fn remember<T>(recent: &mut VecDeque<T>, item: T) {
-    recent.truncate(MAX_REMEMBERED - 1);
-    recent.push_front(item);
-}
 
 fn extends(name: &str, stem: &str) -> bool {
     name.strip_prefix(stem).is_some_and(|suffix| suffix.starts_with('.'))
@@ -39,16 +23,16 @@ fn address(record: &Record) -> Option<SocketAddr> {
     bytemuck::try_pod_read_unaligned::<Endpoint>(record.parts[0]).ok().map(Into::into)
 }
 
-impl Watch {
+impl SessionTracker {
     pub(super) fn connect(&mut self, record: &Record, event: &mut Event) -> Option<()> {
         let (peer, sent) = (address(record)?, !record.has(RecordFlags::UNSENT));
         let host = (!record.parts[1].is_empty()).then(|| text_for(event, record.parts[1]));
         let is_own = record.has(RecordFlags::OWN);
         let standing = match record.flags {
-            flags if flags.has(RecordFlags::NAMED) => Standing::Named,
-            flags if flags.has(RecordFlags::NOBODY) => Standing::Nobody,
-            _ if is_own => Standing::Own,
-            _ => Standing::Stranger,
+            flags if flags.has(RecordFlags::NAMED) => PeerKind::Named,
+            flags if flags.has(RecordFlags::NOBODY) => PeerKind::Nobody,
+            _ if is_own => PeerKind::Own,
+            _ => PeerKind::Stranger,
         };
         let judgement =
             self.judge(record, Act::Connect { peer, host: host.as_deref(), standing, sent });
@@ -62,7 +46,7 @@ impl Watch {
             let details = event.details_mut();
             (details.own, details.host) = (is_own, host);
         }
-        self.pass(judgement, event);
+        self.apply(judgement, event);
         Some(())
     }
 
@@ -84,7 +68,7 @@ impl Watch {
             }
         }
         (event.kind, event.op, event.target) = (Kind::Listen, op.into(), address.to_string());
-        self.pass(judgement, event);
+        self.apply(judgement, event);
         Some(())
     }
 
@@ -109,7 +93,7 @@ impl Watch {
         remember(&mut self.peers.lookups, (record.pid, record.time, name.clone()));
         event.details_mut().host = Some(name.clone());
         (event.kind, event.op, event.target) = (Kind::Dns, "lookup".into(), name);
-        self.pass(judgement, event);
+        self.apply(judgement, event);
         Some(())
     }
 
@@ -131,7 +115,7 @@ impl Watch {
             let judgement =
                 self.judge(record, Act::Write { path: &name, from: None, change: Change::Other });
             (event.kind, event.target) = (Kind::Write, text);
-            self.pass(judgement, event);
+            self.apply(judgement, event);
         } else {
             (event.kind, event.target) = (Kind::Listen, format!("unix:{text}"));
             event.outcome = if record.errno == 0 { Outcome::Allowed } else { Outcome::Failed };
@@ -143,19 +127,19 @@ impl Watch {
 
     pub(super) fn unix_connect(&mut self, record: &Record, event: &mut Event) {
         let name = self.socket_name(record, true, event);
-        let standing = self.unix_standing(record, &name);
+        let standing = self.unix_peer_kind(record, &name);
         let judgement = self.judge(record, Act::ConnectUnix { name: &name, standing });
         (event.kind, event.op) = (Kind::Connect, record.syscall_or("connect").into());
         event.target = format!("unix:{}", text_for(event, &name));
-        if standing == Standing::Own {
+        if standing == PeerKind::Own {
             event.details_mut().own = true;
         }
-        self.pass(judgement, event);
+        self.apply(judgement, event);
     }
 
-    fn unix_standing(&self, record: &Record, name: &[u8]) -> Standing {
+    fn unix_peer_kind(&self, record: &Record, name: &[u8]) -> PeerKind {
         if record.has(RecordFlags::RESOLVED) {
-            return if record.has(RecordFlags::OWN) { Standing::Own } else { Standing::Stranger };
+            return if record.has(RecordFlags::OWN) { PeerKind::Own } else { PeerKind::Stranger };
         }
         let is_unanswered = matches!(
             record.error(),
@@ -169,13 +153,13 @@ impl Watch {
         };
         let is_stale = || record.error() == libc::ECONNREFUSED && self.facts(name).is_writable();
         match self.peers.own_sockets.iter().any(|own| own == name) {
-            true if is_unanswered => Standing::Nobody,
-            true => Standing::Own,
-            false if !is_unanswered => Standing::Stranger,
+            true if is_unanswered => PeerKind::Nobody,
+            true => PeerKind::Own,
+            false if !is_unanswered => PeerKind::Stranger,
             false if is_path && !self.session.attached && is_the_hosts() && !is_stale() => {
-                Standing::Stranger
+                PeerKind::Stranger
             }
-            false => Standing::Nobody,
+            false => PeerKind::Nobody,
         }
     }
 }

@@ -1,22 +1,22 @@
 //! Records of programs, commands and watched syscalls.
 
 use super::record::{Record, arguments, text_for};
-use super::watch::Watch;
-use crate::judge::Act;
-use crate::model::{Event, Kind, Outcome, Verdict, text};
-use crate::policy::{self, NoLinks, builtin};
-use crate::secrets;
-use fence_common::command::Finding;
+use super::tracker::SessionTracker;
+use fence_common::command::{Finding, is_shell};
 use fence_common::record::{RecordFlags, Subject, UNKNOWN_STATUS};
+use fence_model::secrets;
+use fence_model::{Event, Kind, Outcome, Verdict, text};
+use fence_policy::judge::Act;
+use fence_policy::{NoSymlinks, builtin};
 
 const UNREAD: &str = "fence could not read the whole of this command, so it cannot be allowed.";
-const DOOMED: &str = "A denied file was given another name, so nothing more may run.";
+const MUST_KILL: &str = "A denied file was given another name, so nothing more may run.";
 const IO_URING: &str = "fence cannot see what is done through io_uring.";
 
-impl Watch {
+impl SessionTracker {
     pub(super) fn exec(&mut self, record: &Record, event: &mut Event) {
         let [program, invoked, argv] = record.parts;
-        let (invoked, argv) = (policy::resolve(&NoLinks, invoked, false), arguments(argv));
+        let (invoked, argv) = (fence_policy::resolve(&NoSymlinks, invoked, false), arguments(argv));
         let [low, high, allowed, stopped] = record.detail.to_le_bytes();
         let finding = Some(Finding { rank: u16::from_le_bytes([low, high]), allowed, stopped });
         let mut judgement =
@@ -25,8 +25,8 @@ impl Watch {
         if judgement.verdict == Verdict::Allow
             && (is_unread || judgement.outcome == Outcome::Killed)
         {
-            let why = if is_unread { UNREAD } else { DOOMED };
-            judgement = self.objection(builtin::DEFAULT_EXEC, why, judgement.outcome);
+            let why = if is_unread { UNREAD } else { MUST_KILL };
+            judgement = self.unexplained_violation(builtin::DEFAULT_EXEC, why, judgement.outcome);
         }
         (event.kind, event.op) = (Kind::Exec, "execve".into());
         event.target = text_for(event, program);
@@ -34,7 +34,7 @@ impl Watch {
         if invoked != program {
             event.details_mut().from = Some(text_for(event, &invoked));
         }
-        self.pass(judgement, event);
+        self.apply(judgement, event);
     }
 
     pub(super) fn exit(&mut self, record: &Record, event: &mut Event) {
@@ -50,7 +50,7 @@ impl Watch {
             _ => (Act::Syscall { name }, name, name),
         };
         (event.kind, event.op, event.target) = (Kind::Syscall, op.into(), target.into());
-        self.pass(self.judge(record, act), event);
+        self.apply(self.judge(record, act), event);
         if name == "io_uring_setup" && record.errno == 0 {
             event.unresolved = true;
             event.details_mut().reason.get_or_insert_with(|| IO_URING.into());
@@ -89,9 +89,7 @@ fn masked(event: &mut Event, argv: &[Vec<u8>]) -> Vec<String> {
 
 /// What a shell was given with `-c`, or else the whole command line.
 fn command_text(mut argv: Vec<String>, exe: &[u8]) -> String {
-    let name = exe.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-    let is_shell =
-        ["sh", "bash", "dash", "zsh", "ash", "ksh"].iter().any(|it| it.as_bytes() == name);
+    let is_shell = is_shell(exe);
     let is_dash_c = |it: &String| it.starts_with('-') && !it.starts_with("--") && it.contains('c');
     let dash_c =
         argv.iter().skip(1).position(is_dash_c).map(|place| place + 1).filter(|_| is_shell);

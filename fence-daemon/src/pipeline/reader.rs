@@ -1,16 +1,16 @@
 //! The pipeline's thread: it reads both rings, and hands the journal one batch a round.
 
+use super::batch_builder::BatchBuilder;
 use super::cursor::Cursor;
-use super::ledger::Ledger;
-use super::lookout::Lookout;
 use super::record;
-use super::watch::Watched;
-use super::{Order, Owner};
+use super::stderr_capture::StderrCapture;
+use super::tracker::Watched;
+use super::{Owner, ReaderCommand};
 use crate::journal::Journal;
 use crate::kernel::{Kernel, Ring};
 use crate::metrics::Metrics;
-use crate::model::Time;
 use anyhow::Result;
+use fence_model::Time;
 use parking_lot::Mutex;
 use rustix::event::{Timespec, epoll};
 use rustix::time::{ClockId, clock_gettime};
@@ -28,81 +28,84 @@ const OVERTAKE_BYTES: u64 = 128 << 10;
 /// How long ordinary records gather while they keep coming.
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 const FEEDBACK_PAUSE: Duration = Duration::from_millis(100);
-/// A record that is lost wakes nobody.
+/// A lost record does not wake the reader, so losses are polled.
 const QUIET_PAUSE: Duration = Duration::from_secs(1);
 /// Above agents, so that a flood is drained in time.
 const NICENESS: i32 = -10;
 
 type Done = mpsc::Sender<()>;
 
-pub struct Reader {
+pub struct RingReader {
     rings: [Ring; 2],
-    lookout: Arc<Mutex<Lookout>>,
+    stderr_capture: Arc<Mutex<StderrCapture>>,
     poller: OwnedFd,
     arrivals: mpsc::Receiver<Watched>,
-    orders: mpsc::Receiver<(Order, Done)>,
-    /// Each order waits until the rings are read as far as they were filled when it came.
-    waiting: VecDeque<([u64; 2], Order, Done)>,
+    commands: mpsc::Receiver<(ReaderCommand, Done)>,
+    /// Each command waits until the rings are read as far as they were filled when it came.
+    waiting: VecDeque<([u64; 2], ReaderCommand, Done)>,
     journal: Arc<Journal>,
-    ledger: Ledger,
+    batch_builder: BatchBuilder,
 }
 
-impl Reader {
+impl RingReader {
     pub(super) fn new(
         kernel: Arc<Kernel>,
         journal: Arc<Journal>,
         metrics: Arc<Metrics>,
         arrivals: mpsc::Receiver<Watched>,
-        orders: mpsc::Receiver<(Order, Done)>,
-        bell: Arc<OwnedFd>,
+        commands: mpsc::Receiver<(ReaderCommand, Done)>,
+        eventfd: Arc<OwnedFd>,
     ) -> Result<Self> {
         let mut rings = kernel.rings()?;
         let cursor = Cursor::resume(journal.cursor(), rings.each_ref().map(Ring::id));
         rings.iter_mut().zip(cursor.positions).for_each(|(ring, at)| ring.resume_at(at));
         let [mut ahead, _] = kernel.rings()?;
         ahead.resume_at(rings[URGENT].position());
-        let lookout = Lookout::start(ahead)?;
+        let stderr_capture = StderrCapture::start(ahead)?;
         let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         // By edge, since a ring counts as readable until the journal has stored what was read.
         let on_edge = epoll::EventFlags::IN | epoll::EventFlags::ET;
-        for source in [rings[URGENT].as_fd(), rings[BULK].as_fd(), bell.as_fd()] {
+        for source in [rings[URGENT].as_fd(), rings[BULK].as_fd(), eventfd.as_fd()] {
             epoll::add(&poller, source, epoll::EventData::new_u64(0), on_edge)?;
         }
-        let ledger = Ledger::new(kernel, metrics, cursor);
+        let batch_builder = BatchBuilder::new(kernel, metrics, cursor);
         Ok(Self {
             rings,
-            lookout,
+            stderr_capture,
             poller,
             arrivals,
-            orders,
+            commands,
             waiting: VecDeque::new(),
             journal,
-            ledger,
+            batch_builder,
         })
     }
 
     /// Runs until it is told to stop.
     pub fn run(mut self, owner: &dyn Owner) -> Result<()> {
         let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS);
-        crate::secrets::prepare();
+        fence_model::secrets::prepare();
         let mut last_release = Instant::now();
         loop {
-            // In this order: a session arrives before its records, and those before its orders.
-            let orders: Vec<_> = self.orders.try_iter().collect();
+            // In this order: a session arrives before its records, and those before its commands.
+            let commands: Vec<_> = self.commands.try_iter().collect();
             let ends = self.ends();
-            self.waiting.extend(orders.into_iter().map(|(order, done)| (ends, order, done)));
-            self.arrivals.try_iter().for_each(|watched| self.ledger.admit(watched));
+            self.waiting.extend(commands.into_iter().map(|(command, done)| (ends, command, done)));
+            self.arrivals.try_iter().for_each(|watched| self.batch_builder.admit(watched));
 
             let read = self.read(ends, owner)?;
-            self.ledger.count_losses();
-            let goes_on = self.obey();
+            self.batch_builder.count_losses();
+            let goes_on = self.handle();
             self.hand_over();
             if !goes_on {
                 return Ok(());
             }
             if read < MAX_ROUND_RECORDS {
                 if last_release.elapsed() >= FEEDBACK_PAUSE && self.ends()[URGENT] == ends[URGENT] {
-                    self.ledger.watches.values_mut().for_each(|it| it.feedback.release_abandoned());
+                    self.batch_builder
+                        .trackers
+                        .values_mut()
+                        .for_each(|it| it.feedback.release_abandoned());
                     last_release = Instant::now();
                 }
                 self.pause(read > 0)?;
@@ -110,7 +113,8 @@ impl Reader {
         }
     }
 
-    /// The bulk ring's first, so that a session's adoption is never missing before its records.
+    /// The bulk ring's end is read first, so that a session's `ADOPTED` record, in the urgent ring,
+    /// is in range whenever its other records are.
     fn ends(&self) -> [u64; 2] {
         let bulk = self.rings[BULK].end();
         [self.rings[URGENT].end(), bulk]
@@ -125,7 +129,7 @@ impl Reader {
         let overtakes = ends[BULK] - self.rings[BULK].position() > OVERTAKE_BYTES;
         let booted = Time::now().0 - nanoseconds(clock_gettime(ClockId::Boottime));
         let time = |bytes: &[u8]| record::header(bytes).map(|header| header.time);
-        self.lookout.lock().look_up_to(ends[URGENT])?;
+        self.stderr_capture.lock().capture_up_to(ends[URGENT])?;
         for count in 0..MAX_ROUND_RECORDS {
             let [urgent, bulk] = &mut self.rings;
             let (ring, bytes) = match (urgent.peek(ends[URGENT])?, bulk.peek(ends[BULK])?) {
@@ -136,7 +140,12 @@ impl Reader {
                 (None, Some(bulk)) => (BULK, bulk),
                 (None, None) => return Ok(count),
             };
-            self.ledger.take(bytes, Lookout::claim(&self.lookout, bytes), booted, owner);
+            self.batch_builder.take(
+                bytes,
+                StderrCapture::claim(&self.stderr_capture, bytes),
+                booted,
+                owner,
+            );
             let length = bytes.len();
             self.rings[ring].skip(length);
         }
@@ -144,15 +153,15 @@ impl Reader {
     }
 
     /// False once told to stop.
-    fn obey(&mut self) -> bool {
+    fn handle(&mut self) -> bool {
         let [urgent, bulk] = self.positions();
         let is_due =
             |(ends, ..): &mut ([u64; 2], _, _)| ends[URGENT] <= urgent && ends[BULK] <= bulk;
         let mut goes_on = true;
-        while let Some((_, order, done)) = self.waiting.pop_front_if(is_due) {
-            goes_on &= !matches!(order, Order::Stop);
-            self.ledger.obey(order);
-            self.ledger.once_stored(move || _ = done.send(()));
+        while let Some((_, command, done)) = self.waiting.pop_front_if(is_due) {
+            goes_on &= !matches!(command, ReaderCommand::Stop);
+            self.batch_builder.handle(command);
+            self.batch_builder.once_stored(move || _ = done.send(()));
         }
         goes_on
     }
@@ -160,22 +169,22 @@ impl Reader {
     fn hand_over(&mut self) {
         let (positions, freed) = (self.positions(), self.rings.each_ref().map(Ring::freed));
         let free = move || freed.iter().zip(positions).for_each(|(freed, at)| freed.advance_to(at));
-        if let Some(batch) = self.ledger.close_batch(positions, free) {
+        if let Some(batch) = self.batch_builder.close_batch(positions, free) {
             self.journal.append(batch);
         }
     }
 
     fn pause(&self, was_busy: bool) -> Result<()> {
-        let Ledger { kernel, metrics, watches, .. } = &self.ledger;
+        let BatchBuilder { kernel, metrics, trackers, .. } = &self.batch_builder;
         metrics.set_ring_fill("urgent", self.rings[URGENT].fill());
         metrics.set_ring_fill("bulk", self.rings[BULK].fill());
         kernel.control().set_reader_asleep(!was_busy);
         let pause = if was_busy || self.ends() != self.positions() {
             Some(BUSY_PAUSE)
-        } else if watches.values().any(|watch| watch.feedback.is_holding()) {
+        } else if trackers.values().any(|tracker| tracker.feedback.is_holding()) {
             Some(FEEDBACK_PAUSE)
         } else {
-            (!watches.is_empty()).then_some(QUIET_PAUSE)
+            (!trackers.is_empty()).then_some(QUIET_PAUSE)
         };
         let mut woken = [const { std::mem::MaybeUninit::uninit() }; 3];
         let pause = pause.map(Timespec::try_from).transpose()?;

@@ -1,8 +1,8 @@
 //! One record of a ring, taken apart.
 
-use crate::kernel::calls;
-use crate::model::{Event, text};
+use crate::kernel::syscalls;
 use fence_common::record::{Header, RecordFlags};
+use fence_model::{Event, text};
 use std::borrow::Cow;
 use std::ops::Deref;
 
@@ -42,7 +42,7 @@ impl<'a> Record<'a> {
 
     /// The hooks that run within a syscall do not know which it is.
     pub fn syscall_or(&self, otherwise: &'static str) -> &'static str {
-        calls::name(self.syscall).unwrap_or(otherwise)
+        syscalls::name(self.syscall).unwrap_or(otherwise)
     }
 }
 

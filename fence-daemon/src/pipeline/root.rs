@@ -1,9 +1,9 @@
 //! A session's own view of the file system, in which the links of a call's string are resolved.
 
-use crate::host::as_user;
-use crate::model::Time;
-use crate::policy::{self, Links, NoLinks};
-use crate::supervisor::spec::Account;
+use fence_model::Time;
+use fence_policy::{NoSymlinks, Symlinks};
+use fence_sandbox::as_user;
+use fence_sandbox::spec::Account;
 use rustix::fs::{
     AtFlags, Mode, OFlags, ResolveFlags, StatVfsMountFlags, StatxFlags, StatxTimestamp,
 };
@@ -16,7 +16,7 @@ pub struct Root {
     folder: Option<OwnedFd>,
     /// Keeps the mounts in place after the session's last process has gone.
     namespace: Option<Arc<OwnedFd>>,
-    /// For an attached session, whose processes may each have their own root: whose it is now.
+    /// The pid whose root `folder` is. Only in an attached session can that differ by process.
     borrowed_from: Option<u32>,
     /// Set if the owner is not root, who must not learn what links lie beyond their reach.
     limited_to: Option<Account>,
@@ -43,8 +43,8 @@ impl Root {
         root
     }
 
-    /// Letting go of a mount namespace takes milliseconds, so the last holder should not be the
-    /// pipeline.
+    /// Closing the last descriptor of a mount namespace takes milliseconds, so a thread other than
+    /// the pipeline holds one too.
     pub fn namespace(&self) -> Option<Arc<OwnedFd>> {
         self.namespace.clone()
     }
@@ -56,18 +56,18 @@ impl Root {
         }
     }
 
-    /// Links that were made after `time` are not followed.
+    /// Symlinks that were made after `time` are not followed.
     pub(super) fn resolve(&self, path: &[u8], follow_last: bool, time: Time) -> Vec<u8> {
         let last = if follow_last { OFlags::empty() } else { OFlags::NOFOLLOW };
         let has_no_link =
             matches!(self.open(path, last), Ok(_) | Err(Errno::NOENT | Errno::NOTDIR));
-        let followed = || policy::resolve(&AsOf(self, time), path, follow_last);
+        let followed = || fence_policy::resolve(&AsOf(self, time), path, follow_last);
         let resolved = match &self.limited_to {
             _ if has_no_link && !path.starts_with(b"/proc/") => None,
             Some(user) => as_user(user.uid, user.gid, &user.groups, followed).ok(),
             None => Some(followed()),
         };
-        resolved.unwrap_or_else(|| policy::resolve(&NoLinks, path, follow_last))
+        resolved.unwrap_or_else(|| fence_policy::resolve(&NoSymlinks, path, follow_last))
     }
 
     /// Fails with `ELOOP` at any link.
@@ -111,7 +111,7 @@ fn instant(stamp: StatxTimestamp) -> Time {
 
 struct AsOf<'a>(&'a Root, Time);
 
-impl Links for AsOf<'_> {
+impl Symlinks for AsOf<'_> {
     fn read_link(&self, path: &[u8]) -> Option<Vec<u8>> {
         let Self(root, time) = *self;
         if let Some(below) = path.strip_prefix(b"/proc/") {
@@ -119,7 +119,7 @@ impl Links for AsOf<'_> {
             let is_root = below.ends_with(b"/root") && !below.starts_with(b"sys/");
             return is_root.then(|| b"/".to_vec());
         }
-        // Quick, but it follows links on the way, so its answer serves only to rule one out.
+        // This call is quick but follows symlinks in the folders, so only a failure is trusted.
         rustix::fs::readlinkat(root.folder.as_ref()?, &path[1..], Vec::new()).ok()?;
         let link = root.open(path, OFlags::NOFOLLOW).ok()?;
         let found = rustix::fs::statx(&link, "", AtFlags::EMPTY_PATH, StatxFlags::BTIME).ok()?;

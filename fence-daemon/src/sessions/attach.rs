@@ -2,20 +2,20 @@
 
 use super::cgroup::{self, Cgroup};
 use super::live::Live;
+use super::policy_cache::InstalledPolicy;
 use super::request::{self, Named, User};
 use super::saved::Saved;
 use super::start::{describe, make_folder};
-use super::tables::Table;
 use super::{Registry, invalid, unavailable};
-use crate::host::{self, HostLinks};
 use crate::kernel::rules_of;
-use crate::model::{Mode, NewSession, Session, State, Time};
 use crate::pipeline::{Root, Watched};
-use crate::policy::{self, Bound, Context as PolicyContext};
 use crate::service::{Caller, Refusal};
-use crate::supervisor::spec::Account;
 use anyhow::{Context, Result, ensure};
 use fence_common::maps::MAX_CGROUP_DEPTH;
+use fence_model::{Mode, NewSession, Session, State, Time};
+use fence_policy::host::{self, HostSymlinks};
+use fence_policy::{Bound, Context as PolicyContext};
+use fence_sandbox::spec::Account;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -42,8 +42,8 @@ impl Registry {
         let home = User::find(request.user.as_deref(), caller)?.home;
         let home = request.home.clone().unwrap_or_else(|| home.to_string_lossy().into());
         let bound = self.bind_attached(&named, request.mode, request.workdir.as_deref(), &home);
-        let table =
-            bound.and_then(|bound| self.tables.get(&self.kernel, bound)).map_err(invalid)?;
+        let installed =
+            bound.and_then(|bound| self.policy_cache.get(&self.kernel, bound)).map_err(invalid)?;
         let key = cgroup.id().map_err(|error| invalid(error.into()))?;
 
         let alone = self.attaching.lock();
@@ -52,10 +52,12 @@ impl Registry {
             return Err(Refusal::Conflict(format!("{own} overlaps session {id}, in {theirs}")));
         }
         cgroup.limit(&named.policy.limits, &[]).map_err(invalid)?;
-        let watched = self.enlist(key, &cgroup, &table, session, deadline).map_err(unavailable)?;
+        let watched =
+            self.register(key, &cgroup, &installed, session, deadline).map_err(unavailable)?;
         let session = watched.session.lock().clone();
         self.pipeline.watch(watched);
-        let in_force = self.kernel.put_session(key, rules_of(&table.policy, &table.cells, 0));
+        let in_force =
+            self.kernel.put_session(key, rules_of(&installed.policy, &installed.lease, 0));
         drop(alone);
         self.confirm(key, &cgroup, in_force.and_then(|()| self.kernel.wake().map(drop)))?;
         Ok(session)
@@ -68,7 +70,7 @@ impl Registry {
         cgroup: &Cgroup,
         in_force: Result<()>,
     ) -> Result<(), Refusal> {
-        use crate::model::End;
+        use fence_model::End;
         let is_gone = cgroup.id().ok() != Some(key);
         if let Some(live) = self.by_key(key).filter(|_| is_gone || in_force.is_err()) {
             live.ask_to_end(if is_gone { End::Exited } else { End::Broken });
@@ -116,38 +118,30 @@ impl Registry {
         workdir: Option<&str>,
         home: &str,
     ) -> Result<Bound> {
-        let workdir = workdir.unwrap_or(NO_WORKDIR);
-        let context = PolicyContext {
-            workdir: workdir.into(),
-            home: home.into(),
-            mode: mode.unwrap_or(named.policy.mode),
-            git_dirs: host::git_dirs(workdir),
-            hidden: self.site.hidden(&[workdir, home]),
-            read_only: [&named.files[..], &self.site.read_only()].concat(),
-            attached: true,
-        };
-        named.policy.bind(&context, &HostLinks)
+        let context = named.policy.context(workdir.unwrap_or(NO_WORKDIR), home, mode);
+        let context = self.site.context(PolicyContext { attached: true, ..context }, &named.files);
+        named.policy.bind(&context, &HostSymlinks)
     }
 
-    /// Everything but telling the kernel and the pipeline.
-    pub(super) fn enlist(
+    /// Lists and saves the session. The caller tells the kernel and the pipeline.
+    pub(super) fn register(
         self: &Arc<Self>,
         key: u64,
         cgroup: &Cgroup,
-        table: &Table,
+        installed: &InstalledPolicy,
         mut session: Session,
         deadline: Option<Time>,
     ) -> Result<Watched> {
-        let (bound, folder) = (table.policy.bound(), self.folder_of(&session.id));
+        let (bound, folder) = (installed.policy.bound(), self.folder_of(&session.id));
         describe(&mut session, bound, &cgroup.0);
         session.attached = true;
         session.state = if cgroup.is_frozen() { State::Frozen } else { State::Running };
-        session.coverage = policy::coverage(bound, host::file_kind, false, true);
+        session.coverage = fence_policy::coverage(bound, host::file_kind, false, true);
         if make_folder(&folder).inspect_err(|error| log::warn!("{error:#}")).is_ok() {
             Saved::new(key, &session, bound, Account::default(), deadline).write(&folder);
         }
         let live = Live::new(key, session, folder, deadline)?;
         self.keep(&live, None)?;
-        Ok(self.watched(&live, table.policy.clone(), Root::of_attached(), 0, true))
+        Ok(self.watched(&live, installed.policy.clone(), Root::of_attached(), 0, true))
     }
 }

@@ -1,7 +1,7 @@
 //! Folders of the cgroup v2 hierarchy.
 
-use crate::policy::Limits;
 use anyhow::{Context, Result, bail, ensure};
+use fence_policy::Limits;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
@@ -20,15 +20,9 @@ pub struct Cgroup(pub PathBuf);
 impl Cgroup {
     /// Where the whole hierarchy is mounted, be it alone or beside v1.
     pub fn root() -> Result<Self> {
-        let mounts =
-            std::fs::read_to_string("/proc/self/mountinfo").context("cannot list the mounts")?;
-        let point = |line: &str| {
-            let (mount, file_system) = line.split_once(" - ")?;
-            let mut fields = mount.split(' ').skip(3);
-            let is_whole = file_system.starts_with("cgroup2 ") && fields.next()? == "/";
-            Some(Self(fields.next().filter(|_| is_whole)?.replace(r"\040", " ").into()))
-        };
-        mounts.lines().filter_map(point).find(Self::is_v2).context(
+        let mounts = fence_sandbox::proc::mounts()?.into_iter();
+        let whole = mounts.filter(|mount| mount.fs_type == "cgroup2" && mount.root == "/");
+        whole.map(|mount| Self(mount.mount_point)).find(Self::is_v2).context(
             "cgroup v2 is not mounted; boot with systemd.unified_cgroup_hierarchy=1, or run \
              `mount -t cgroup2 none /sys/fs/cgroup/unified`",
         )

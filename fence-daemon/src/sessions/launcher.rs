@@ -1,7 +1,7 @@
 //! Starting a session's supervisor.
 
-use crate::supervisor::spec::{Ready, Spec};
 use anyhow::{Context, Result, anyhow, bail};
+use fence_sandbox::spec::{Ready, Spec};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -41,7 +41,7 @@ impl Launcher {
 }
 
 impl Drop for Launcher {
-    /// It leaves once its stdin is closed, and nobody need wait while it does.
+    /// The launcher exits once its stdin is closed. Another thread reaps it.
     fn drop(&mut self) {
         if let Some(launcher) = self.0.take() {
             let _ = std::thread::Builder::new().spawn(|| launcher.wait_with_output());

@@ -1,16 +1,18 @@
-//! One session from its start until everything of it is gone, and the thread that sees to its end.
+//! One session from its start until everything of it is gone, and the thread that tears it down.
 
 use super::Registry;
 use super::cgroup::Cgroup;
 use super::saved::Saved;
-use crate::model::{End, Session, State, Time};
-use crate::supervisor::control::{Control, recorded_end};
-use crate::supervisor::protocol::SOCKET_NAME;
 use anyhow::Result;
+use fence_model::text::printable;
+use fence_model::{End, Session, State, Time};
+use fence_sandbox::client::{SupervisorClient, recorded_end};
+use fence_sandbox::log_file;
+use fence_sandbox::protocol::SOCKET_NAME;
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -27,13 +29,13 @@ pub struct Live {
     folder: PathBuf,
     deadline: Option<Time>,
     reason: OnceLock<End>,
-    bell: OwnedFd,
-    stage: Mutex<Stage>,
+    eventfd: OwnedFd,
+    phase: Mutex<Phase>,
     advanced: Condvar,
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub enum Stage {
+pub enum Phase {
     Watched,
     /// Its last event is stored.
     Recorded,
@@ -54,8 +56,8 @@ impl Live {
             is_attached: session.attached,
             session: Arc::new(Mutex::new(session)),
             reason: OnceLock::new(),
-            bell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?,
-            stage: Mutex::new(Stage::Watched),
+            eventfd: rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?,
+            phase: Mutex::new(Phase::Watched),
             advanced: Condvar::new(),
             key,
             folder,
@@ -71,40 +73,44 @@ impl Live {
         self.session.lock().state == State::Ended
     }
 
-    pub fn control(&self) -> Result<Control> {
-        Control::connect(&self.folder.join(SOCKET_NAME))
+    pub fn control(&self) -> Result<SupervisorClient> {
+        SupervisorClient::connect(&self.control_socket())
     }
 
-    /// It is on its way out, or its supervisor has seen its end.
+    pub fn control_socket(&self) -> PathBuf {
+        self.folder.join(SOCKET_NAME)
+    }
+
+    /// It has been asked to end, or its supervisor has ended it.
     pub fn is_ending(&self) -> bool {
         self.reason.get().is_some() || recorded_end(&self.folder).is_some()
     }
 
-    /// Does not wait. The first reason counts.
+    /// Does not wait. Of several reasons, the first is recorded.
     pub fn ask_to_end(&self, reason: End) {
         let _ = self.reason.set(reason);
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
         if reason == End::Violation {
             self.agent.kill();
         }
     }
 
     /// False if it has not got that far after `patience`.
-    pub fn wait_for(&self, wanted: Stage, patience: Duration) -> bool {
-        let mut stage = self.stage.lock();
-        self.advanced.wait_while_for(&mut stage, |stage| *stage < wanted, patience);
-        *stage >= wanted
+    pub fn wait_for(&self, wanted: Phase, patience: Duration) -> bool {
+        let mut phase = self.phase.lock();
+        self.advanced.wait_while_for(&mut phase, |phase| *phase < wanted, patience);
+        *phase >= wanted
     }
 
-    fn reach(&self, stage: Stage) {
-        *self.stage.lock() = stage;
+    fn reach(&self, phase: Phase) {
+        *self.phase.lock() = phase;
         self.advanced.notify_all();
     }
 
     /// Blocks until the session's processes are no longer fence's to watch.
     fn wait_for_end(&self) -> End {
         if self.is_attached {
-            self.wait_for_bell_or(None);
+            self.wait_for_wakeup_or(None);
             let end = *self.reason.get_or_init(|| End::Timeout);
             if matches!(end, End::Killed | End::Violation | End::Timeout) {
                 logged(self.agent.empty());
@@ -115,9 +121,9 @@ impl Live {
         }
         let told = self.control().map(|control| {
             let watch = control.start_watch();
-            self.wait_for_bell_or(Some(watch.as_fd()));
+            self.wait_for_wakeup_or(Some(watch.as_fd()));
             if let Some(&reason) = self.reason.get() {
-                // Either way, the watch tells how it went.
+                // If this fails, `watch` reports the session as broken.
                 let _ = self.control().and_then(|control| control.end(reason));
             }
             watch.wait()
@@ -130,8 +136,8 @@ impl Live {
         end
     }
 
-    fn wait_for_bell_or(&self, other: Option<std::os::fd::BorrowedFd>) {
-        let sources = std::iter::once(self.bell.as_fd()).chain(other);
+    fn wait_for_wakeup_or(&self, other: Option<std::os::fd::BorrowedFd>) {
+        let sources = std::iter::once(self.eventfd.as_fd()).chain(other);
         let mut sources: Vec<_> =
             sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let left =
@@ -144,7 +150,7 @@ impl Live {
 }
 
 impl Registry {
-    /// Lists the session, and starts its thread. `namespace` is let go of last, off everyone's path.
+    /// Lists the session, and starts its thread. That thread closes `namespace` last, which is slow.
     pub(super) fn keep(
         self: &Arc<Self>,
         live: &Arc<Live>,
@@ -152,31 +158,31 @@ impl Registry {
     ) -> Result<()> {
         self.change_live(|all| drop(all.insert(live.key, live.clone())));
         let (registry, own) = (self.clone(), live.clone());
-        let see_out = move || {
+        let tear_down = move || {
             let end = own.wait_for_end();
             if registry.pipeline.finish(own.key, end) {
-                own.reach(Stage::Recorded);
+                own.reach(Phase::Recorded);
                 registry.kernel.remove_session(own.key);
-                registry.clear_away(&own.id, own.snapshot().ephemeral);
+                registry.clean_up(&own.id, own.snapshot().ephemeral);
                 registry.change_live(|all| drop(all.remove(&own.key)));
             }
-            own.reach(Stage::Gone);
+            own.reach(Phase::Gone);
             drop(namespace);
         };
-        let started = std::thread::Builder::new().name("session".into()).spawn(see_out);
+        let started = std::thread::Builder::new().name("session".into()).spawn(tear_down);
         started.inspect_err(|_| self.change_live(|all| drop(all.remove(&live.key))))?;
         Ok(())
     }
 
     /// Returns once its events are stored and, if this is what ended it, nothing of it is left.
     pub(super) fn end(&self, live: &Live, reason: End) -> Result<()> {
-        let stage =
-            if recorded_end(&live.folder).is_some() { Stage::Recorded } else { Stage::Gone };
+        let phase =
+            if recorded_end(&live.folder).is_some() { Phase::Recorded } else { Phase::Gone };
         live.ask_to_end(reason);
-        if !live.wait_for(stage, SUPERVISOR_PATIENCE) {
+        if !live.wait_for(phase, SUPERVISOR_PATIENCE) {
             self.base.child(&live.id).kill();
             anyhow::ensure!(
-                live.wait_for(stage, SUPERVISOR_PATIENCE),
+                live.wait_for(phase, SUPERVISOR_PATIENCE),
                 "its processes will not die"
             );
         }
@@ -185,10 +191,11 @@ impl Registry {
     }
 
     /// Removes a session's own cgroups and its folder, but not an ephemeral one's changes.
-    pub(super) fn clear_away(&self, id: &str, keeps_changes: bool) {
+    pub(super) fn clean_up(&self, id: &str, keeps_changes: bool) {
         logged(self.base.child(id).remove());
         let folder = self.folder_of(id);
         Saved::remove(&folder);
+        forward_log(id, &folder);
         if !keeps_changes
             && let Err(error) = std::fs::remove_dir_all(&folder)
             && folder.exists()
@@ -196,8 +203,18 @@ impl Registry {
             log::warn!("cannot remove {}: {error}", folder.display());
         }
         // A work folder of the daemon's making goes unless the session left something in it.
-        let _ = std::fs::remove_dir(super::start::scratch_folder(id));
+        let _ = std::fs::remove_dir(super::site::scratch_folder(id));
     }
+}
+
+/// Moves what the session's supervisor and its helpers logged to the daemon's own log.
+fn forward_log(id: &str, folder: &Path) {
+    let path = folder.join(log_file::NAME);
+    let Ok(text) = std::fs::read(&path) else { return };
+    for line in String::from_utf8_lossy(&text).lines() {
+        log::warn!("session {id}: {}", printable(line));
+    }
+    let _ = std::fs::remove_file(path);
 }
 
 fn logged(result: Result<()>) {

@@ -5,13 +5,13 @@ mod cgroup;
 mod exec;
 mod launcher;
 mod live;
+mod policy_cache;
 mod recover;
 mod request;
 mod rules;
 mod saved;
 mod site;
 mod start;
-mod tables;
 
 pub use cgroup::Cgroup;
 pub use site::Site;
@@ -19,11 +19,11 @@ pub use site::Site;
 use crate::journal::Journal;
 use crate::kernel::Kernel;
 use crate::metrics::Metrics;
-use crate::model::{End, ExecReply, ExecRequest, Labels, NewSession, Session, State, Time};
 use crate::pipeline::{Owner, Pipeline, Watched};
 use crate::service::{Action, Caller, Refusal, Sessions};
 use anyhow::Result;
-use live::{Live, Stage};
+use fence_model::{End, ExecReply, ExecRequest, Labels, NewSession, Session, State, Time};
+use live::{Live, Phase};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 use std::path::PathBuf;
@@ -44,7 +44,7 @@ pub struct Registry {
     cgroup_root: Cgroup,
     /// Holds a cgroup for each session of fence's own.
     base: Cgroup,
-    tables: tables::Tables,
+    policy_cache: policy_cache::PolicyCache,
     rules: Mutex<Arc<[rules::Rule]>>,
     /// By key.
     live: Mutex<FxHashMap<u64, Arc<Live>>>,
@@ -69,7 +69,7 @@ impl Registry {
         start::make_folder(&site.state_dir.join("sessions"))?;
         Ok(Arc::new(Self {
             base: cgroup_root.child(format!("fence-{}", site.instance)),
-            tables: tables::Tables::default(),
+            policy_cache: policy_cache::PolicyCache::default(),
             rules: Mutex::new(Arc::new([])),
             live: Mutex::default(),
             starting: Mutex::default(),
@@ -99,7 +99,7 @@ impl Registry {
         *self.is_open.write() = false;
         self.pipeline.sync();
         for live in self.all().iter().filter(|live| live.is_ending()) {
-            live.wait_for(Stage::Gone, ENDING_PATIENCE);
+            live.wait_for(Phase::Gone, ENDING_PATIENCE);
         }
         if self.live.lock().is_empty() {
             self.kernel.set_attach_rules(&[]);
@@ -231,7 +231,7 @@ impl Sessions for Arc<Registry> {
             Some(folder) => self.attach(caller, &request, folder, named, session),
             None => self
                 .start(caller, &request, named, session)
-                .inspect_err(|_| self.clear_away(&id, false)),
+                .inspect_err(|_| self.clean_up(&id, false)),
         };
         self.starting.lock().remove(&id);
         made

@@ -1,21 +1,21 @@
-//! Taking back the sessions that an earlier daemon left, and clearing away what cannot be.
+//! Recovering the sessions that an earlier daemon left, and cleaning up after those that are broken.
 
 use super::Registry;
 use super::live::Live;
 use super::saved::Saved;
 use crate::journal::Batch;
-use crate::model::{End, Event, Kind, Session, State, Time};
 use crate::pipeline::{Root, ending_event};
-use crate::policy::Compiled;
 use anyhow::{Context, Result};
 use fence_common::maps::template_key;
+use fence_model::{End, Event, Kind, Session, State, Time};
+use fence_policy::Compiled;
 use rustc_hash::FxHashMap;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 impl Registry {
     /// Before the pipeline reads its first record.
-    pub fn take_back(self: &Arc<Self>) {
+    pub fn recover(self: &Arc<Self>) {
         let unfinished = self.journal.unfinished_sessions().into_iter();
         let mut unfinished: FxHashMap<_, _> = unfinished.map(|it| (it.id.clone(), it)).collect();
         let mut policies = Vec::new();
@@ -25,7 +25,7 @@ impl Registry {
             let finished = stored.is_none().then(|| self.journal.session(&id)).flatten();
             let taken = match Saved::read(&self.folder_of(&id)) {
                 Ok(Some(saved)) if finished.is_none() => {
-                    self.take_one(saved, stored.clone(), &mut policies).map(|()| true)
+                    self.recover_one(saved, stored.clone(), &mut policies).map(|()| true)
                 }
                 other => other.map(|_| false),
             };
@@ -35,14 +35,14 @@ impl Registry {
             {
                 let known = stored.as_ref().or(finished.as_ref());
                 // With a damaged store, nothing says whether a folder holds changes.
-                self.clear_away(
+                self.clean_up(
                     &id,
                     known.map_or(self.journal.trouble().is_some(), |it| it.ephemeral),
                 );
-                stored.into_iter().for_each(|session| self.give_up(session));
+                stored.into_iter().for_each(|session| self.mark_broken(session));
             }
         }
-        unfinished.into_values().for_each(|session| self.give_up(session));
+        unfinished.into_values().for_each(|session| self.mark_broken(session));
         let is_live = |id: &std::ffi::OsStr| self.live.lock().values().any(|live| *id == *live.id);
         for stray in self.base.children().iter().filter(|it| !it.0.file_name().is_some_and(is_live))
         {
@@ -50,7 +50,7 @@ impl Registry {
         }
     }
 
-    fn take_one(
+    fn recover_one(
         self: &Arc<Self>,
         saved: Saved,
         stored: Option<Session>,
@@ -74,7 +74,7 @@ impl Registry {
             None => Root::default(),
         };
         if let Ok(mut control) = live.control() {
-            // It lets go of the earlier programs' links. If it cannot, its thread finds out why.
+            // This replaces the BPF links that it holds. A supervisor that is gone is noticed by `keep`.
             let _ = control.hold(&self.kernel.wake()?.iter().map(AsFd::as_fd).collect::<Vec<_>>());
         }
         let namespace = root.namespace();
@@ -87,7 +87,7 @@ impl Registry {
     }
 
     /// Whatever it did after its last stored event is unknown.
-    fn give_up(&self, mut session: Session) {
+    fn mark_broken(&self, mut session: Session) {
         (session.state, session.end) = (State::Ended, Some(End::Broken));
         (session.ended, session.control) = (Some(Time::now()), None);
         session.events += 2;

@@ -1,12 +1,13 @@
 //! Checking what a caller asks for, and filling in what they left out.
 
-use crate::host::{self, as_user};
-use crate::model::{Kind, Labels, NewSession};
-use crate::policy::{self, Policy, Shipped};
-use crate::secrets;
 use crate::service::{Caller, Refusal};
-use crate::supervisor::spec::Account;
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use fence_model::secrets;
+use fence_model::{Kind, Labels, NewSession};
+use fence_policy::host;
+use fence_policy::{Policy, Shipped};
+use fence_sandbox::as_user;
+use fence_sandbox::spec::Account;
 use rustix::fs::{Access, AtFlags, CWD};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -78,7 +79,7 @@ pub fn policy(request: &NewSession, caller: Caller, folder: &Path) -> Result<Nam
     let in_folder = folder.join(format!("{name}.toml"));
     let mut named = if let Some(text) = &request.policy_text {
         Named { name: name.into(), policy: Policy::from_text(name, text)?, files: Vec::new() }
-    } else if let Some(policy) = policy::shipped(name) {
+    } else if let Some(policy) = fence_policy::shipped(name) {
         Named { name: name.into(), policy, files: Vec::new() }
     } else if is_plain && in_folder.is_file() {
         load(&in_folder.to_string_lossy())?

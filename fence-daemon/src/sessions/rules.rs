@@ -4,17 +4,17 @@
 //! that its first process is already held. The daemon then gives it an id and labels.
 
 use super::cgroup::Cgroup;
+use super::policy_cache::InstalledPolicy;
 use super::request::{self, User};
-use super::tables::Table;
 use super::{Registry, new_session};
 use crate::config::AttachRule;
 use crate::kernel::rules_of;
-use crate::model::{Labels, NewSession};
 use crate::pipeline::Watched;
-use crate::policy::{self, Compiled, Limits};
 use crate::service::Caller;
 use anyhow::{Context, Result, ensure};
 use fence_common::maps::{AttachMatcher, MAX_ATTACH_RULES, template_key};
+use fence_model::{Labels, NewSession};
+use fence_policy::{Compiled, Limits};
 use regex::Regex;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
@@ -23,7 +23,7 @@ pub struct Rule {
     pattern: Pattern,
     labels: Labels,
     policy: String,
-    table: Table,
+    installed: InstalledPolicy,
     matcher: AttachMatcher,
 }
 
@@ -53,7 +53,7 @@ impl Pattern {
                     Some(label) => ("?*".into(), format!("(?<{label}>[^/]+)")),
                     None if piece == "**" => ("**".into(), ".*".into()),
                     None if piece == "*" => ("*".into(), "[^/]*".into()),
-                    None => (policy::escape(piece), regex::escape(piece)),
+                    None => (fence_policy::escape(piece), regex::escape(piece)),
                 };
             glob += &in_glob;
             regex += &in_regex;
@@ -103,23 +103,23 @@ impl Registry {
             rule.workdir.as_deref(),
             &home,
         )?)?;
-        // In one stretch with the template's, which is all that the next daemon knows to leave alone.
-        let (matching, root) = policy::matcher(&pattern.glob)?;
-        let cells = self.kernel.write_cells(&[policy.cells(), &matching].concat())?;
-        let matcher = AttachMatcher { table: cells.start + policy.cells().len() as u32, root };
-        let table = Table { policy: policy.into(), cells };
-        Ok(Rule { pattern, labels: rule.labels.clone(), policy: named.name, table, matcher })
+        // One lease covers both tables, since the next daemon reserves only the range in the template.
+        let (matching, root) = fence_policy::matcher(&pattern.glob)?;
+        let lease = self.kernel.write_dfa_table(&[policy.dfa_table(), &matching].concat())?;
+        let matcher = AttachMatcher { table: lease.start + policy.dfa_table().len() as u32, root };
+        let installed = InstalledPolicy { policy: policy.into(), lease };
+        Ok(Rule { pattern, labels: rule.labels.clone(), policy: named.name, installed, matcher })
     }
 
     pub fn set_rules(&self, rules: Vec<Rule>) -> Result<()> {
-        for (number, Rule { table, policy, .. }) in rules.iter().enumerate() {
+        for (number, Rule { installed, policy, .. }) in rules.iter().enumerate() {
             self.kernel.put_session(
                 template_key(number as u32),
-                rules_of(&table.policy, &table.cells, 0),
+                rules_of(&installed.policy, &installed.lease, 0),
             )?;
-            let ids = table.policy.bound().denies.iter().map(|rule| &*rule.id);
+            let ids = installed.policy.bound().denies.iter().map(|rule| &*rule.id);
             self.metrics
-                .expect_rules(policy, policy::builtin::DEFAULT_RULES.into_iter().chain(ids));
+                .expect_rules(policy, fence_policy::builtin::DEFAULT_RULES.into_iter().chain(ids));
         }
         let matchers: Vec<_> = rules.iter().map(|rule| rule.matcher).collect();
         *self.rules.lock() = rules.into();
@@ -146,11 +146,11 @@ impl Registry {
             let _alone = self.attaching.lock();
             if let Ok(key) = cgroup.id()
                 && self.kernel.session(key).is_none()
-                && let Some((watched, table)) = self.match_rule(key, &cgroup)
+                && let Some((watched, installed)) = self.match_rule(key, &cgroup)
             {
                 self.pipeline.watch(watched);
                 let in_force =
-                    self.kernel.put_session(key, rules_of(&table.policy, &table.cells, 0));
+                    self.kernel.put_session(key, rules_of(&installed.policy, &installed.lease, 0));
                 let _ = self.confirm(key, &cgroup, in_force);
             }
         }
@@ -160,17 +160,17 @@ impl Registry {
     pub(super) fn adopt_match(self: &Arc<Self>, key: u64, path: &str) -> Option<Watched> {
         let _alone = self.attaching.lock();
         let found = self.kernel.session(key).filter(|_| self.by_key(key).is_none())?;
-        let Some((watched, table)) =
+        let Some((watched, installed)) =
             self.match_rule(key, &self.cgroup_root.child(path.trim_start_matches('/')))
         else {
             self.kernel.remove_session(key);
             return None;
         };
-        if found.table == table.cells.start {
+        if found.table == installed.lease.start {
             self.kernel.keep_session(key, &found);
         } else {
             // It was matched under the config before this one.
-            let current = rules_of(&table.policy, &table.cells, 0);
+            let current = rules_of(&installed.policy, &installed.lease, 0);
             let current = fence_common::maps::SessionRules {
                 lost: found.lost,
                 commands: found.commands,
@@ -182,12 +182,16 @@ impl Registry {
         Some(watched)
     }
 
-    fn match_rule(self: &Arc<Self>, key: u64, cgroup: &Cgroup) -> Option<(Watched, Table)> {
+    fn match_rule(
+        self: &Arc<Self>,
+        key: u64,
+        cgroup: &Cgroup,
+    ) -> Option<(Watched, InstalledPolicy)> {
         let path = format!("/{}", cgroup.0.strip_prefix(&self.cgroup_root.0).ok()?.display());
         let rules = self.rules.lock().clone();
         let (rule, labels) =
             rules.iter().find_map(|rule| Some((rule, rule.pattern.labels(&path)?)))?;
-        // One that is gone already still has its records.
+        // A cgroup that is already removed still becomes a session, so that its records are kept.
         if cgroup.id().ok() == Some(key) {
             let usable = self.foreign_cgroup(&cgroup.0.to_string_lossy());
             usable
@@ -197,17 +201,17 @@ impl Registry {
         }
         let labels = rule.labels.clone().into_iter().chain(labels).collect();
         let session = new_session(Caller::ROOT, None, labels, &rule.policy);
-        let enlisted = self.enlist(key, cgroup, &rule.table, session, None);
+        let registered = self.register(key, cgroup, &rule.installed, session, None);
         let watched =
-            enlisted.inspect_err(|error| log::error!("cannot watch {path}: {error:#}")).ok()?;
-        Some((watched, rule.table.clone()))
+            registered.inspect_err(|error| log::error!("cannot watch {path}: {error:#}")).ok()?;
+        Some((watched, rule.installed.clone()))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use fence_common::automaton::{self, Ruling, Stance};
+    use fence_common::automaton::{self, KernelAction, MatchResult};
 
     #[test]
     fn the_kernel_and_the_daemon_match_the_same_paths() {
@@ -226,18 +230,18 @@ mod tests {
         ];
         let mut matches = 0;
         for pattern in patterns.map(|text| Pattern::parse(text).unwrap()) {
-            let (cells, root) = policy::matcher(&pattern.glob).unwrap();
+            let (cells, root) = fence_policy::matcher(&pattern.glob).unwrap();
             for path in paths {
-                let ruling = Ruling(automaton::value(
+                let ruling = MatchResult(automaton::value(
                     &*cells,
                     automaton::run(&*cells, root, path.as_bytes()),
                 ));
                 assert_eq!(
-                    ruling.read() == Stance::Allow,
+                    ruling.read() == KernelAction::Allow,
                     pattern.labels(path).is_some(),
                     "{path}"
                 );
-                matches += usize::from(ruling.read() == Stance::Allow);
+                matches += usize::from(ruling.read() == KernelAction::Allow);
             }
         }
         assert_eq!(matches, 3);

@@ -1,9 +1,9 @@
-//! What a daemon leaves in a live session's folder, for the next daemon to take it back by.
+//! What a daemon leaves in a live session's folder, from which the next daemon recovers it.
 
-use crate::model::{Session, Time};
-use crate::policy::Bound;
-use crate::supervisor::spec::Account;
 use anyhow::{Context, Result, ensure};
+use fence_model::{Session, Time};
+use fence_policy::Bound;
+use fence_sandbox::spec::Account;
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 use std::io::Write;

@@ -1,5 +1,6 @@
 //! Where this daemon keeps its files, and how it is run.
 
+use fence_policy::Context;
 use parking_lot::Mutex;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -32,6 +33,11 @@ pub struct Site {
 }
 
 impl Site {
+    /// `base`, with fence's own files and the policy's protected from the session.
+    pub(super) fn context(&self, base: Context, policy_files: &[String]) -> Context {
+        let hidden = self.hidden(&[&base.workdir, &base.home]);
+        Context { hidden, read_only: [policy_files, &self.read_only()].concat(), ..base }
+    }
     /// What no session may read. `needed` are folders that must stay within its reach.
     pub fn hidden(&self, needed: &[&str]) -> Vec<String> {
         let holds = |folder: &&str| {
@@ -55,4 +61,9 @@ impl Site {
         let paths = self.config_file.iter().chain(Some(&policy_dir)).filter(|path| path.exists());
         paths.map(|path| path.to_string_lossy().into()).collect()
     }
+}
+
+/// The work folder of a session whose caller named none.
+pub fn scratch_folder(id: &str) -> PathBuf {
+    Path::new("/var/tmp").join(format!("fence-{id}"))
 }

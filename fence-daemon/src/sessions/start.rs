@@ -2,28 +2,24 @@
 
 use super::launcher::Launcher;
 use super::live::Live;
+use super::policy_cache::InstalledPolicy;
 use super::request::{self, Named, User};
 use super::saved::Saved;
-use super::tables::Table;
+use super::site::scratch_folder;
 use super::{Registry, invalid, unavailable};
-use crate::host::{self, HostLinks};
 use crate::kernel::rules_of;
-use crate::model::{NewSession, Session};
 use crate::pipeline::{Root, Watched};
-use crate::policy::{self, Bound, Context as PolicyContext, Limits};
 use crate::service::{Caller, Refusal};
-use crate::supervisor::protocol::SOCKET_NAME;
-use crate::supervisor::spec::Spec;
 use anyhow::{Context, Result};
+use fence_model::{NewSession, Session};
+use fence_policy::host::{self, HostSymlinks};
+use fence_policy::{Bound, Limits};
+use fence_sandbox::protocol::SOCKET_NAME;
+use fence_sandbox::spec::Spec;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-
-/// The work folder of a session whose caller named none.
-pub fn scratch_folder(id: &str) -> PathBuf {
-    Path::new("/var/tmp").join(format!("fence-{id}"))
-}
 
 impl Registry {
     /// `session` has its id, name, labels and owner.
@@ -47,21 +43,15 @@ impl Registry {
         let home = request.home.as_ref().or(request.env.get("HOME")).cloned();
         let home = home.unwrap_or_else(|| user.home.to_string_lossy().into());
         let bind = || {
-            let context = PolicyContext {
-                git_dirs: host::git_dirs(&workdir),
-                hidden: self.site.hidden(&[&workdir, &home]),
-                read_only: [&named.files[..], &self.site.read_only()].concat(),
-                mode: request.mode.unwrap_or(named.policy.mode),
-                workdir: workdir.clone(),
-                home: home.clone(),
-                attached: false,
-            };
-            named.policy.bind(&context, &HostLinks)
+            let context = self
+                .site
+                .context(named.policy.context(&workdir, &home, request.mode), &named.files);
+            named.policy.bind(&context, &HostSymlinks)
         };
-        // Where links lead is not for a caller to learn with root's rights.
+        // Symlinks are read with the caller's rights, or root's would show where they lead.
         let bound = if caller.is_root() { bind() } else { user.acts(bind).flatten() };
-        let table =
-            bound.and_then(|bound| self.tables.get(&self.kernel, bound)).map_err(invalid)?;
+        let installed =
+            bound.and_then(|bound| self.policy_cache.get(&self.kernel, bound)).map_err(invalid)?;
         let (env, withheld) = user.environment(request, &named.policy, &home);
 
         let (folder, cgroup) = (self.folder_of(&session.id), self.base.child(&session.id));
@@ -72,7 +62,7 @@ impl Registry {
             key: 0,
             owner: caller.uid,
             account: user.account,
-            bound: table.policy.bound().clone(),
+            bound: installed.policy.bound().clone(),
             hide_accounts: named.policy.hide_accounts,
             resolver: self.site.resolver,
             single_command: request.single_command,
@@ -86,7 +76,7 @@ impl Registry {
         session.control = Some(spec.folder.join(SOCKET_NAME).to_string_lossy().into());
         (session.ephemeral, session.withheld_env) = (spec.ephemeral, withheld);
         self.make_cgroups(&session.id, &named.policy.limits)?;
-        self.supervise(launcher, spec, &table, session).map_err(unavailable)
+        self.supervise(launcher, spec, &installed, session).map_err(unavailable)
     }
 
     fn make_cgroups(&self, id: &str, limits: &Limits) -> Result<(), Refusal> {
@@ -103,14 +93,14 @@ impl Registry {
         self: &Arc<Self>,
         launcher: Launcher,
         mut spec: Spec,
-        table: &Table,
+        installed: &InstalledPolicy,
         session: Session,
     ) -> Result<Session> {
         let own = self.base.child(&spec.id);
         spec.key = own.child("agent").id()?;
         make_folder(&spec.folder)?;
         let supervisor = own.child("supervisor").id()?;
-        self.run_supervisor(launcher, &spec, table, supervisor, session).inspect_err(|_| {
+        self.run_supervisor(launcher, &spec, installed, supervisor, session).inspect_err(|_| {
             let _ = own.empty();
             self.kernel.remove_session(spec.key);
         })
@@ -120,28 +110,32 @@ impl Registry {
         self: &Arc<Self>,
         launcher: Launcher,
         spec: &Spec,
-        table: &Table,
+        installed: &InstalledPolicy,
         supervisor: u64,
         mut session: Session,
     ) -> Result<Session> {
-        // The rules come first: the owner could find the control socket without waiting for us.
-        let mut rules = rules_of(&table.policy, &table.cells, supervisor);
+        // The rules come first, since the owner can use the control socket as soon as it exists.
+        let mut rules = rules_of(&installed.policy, &installed.lease, supervisor);
         self.kernel.put_session(spec.key, rules)?;
-        let links = self.kernel.wake()?;
+        let bpf_links = self.kernel.wake()?;
         let ready = launcher.launch(spec)?;
         rules.resolver_port = ready.resolver_port.to_be().into();
         self.kernel.put_session(spec.key, rules)?;
-        session.coverage =
-            policy::coverage(&spec.bound, host::file_kind, ready.abstract_sockets_scoped, false);
+        session.coverage = fence_policy::coverage(
+            &spec.bound,
+            host::file_kind,
+            ready.abstract_sockets_scoped,
+            false,
+        );
 
         let live = Live::new(spec.key, session.clone(), spec.folder.clone(), None)?;
-        live.control()?.hold(&links.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+        live.control()?.hold(&bpf_links.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
         Saved::new(spec.key, &session, &spec.bound, spec.account.clone(), None).write(&spec.folder);
         let root = Root::of_supervisor(ready.pid, (spec.owner != 0).then(|| spec.account.clone()));
         let namespace = root.namespace();
         self.pipeline.watch(self.watched(
             &live,
-            table.policy.clone(),
+            installed.policy.clone(),
             root,
             spec.account.uid,
             true,
@@ -153,7 +147,7 @@ impl Registry {
     pub(super) fn watched(
         &self,
         live: &Live,
-        policy: Arc<policy::Compiled>,
+        policy: Arc<fence_policy::Compiled>,
         root: Root,
         uid: u32,
         is_new: bool,

@@ -4,8 +4,8 @@
 //! a set of flags and what differs from the event before it. Numbers are LEB128; words that recur
 //! are sent once.
 
-use crate::model::{Event, Kind, Labels, Outcome, Time, Verdict};
 use anyhow::{Context, Result, ensure};
+use fence_model::{Event, Kind, Labels, Outcome, Time, Verdict};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 

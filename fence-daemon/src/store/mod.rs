@@ -10,12 +10,13 @@ mod retention;
 mod schema;
 mod write;
 
-pub use query::{Found, MAX_PAGE_EVENTS, Page, Query, SessionFilter, kind_bit, weight};
+pub use fence_model::{MAX_PAGE_EVENTS, Page, Query, kind_bit};
+pub use query::{Found, SessionFilter, weight};
 pub use read::Reader;
 pub use schema::{Damaged, FILE_NAME, is_damage};
 pub use write::{Checkpointer, Commit, Store};
 
-use crate::model::{Event, Kind, Time, Verdict};
+use fence_model::{Event, Kind, Time, Verdict};
 use std::sync::Arc;
 
 /// The `op` of a `lost` event that stands for events which could not be stored.

@@ -1,8 +1,8 @@
 //! Reading the record. Readers hold up neither each other nor the writer.
 
 use super::{Damaged, Found, Query, SessionFilter, codec, is_notable_kind, kind_bit, schema};
-use crate::model::{Kind, Session, Verdict};
 use anyhow::Result;
+use fence_model::{Kind, Session, Verdict};
 use rusqlite::types::Value;
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, params_from_iter};
 use std::path::Path;

@@ -3,8 +3,8 @@
 use super::write::put_notable;
 use super::{EXPIRED, Store, gap};
 use crate::config::StoreConfig;
-use crate::model::Time;
 use anyhow::Result;
+use fence_model::Time;
 use rusqlite::Connection;
 use rustc_hash::FxHashMap;
 

@@ -1,6 +1,7 @@
 //! Opening the database, and bringing its tables up to date.
 
 use anyhow::{Result, bail};
+use fence_model::{Kind, Verdict};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 use std::os::unix::fs::OpenOptionsExt;
@@ -12,6 +13,12 @@ pub const FILE_NAME: &str = "events.db";
 const APPLICATION_ID: i64 = 0x4645_4e43;
 /// A larger store would delay the start too much; its damage is found when it is met.
 const MAX_CHECKED_BYTES: u64 = 64 << 20;
+
+// The SQL here and in this folder spells these numbers out, since partial indexes need literals.
+const _: () = assert!(Kind::Lost as u8 == 10);
+const _: () = assert!(
+    Verdict::Allow as u8 == 0 && Verdict::Quiet as u8 == 1 && Verdict::Violation as u8 == 2
+);
 
 /// Entry `n` takes the schema from version `n` to `n + 1`. Released entries never change.
 const MIGRATIONS: &[&str] = &["
@@ -142,7 +149,7 @@ pub fn open_for_writing(path: &Path) -> Result<(Connection, bool)> {
 fn set_stray_log_aside(path: &Path) -> Result<()> {
     let log = path.with_extension("db-wal");
     if log.metadata().is_ok_and(|log| log.len() > 0) {
-        let aside = path.with_extension(format!("db-wal.{}", crate::model::Time::now().0));
+        let aside = path.with_extension(format!("db-wal.{}", fence_model::Time::now().0));
         std::fs::rename(&log, &aside)?;
         log::warn!("{} had no database; it is now {}", log.display(), aside.display());
     }

@@ -1,8 +1,8 @@
 //! Adding to the record.
 
 use super::{codec, is_notable, kind_bit, schema};
-use crate::model::{Event, Session, State};
 use anyhow::Result;
+use fence_model::{Event, Session, State};
 use rusqlite::types::{FromSql, ToSql};
 use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 use rustc_hash::FxHashMap;

@@ -9,6 +9,7 @@ mod support;
 mod callers;
 mod ephemeral;
 mod folders;
+mod helpers;
 mod host;
 mod masks;
 mod modes;

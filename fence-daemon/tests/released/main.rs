@@ -16,6 +16,7 @@ mod ephemeral;
 mod names;
 mod policies;
 mod recording;
+mod rust_paths;
 mod sessions;
 mod shared;
 mod store;

@@ -1,0 +1,65 @@
+//! `fencectl learn`: prints the narrowest policy under which a run is clean.
+
+use super::check::Setting;
+use crate::client::session_path;
+use crate::offline::learn::Learner;
+use crate::offline::{self, Gaps, Judged, Options, Summary};
+use anyhow::{Context, Result};
+use fence_model::SessionDetail;
+use fence_model::text::counted;
+use fence_policy::host::load_policy;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A session's id or name, or anything that `check` reads
+    #[arg(required = true, value_name = "ID|LOG")]
+    runs: Vec<PathBuf>,
+    /// The policy to extend
+    #[arg(long, short, default_value = "default", value_name = "NAME|FILE")]
+    policy: String,
+    #[command(flatten)]
+    setting: Setting,
+}
+
+pub fn run(args: Args, socket: &Path) -> Result<i32> {
+    let base = load_policy(&args.policy)?;
+    let options = args.setting.options(&base.policy)?;
+    let is_log = |run: &PathBuf| run == "-" || run.exists() || run.to_string_lossy().contains('/');
+    let (logs, sessions): (Vec<_>, Vec<_>) = args.runs.into_iter().partition(is_log);
+    let (mut learner, mut gaps) = (Learner::default(), Gaps::default());
+    let mut learn = |judged: Judged| learner.add(&judged);
+    gaps.merge(offline::read_events(&logs, &options, &mut learn)?.gaps);
+    for id in sessions.iter().map(|id| id.to_string_lossy()) {
+        let summary = read_session(socket, &id, &options, &mut learn).with_context(|| {
+            format!("there is no file `{id}`, and it cannot be read as a session")
+        })?;
+        gaps.merge(summary.gaps);
+    }
+    gaps.lines().for_each(|line| eprintln!("fence: not learnt from: {line}"));
+    if learner.denials > 0 {
+        let violations = counted(learner.denials, "violation");
+        eprintln!("fence: the policy leaves {violations} of deny rules, listed in its comments");
+    }
+    let extends = base.files.first().map_or(args.policy.into(), |file| file.to_string_lossy());
+    std::io::stdout().write_all(learner.finish(&extends, &gaps).as_bytes())?;
+    Ok(0)
+}
+
+fn read_session(
+    socket: &Path,
+    id: &str,
+    options: &Options,
+    each: impl FnMut(Judged) -> Result<()>,
+) -> Result<Summary> {
+    let client = crate::launch::connect(socket)?;
+    let SessionDetail { session, expired } = client.get(&session_path(id))?;
+    let filter = format!("session={}", session.id);
+    offline::read_session(
+        (session, expired),
+        |take| client.each_event(&filter, take),
+        options,
+        each,
+    )
+}

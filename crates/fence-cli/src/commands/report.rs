@@ -1,0 +1,85 @@
+//! `fencectl report`: prints a session, recording or strace log as one HTML page.
+
+use super::check::Setting;
+use crate::client::{Client, session_path};
+use crate::offline::{self, Gap, Judged, Options, ShellStrings};
+use anyhow::{Context, Result, ensure};
+use fence_model::SessionDetail;
+use fence_policy::host::load_policy;
+use fence_viewer::Report;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A session's id or name, or anything that `check` reads
+    #[arg(value_name = "ID|LOG")]
+    run: PathBuf,
+    /// Judge a log by this policy [default: a recording's own verdicts, or `default`]
+    #[arg(long, short, value_name = "NAME|FILE")]
+    policy: Option<String>,
+    #[command(flatten)]
+    setting: Setting,
+}
+
+pub fn run(args: Args, socket: &Path) -> Result<i32> {
+    let name = args.run.to_string_lossy();
+    // A session is often named like a folder, and then it is the session that is meant.
+    let is_session = || Client::new(socket).session(&name).is_ok();
+    let is_log = name == "-" || name.contains('/') || (args.run.exists() && !is_session());
+    let page = if is_log {
+        of_log(&args)?
+    } else {
+        ensure!(
+            args.policy.is_none(),
+            "there is no file `{name}`, and --policy is for logs; to judge a session again, use \
+             `fencectl events ID --json | fencectl report - --policy POLICY`"
+        );
+        of_session(&name, socket).with_context(|| {
+            format!("there is no file `{name}`, and it cannot be read as a session")
+        })?
+    };
+    std::io::stdout().write_all(page.as_bytes())?;
+    Ok(0)
+}
+
+fn of_session(key: &str, socket: &Path) -> Result<String> {
+    let client = crate::launch::connect(socket)?;
+    let id = client.session(key)?.id;
+    let mut report = Report::default();
+    client.each_event(&format!("session={id}"), |event| {
+        report.add(&event);
+        Ok(())
+    })?;
+    // Read last, so that it counts what was lost or has expired meanwhile.
+    let SessionDetail { session, expired } = client.get(&session_path(&id))?;
+    Ok(report.of_session(&session, expired))
+}
+
+fn of_log(args: &Args) -> Result<String> {
+    let loaded = load_policy(args.policy.as_deref().unwrap_or("default"))?;
+    let keep_verdicts = args.policy.is_none();
+    let options = Options { all: true, keep_verdicts, ..args.setting.options(&loaded.policy)? };
+    let (mut report, mut commands) = (Report::default(), ShellStrings::default());
+    let mut recorded_session = None;
+    let add = |Judged { mut event, before, .. }: Judged| {
+        if before.is_none() {
+            commands.attribute(&mut event).inspect(|start| report.add(start));
+        } else if !event.session.is_empty() {
+            ensure!(
+                *recorded_session.get_or_insert(event.session.clone()) == event.session,
+                "{} holds several sessions; `fencectl events ID --json` prints one",
+                args.run.display()
+            );
+        }
+        report.add(&event);
+        Ok(())
+    };
+    let summary = offline::read_events(std::slice::from_ref(&args.run), &options, add)?;
+    // A recording's losses were among its events.
+    let gaps = summary.gaps.events().filter(|gap| gap.op != Gap::Lost.id());
+    commands.ends().chain(gaps).for_each(|event| report.add(&event));
+    let policy = (recorded_session.is_none() || !keep_verdicts).then_some(&*loaded.name);
+    let name = args.run.file_name().filter(|name| *name != "-").unwrap_or("log".as_ref());
+    Ok(report.of_file(&name.to_string_lossy(), policy))
+}

@@ -1,0 +1,184 @@
+//! The options that shape a new session.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use fence_model::{Mode, NewSession};
+use fence_policy::host;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Session options")]
+pub struct SessionOptions {
+    /// A shipped policy or a policy file [default: default]
+    #[arg(long, short, value_name = "NAME|FILE")]
+    pub policy: Option<String>,
+    /// The work folder, where commands start [default: the current one]
+    #[arg(long, short, value_name = "DIR")]
+    pub workdir: Option<PathBuf>,
+    /// The session's HOME, which `~` stands for [default: its user's]
+    #[arg(long, value_name = "DIR")]
+    pub home: Option<PathBuf>,
+    /// What to do about a forbidden act [default: the policy's mode]
+    #[arg(long)]
+    pub mode: Option<Mode>,
+    /// The user whom commands run as [default: you, or who called sudo]
+    #[arg(long, short)]
+    pub user: Option<String>,
+    /// A name to use in place of the session's id
+    #[arg(long)]
+    pub name: Option<String>,
+    /// A label for the session and its events
+    #[arg(long = "label", value_name = "KEY=VALUE")]
+    pub labels: Vec<String>,
+    /// Set a variable, or pass one of yours on even if it looks secret
+    #[arg(long, short, value_name = "KEY[=VALUE]")]
+    pub env: Vec<String>,
+    /// Also allow reading this path
+    #[arg(long, value_name = "PATH")]
+    pub allow_read: Vec<String>,
+    /// Also allow writing this path
+    #[arg(long, value_name = "PATH")]
+    pub allow_write: Vec<String>,
+    /// Also allow connecting to this host, address or unix:PATH
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub allow_connect: Vec<String>,
+    /// End the session after this long, such as 30s or 2h
+    #[arg(long, value_name = "DURATION")]
+    pub timeout: Option<String>,
+    /// Keep its writes apart, until `apply` or `discard`
+    #[arg(long)]
+    pub ephemeral: bool,
+}
+
+impl SessionOptions {
+    /// The request for the daemon. Files are opened here, with the caller's rights.
+    pub fn request(&self) -> Result<NewSession> {
+        let user = self.user.clone().or_else(sudo_user);
+        let own_home = || std::env::home_dir().filter(|home| user.is_none() && home.is_absolute());
+        let workdir = self.workdir.as_deref().unwrap_or(Path::new("."));
+        let paths =
+            |entries: &[String]| entries.iter().map(|entry| anchored(entry)).collect::<Result<_>>();
+        let peer = |entry: &String| match entry.strip_prefix("unix:") {
+            Some(path) if path != "*" && !path.starts_with('@') => {
+                Ok(format!("unix:{}", anchored(path)?))
+            }
+            _ => Ok(entry.clone()),
+        };
+        if let Some(timeout) = &self.timeout {
+            duration(timeout)?;
+        }
+        let mut request = NewSession {
+            name: self.name.clone(),
+            workdir: Some(folder(workdir)?),
+            home: self.home.clone().or_else(own_home).map(|home| absolute(&home)).transpose()?,
+            mode: self.mode,
+            labels: self.labels.iter().map(|text| label(text)).collect::<Result<_>>()?,
+            env: variables(&self.env)?,
+            inherited_env: inherited_env(user.is_some()),
+            user,
+            allow_read: paths(&self.allow_read)?,
+            allow_write: paths(&self.allow_write)?,
+            allow_connect: self.allow_connect.iter().map(peer).collect::<Result<_>>()?,
+            timeout: self.timeout.clone(),
+            ephemeral: self.ephemeral,
+            ..NewSession::default()
+        };
+        if let Some(policy) = &self.policy {
+            add_policy(&mut request, policy)?;
+        }
+        Ok(request)
+    }
+}
+
+fn add_policy(request: &mut NewSession, policy: &str) -> Result<()> {
+    // Any other plain name may be in the daemon's policy folder.
+    let is_name = !policy.contains(['/', '.']) && !Path::new(policy).is_file();
+    if is_name || fence_policy::shipped(policy).is_some() {
+        request.policy = Some(policy.to_owned());
+        return Ok(());
+    }
+    let loaded = host::load_policy(policy)?;
+    request.policy = Some(loaded.name);
+    request.policy_text = Some(loaded.policy.to_toml());
+    request.policy_files = loaded.files.iter().map(|file| absolute(file)).collect::<Result<_>>()?;
+    Ok(())
+}
+
+pub fn sudo_user() -> Option<String> {
+    let is_root = rustix::process::geteuid().is_root();
+    std::env::var("SUDO_USER").ok().filter(|user| is_root && !matches!(&**user, "" | "root"))
+}
+
+/// The caller's variables, less those that describe the caller if the session has another user.
+fn inherited_env(switches_user: bool) -> BTreeMap<String, String> {
+    let is_personal = |name: &str| {
+        name.starts_with("SUDO_") || ["HOME", "USER", "LOGNAME", "MAIL"].contains(&name)
+    };
+    std::env::vars_os()
+        .filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.to_string_lossy().into()))
+        })
+        .filter(|(name, _)| !(switches_user && is_personal(name)))
+        .collect()
+}
+
+/// `KEY=VALUE` as given, and `KEY` with the caller's value if it has one.
+pub fn variables(given: &[String]) -> Result<BTreeMap<String, String>> {
+    let mut variables = BTreeMap::new();
+    for text in given {
+        let (name, value) = match text.split_once('=') {
+            Some((name, value)) => (name, Some(value.into())),
+            None => (&**text, std::env::var_os(text)),
+        };
+        ensure!(!name.is_empty(), "--env takes KEY or KEY=VALUE, and this one has no KEY");
+        if let Some(value) = value {
+            let value = value.into_string().map_err(|_| anyhow!("${name} is not UTF-8"))?;
+            variables.insert(name.to_owned(), value);
+        }
+    }
+    Ok(variables)
+}
+
+pub fn duration(text: &str) -> Result<std::time::Duration> {
+    let duration = humantime::parse_duration(text).map_err(|error| {
+        anyhow!("--timeout takes a time such as 30s or 2h, not `{text}`: {error}")
+    })?;
+    ensure!(!duration.is_zero(), "--timeout must be longer than zero");
+    Ok(duration)
+}
+
+fn label(text: &str) -> Result<(String, String)> {
+    let (key, value) =
+        text.split_once('=').with_context(|| format!("--label takes KEY=VALUE, not `{text}`"))?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+fn folder(path: &Path) -> Result<String> {
+    let real = path
+        .canonicalize()
+        .with_context(|| format!("cannot use {} as the work folder", path.display()))?;
+    ensure!(real.is_dir(), "cannot use {} as the work folder: it is not a folder", path.display());
+    absolute(&real)
+}
+
+pub(super) fn absolute(path: &Path) -> Result<String> {
+    let whole =
+        std::path::absolute(path).with_context(|| format!("cannot use `{}`", path.display()))?;
+    whole.into_os_string().into_string().map_err(|path| anyhow!("the path {path:?} is not UTF-8"))
+}
+
+/// A path on the command line starts from the current folder, which a policy does not know.
+fn anchored(entry: &str) -> Result<String> {
+    if entry.is_empty() || entry.starts_with(['/', '~', '$']) || entry.starts_with("**") {
+        return Ok(entry.to_owned());
+    }
+    let mut base = std::env::current_dir().context("cannot tell the current folder")?;
+    let mut rest = Path::new(entry).components().peekable();
+    while let Some(step) = rest.next_if(|step| !matches!(step, std::path::Component::Normal(_))) {
+        if step == std::path::Component::ParentDir {
+            base.pop();
+        }
+    }
+    let base = PathBuf::from(fence_policy::escape(&absolute(&base)?));
+    absolute(&rest.fold(base, |path, step| path.join(step)))
+}

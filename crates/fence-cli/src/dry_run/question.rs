@@ -1,0 +1,102 @@
+//! The one `explain`, behind both the command and scenarios.
+
+use super::DryRun;
+use anyhow::{Context, Result};
+use fence_model::text::from_bytes;
+use fence_model::{Kind, Verdict};
+use fence_policy::builtin::DEFAULT_CONNECT;
+use fence_policy::judge::{Act, Judgement};
+use std::net::SocketAddr;
+
+/// An act to judge. Paths may be relative, or start with `~` or `$WORKDIR`.
+pub enum Question {
+    Read(Vec<u8>),
+    Write(Vec<u8>),
+    Connect(SocketAddr),
+    /// The name is not looked up.
+    ConnectHost(String, Option<u16>),
+    /// A path, or `@` and an abstract name.
+    ConnectUnix(String),
+    Listen(SocketAddr),
+    /// With the program first.
+    Exec(Vec<Vec<u8>>),
+    Syscall(String),
+}
+
+pub struct Answer {
+    pub kind: Kind,
+    /// As an event would give it.
+    pub target: String,
+    pub argv: Option<Vec<String>>,
+    pub judgement: Judgement,
+    /// What a real run could find otherwise.
+    pub note: Option<&'static str>,
+}
+
+impl Answer {
+    fn new(kind: Kind, target: impl ToString, judgement: Judgement) -> Self {
+        Self { kind, target: target.to_string(), argv: None, judgement, note: None }
+    }
+}
+
+impl DryRun<'_> {
+    pub(crate) fn answer(&self, question: &Question) -> Result<Answer> {
+        Ok(match question {
+            Question::Read(path) => {
+                let path = self.resolve(path);
+                Answer::new(Kind::Read, from_bytes(&path), self.read(&path))
+            }
+            Question::Write(path) => {
+                let path = self.resolve(path);
+                Answer::new(Kind::Write, from_bytes(&path), self.write(&path))
+            }
+            Question::Connect(peer) => {
+                let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+                let is_local = peer.ip().is_loopback() || peer.ip().is_unspecified();
+                self.peer_answer(peer.to_string(), self.connect(peer, None), is_local)
+            }
+            Question::ConnectHost(name, port) => {
+                let target = port.map_or_else(|| name.clone(), |port| format!("{name}:{port}"));
+                let judgement = self.connect_host(name, *port);
+                let note = (judgement.verdict == Verdict::Allow)
+                    .then_some("The name was not looked up. A denied address stays closed.");
+                Answer { note, ..Answer::new(Kind::Connect, target, judgement) }
+            }
+            Question::ConnectUnix(name) => {
+                let is_abstract = name.starts_with('@');
+                let name =
+                    if is_abstract { name.clone().into() } else { self.resolve(name.as_bytes()) };
+                let may_be_own = is_abstract || self.write(&name).verdict == Verdict::Allow;
+                let target = format!("unix:{}", from_bytes(&name));
+                self.peer_answer(target, self.connect_unix(&name), may_be_own)
+            }
+            &Question::Listen(address) => {
+                Answer::new(Kind::Listen, address, self.judge(Act::Listen { address }))
+            }
+            Question::Exec(argv) => self.exec_answer(argv)?,
+            Question::Syscall(name) => {
+                Answer::new(Kind::Syscall, name, self.judge(Act::Syscall { name }))
+            }
+        })
+    }
+
+    fn peer_answer(&self, target: String, judgement: Judgement, may_be_own: bool) -> Answer {
+        let is_unlisted = judgement.rule.as_deref() == Some(DEFAULT_CONNECT);
+        let note = (may_be_own && is_unlisted && self.policy.bound().connect_self)
+            .then_some("`self` allows it if the session itself listens there.");
+        Answer { note, ..Answer::new(Kind::Connect, target, judgement) }
+    }
+
+    /// Of the programs that the command starts, the first that is refused, or else the last.
+    fn exec_answer(&self, argv: &[Vec<u8>]) -> Result<Answer> {
+        let starts = self.starts(argv);
+        let mut judged = starts.iter().map(|start| (start, self.exec(start)));
+        let refusal = judged.clone().find(|(_, judgement)| judgement.verdict != Verdict::Allow);
+        let (start, judgement) =
+            refusal.or_else(|| judged.next_back()).context("nothing would start")?;
+        Ok(Answer {
+            argv: Some(argv.iter().map(|word| from_bytes(word).into_owned()).collect()),
+            ..Answer::new(Kind::Exec, from_bytes(&start.program), judgement)
+        })
+    }
+}

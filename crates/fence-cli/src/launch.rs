@@ -1,0 +1,82 @@
+//! Finding the daemon, or starting one that leaves when it is idle.
+
+use crate::client::Client;
+use anyhow::{Context, Result, bail, ensure};
+use std::io::{ErrorKind, Read};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub use fence_model::exit_status::ALREADY_RUNNING;
+
+/// How long another daemon may take to come up or to leave.
+const PATIENCE: Duration = Duration::from_secs(30);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+pub fn connect(socket: &Path) -> Result<Client> {
+    let began = Instant::now();
+    while is_absent(socket) {
+        ensure!(
+            rustix::process::geteuid().is_root(),
+            "no daemon answers at {}, and only root can start one; use sudo, or start the service",
+            socket.display()
+        );
+        if let Some(complaint) = start(socket)? {
+            ensure!(began.elapsed() < PATIENCE, "{complaint}");
+            std::thread::sleep(RETRY_PAUSE);
+        }
+    }
+    Ok(Client::new(socket))
+}
+
+/// Any other trouble is left for the first request to explain.
+fn is_absent(socket: &Path) -> bool {
+    UnixStream::connect(socket).is_err_and(|error| {
+        matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused)
+    })
+}
+
+/// Returns once the daemon is ready, or with its complaint if another stood in its way.
+fn start(socket: &Path) -> Result<Option<String>> {
+    let program = daemon_program();
+    let mut command = Command::new(&program);
+    command.arg("--on-demand").arg("--socket").arg(std::path::absolute(socket)?);
+    if let Some(folder) = std::env::var_os("FENCE_STATE_DIR").filter(|folder| !folder.is_empty()) {
+        command.arg("--state-dir").arg(std::path::absolute(folder)?);
+    }
+    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH"));
+    command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+    // SAFETY: the closure makes only system calls.
+    unsafe { command.pre_exec(leave_the_caller) };
+    let mut daemon =
+        command.spawn().with_context(|| format!("cannot start {}", program.display()))?;
+    // A daemon that is ready turns from this pipe to its log file.
+    let mut complaint = String::new();
+    daemon.stderr.take().context("the daemon has no stderr")?.read_to_string(&mut complaint)?;
+    if complaint.is_empty() && !is_absent(socket) {
+        return Ok(None);
+    }
+    let status = daemon.wait()?;
+    let complaint = complaint.trim().trim_start_matches("fence-daemon: ").to_owned();
+    match status.code() {
+        Some(ALREADY_RUNNING) => Ok(Some(complaint)),
+        _ if complaint.is_empty() => bail!("the daemon ended as it started ({status})"),
+        _ => bail!("cannot start the daemon: {complaint}"),
+    }
+}
+
+/// The daemon must keep neither the caller's terminal nor its pipes.
+fn leave_the_caller() -> std::io::Result<()> {
+    rustix::process::setsid()?;
+    // SAFETY: this only marks descriptors.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+    Ok(())
+}
+
+/// The one beside this program, or else the one on `PATH`.
+fn daemon_program() -> PathBuf {
+    let beside = std::env::current_exe().map(|own| own.with_file_name("fence-daemon"));
+    beside.ok().filter(|path| path.exists()).unwrap_or_else(|| "fence-daemon".into())
+}

@@ -1,0 +1,246 @@
+//! One entry of the record.
+
+use super::words::words;
+use super::{Labels, Time};
+use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
+use std::sync::Arc;
+use utoipa::ToSchema;
+
+/// The `v` of every event that this release writes.
+pub const EVENT_VERSION: u32 = 1;
+
+words! {
+    /// What an event is about.
+    #[derive(Default)]
+    Kind {
+        #[default]
+        Read = 0 "read",
+        Write = 1 "write",
+        Exec = 2 "exec",
+        Connect = 3 "connect",
+        Listen = 4 "listen",
+        Dns = 5 "dns",
+        Syscall = 6 "syscall",
+        Command = 7 "command",
+        Exit = 8 "exit",
+        Session = 9 "session",
+        Lost = 10 "lost",
+    }
+}
+
+words! {
+    /// What the policy says of an act.
+    #[derive(Default)]
+    Verdict {
+        #[default]
+        Allow = 0 "allow",
+        Quiet = 1 "quiet",
+        Violation = 2 "violation",
+    }
+}
+
+words! {
+    /// What really happened.
+    #[derive(Default)]
+    Outcome {
+        #[default]
+        Allowed = 0 "allowed",
+        Blocked = 1 "blocked",
+        Killed = 2 "killed",
+        Failed = 3 "failed",
+    }
+}
+
+/// One thing that a session did or tried.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Event {
+    /// The version of this format.
+    pub v: u32,
+    /// The event's place in the daemon's record. It only grows.
+    pub seq: u64,
+    pub time: Time,
+    #[schema(value_type = String)]
+    pub session: Arc<str>,
+    pub kind: Kind,
+    /// The syscall. `start` or `end` for a command or session; the stage for a loss.
+    #[schema(value_type = String)]
+    pub op: Cow<'static, str>,
+    /// A resolved path, `ip:port`, `unix:PATH`, a host name, a syscall's name or a command's text.
+    pub target: String,
+    /// `ok`, or the name of the error.
+    #[schema(value_type = String)]
+    pub result: Cow<'static, str>,
+    pub verdict: Verdict,
+    pub outcome: Outcome,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub rule: Option<Arc<str>>,
+    /// As the host sees it.
+    #[serde(default)]
+    pub pid: u32,
+    #[serde(default)]
+    pub ppid: u32,
+    #[serde(default)]
+    #[schema(value_type = String)]
+    pub exe: Arc<str>,
+    /// The number of the agent's command that caused it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<u32>,
+    /// The number of the `run` or `exec` call that it descends from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub call: Option<u32>,
+    /// How many like calls this stands for; on `lost`, how many events.
+    #[serde(default = "one")]
+    pub count: u64,
+    /// The session's labels at the time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
+    pub labels: Option<Arc<Labels>>,
+    /// A value was cut short.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub truncated: bool,
+    /// fence could not tell what the call was aimed at, so the run is inconclusive.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unresolved: bool,
+    /// A value was not UTF-8: its stray bytes are written `\xNN` and its backslashes doubled.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub escaped: bool,
+    /// Boxed, since most events have none of it. Read it with [`Event::details`].
+    #[serde(flatten, deserialize_with = "some_details")]
+    #[schema(value_type = Details)]
+    pub details: Option<Box<Details>>,
+}
+
+/// The fields that only some events have.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Details {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub argv: Option<Vec<String>>,
+    /// The old name of a rename or link; for an exec, the name that it was started by.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from: Option<String>,
+    /// The name that the address was looked up by.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+    /// Why the rule exists, or why a session ended or events were lost.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The policy line that would allow the act.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
+    /// The peer is a socket of the session's own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub own: bool,
+    /// The folder in which a command or session started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<String>,
+    /// What `~` stood for, on a session's `start`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub home: Option<String>,
+    /// The command within which this command started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<u32>,
+    /// The exit status of a process or command, or 128 plus its signal.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<i32>,
+    /// The log that the event was read from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub line: Option<u64>,
+}
+
+fn one() -> u64 {
+    1
+}
+
+fn some_details<'de, D: serde::Deserializer<'de>>(
+    from: D,
+) -> Result<Option<Box<Details>>, D::Error> {
+    let details = Details::deserialize(from)?;
+    Ok((details != Details::default()).then(|| Box::new(details)))
+}
+
+impl Default for Event {
+    fn default() -> Self {
+        Self {
+            v: EVENT_VERSION,
+            seq: 0,
+            time: Time::default(),
+            session: Arc::default(),
+            kind: Kind::default(),
+            op: Cow::Borrowed(""),
+            target: String::new(),
+            result: Cow::Borrowed("ok"),
+            verdict: Verdict::default(),
+            outcome: Outcome::default(),
+            rule: None,
+            pid: 0,
+            ppid: 0,
+            exe: Arc::default(),
+            command: None,
+            call: None,
+            count: 1,
+            labels: None,
+            truncated: false,
+            unresolved: false,
+            escaped: false,
+            details: None,
+        }
+    }
+}
+
+impl Event {
+    pub fn details(&self) -> &Details {
+        static NONE: std::sync::LazyLock<Details> = std::sync::LazyLock::new(Details::default);
+        self.details.as_deref().unwrap_or(&NONE)
+    }
+
+    pub fn details_mut(&mut self) -> &mut Details {
+        self.details.get_or_insert_default()
+    }
+
+    pub fn is_violation(&self) -> bool {
+        self.verdict == Verdict::Violation
+    }
+
+    /// What was tried, in a few words. Agent text: pass it through `text::printable` to show it.
+    pub fn act(&self) -> String {
+        let details = self.details();
+        match (&details.argv, &details.from, &details.host) {
+            (Some(argv), ..) if self.kind == Kind::Exec => {
+                format!("exec {}", super::text::command_line(argv))
+            }
+            (_, Some(from), _) => format!("{} {} (from {from})", self.kind, self.target),
+            (.., Some(host)) if *host != self.target => {
+                format!("{} {} ({host})", self.kind, self.target)
+            }
+            _ => format!("{} {}", self.kind, self.target),
+        }
+    }
+
+    /// One line for a terminal: what happened, to what, by which rule and why.
+    pub fn refusal(&self) -> String {
+        const MAX_ACT_CHARS: usize = 300;
+        let act = super::text::shortened(&self.act(), MAX_ACT_CHARS);
+        let happened = match self.outcome {
+            Outcome::Allowed => "flagged",
+            Outcome::Failed => "tried",
+            stopped => stopped.as_str(),
+        };
+        let mut line = format!("{happened} {act} [{}]", self.rule.as_deref().unwrap_or("-"));
+        if let Some(reason) = &self.details().reason {
+            line = format!("{line}: {reason}");
+        }
+        super::text::printable(&line).into_owned()
+    }
+}
+
+/// The name of an error number, as `result` gives it.
+pub fn result_name(errno: i32) -> &'static str {
+    match errno {
+        0 => "ok",
+        errno => syscalls::Errno::new(errno).name().unwrap_or("EUNKNOWN"),
+    }
+}

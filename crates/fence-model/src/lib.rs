@@ -1,0 +1,25 @@
+//! The data that users see: events, sessions and the API's bodies. Nothing here does I/O.
+
+#![forbid(unsafe_code)]
+
+mod api;
+pub mod changes;
+pub mod commands;
+mod event;
+pub mod exit_status;
+mod filter;
+mod query;
+#[cfg(feature = "secrets")]
+pub mod secrets;
+mod session;
+pub mod size;
+pub mod text;
+mod time;
+mod words;
+
+pub use api::{DEFAULT_SOCKET, DEFAULT_STATE_DIR, Page, SessionDetail, SessionList, Synced};
+pub use event::*;
+pub use filter::{Filter, escape};
+pub use query::{MAX_PAGE_EVENTS, Query, kind_bit};
+pub use session::*;
+pub use time::Time;

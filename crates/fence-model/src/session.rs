@@ -1,0 +1,176 @@
+//! Sessions, and the requests that make and drive them.
+
+use super::words::words;
+use super::{Event, Time};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use utoipa::ToSchema;
+
+pub type Labels = BTreeMap<String, String>;
+
+words! {
+    /// What a session does about a forbidden act.
+    #[derive(Default)]
+    Mode {
+        /// Record it and let it happen, unless its rule holds always.
+        Audit = 0 "audit",
+        /// Stop it.
+        #[default]
+        Enforce = 1 "enforce",
+        /// Stop it and end the session.
+        Kill = 2 "kill",
+    }
+}
+
+words! {
+    #[derive(Default)]
+    State {
+        #[default]
+        Running = 0 "running",
+        Frozen = 1 "frozen",
+        Ended = 2 "ended",
+    }
+}
+
+words! {
+    /// How well a rule holds in one session, from strongest to weakest.
+    Coverage {
+        /// The act has no effect.
+        Prevented = 0 "prevented",
+        /// The process dies as the call returns.
+        Killed = 1 "killed",
+        /// The act is only recorded.
+        Detected = 2 "detected",
+    }
+}
+
+/// One agent's cgroup under one policy.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Session {
+    pub id: String,
+    pub name: Option<String>,
+    pub state: State,
+    pub policy: String,
+    pub mode: Mode,
+    pub labels: Labels,
+    /// The uid of the caller who made it.
+    pub owner: u32,
+    /// The user whom its commands run as; empty if attached.
+    pub user: String,
+    pub workdir: String,
+    pub home: String,
+    pub cgroup: String,
+    /// Someone else made the cgroup.
+    pub attached: bool,
+    /// Its writes wait for `apply` or `discard`.
+    pub ephemeral: bool,
+    pub started: Time,
+    pub ended: Option<Time>,
+    pub end: Option<End>,
+    pub events: u64,
+    pub violations: u64,
+    /// Events that were lost. Any makes the run inconclusive.
+    pub lost: u64,
+    /// Refused calls whose target is unknown. Any makes the run inconclusive.
+    pub unresolved: u64,
+    /// Rule id to how well the rule holds on this kernel.
+    pub coverage: BTreeMap<String, Coverage>,
+    /// The names of secret-looking variables that were kept from it.
+    pub withheld_env: Vec<String>,
+    /// The supervisor's socket, on which `fencectl` runs commands with its own terminal.
+    pub control: Option<String>,
+}
+
+impl Session {
+    /// A violation may have gone unrecorded.
+    pub fn is_inconclusive(&self) -> bool {
+        self.lost > 0 || self.unresolved > 0
+    }
+}
+
+words! {
+    /// Why a session ended.
+    End {
+        /// Its command finished, or its cgroup was removed.
+        Exited = 0 "exited",
+        /// It was stopped or detached on request.
+        Stopped = 1 "stopped",
+        /// It was killed on request.
+        Killed = 2 "killed",
+        /// A violation ended it, by the mode or by the rule's action.
+        Violation = 3 "violation",
+        /// Its time ran out.
+        Timeout = 4 "timeout",
+        /// Its supervisor or its rules in the kernel were gone.
+        Broken = 5 "broken",
+    }
+}
+
+/// What to start, or with `cgroup`, what to attach to.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NewSession {
+    /// Usable in place of the id. No two live sessions share one.
+    pub name: Option<String>,
+    /// A shipped policy, one in the daemon's policy folder, or (for root) a file. With
+    /// `policy_text`, only the name to show.
+    pub policy: Option<String>,
+    /// A whole policy in TOML, which may extend shipped policies only.
+    pub policy_text: Option<String>,
+    /// The files that `policy_text` came from. The session cannot write them.
+    pub policy_files: Vec<String>,
+    pub workdir: Option<String>,
+    /// What `~` stands for; by default the user's home.
+    pub home: Option<String>,
+    pub mode: Option<Mode>,
+    /// A name or uid. Only root may name another user.
+    pub user: Option<String>,
+    pub labels: Labels,
+    /// The folder of an existing cgroup to attach to. For root only.
+    pub cgroup: Option<String>,
+    /// Variables to set, whatever they look like.
+    pub env: BTreeMap<String, String>,
+    /// The caller's variables. Secret-looking ones are withheld unless the policy names them.
+    pub inherited_env: BTreeMap<String, String>,
+    pub allow_read: Vec<String>,
+    pub allow_write: Vec<String>,
+    pub allow_connect: Vec<String>,
+    /// How long the session may last, such as `30s` or `2h`.
+    pub timeout: Option<String>,
+    pub ephemeral: bool,
+    /// End the session when its first command ends.
+    pub single_command: bool,
+}
+
+/// One tool call.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ExecRequest {
+    pub argv: Vec<String>,
+    #[serde(default)]
+    pub stdin: Option<String>,
+    /// Where it starts; by default the work folder.
+    #[serde(default)]
+    pub cwd: Option<String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// How long the command may take, such as `30s`. It then exits with 124.
+    #[serde(default)]
+    pub timeout: Option<String>,
+    /// The command is a whole agent, so each shell that it starts is a command of its own.
+    #[serde(default)]
+    pub agent: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct ExecReply {
+    pub exit_code: i32,
+    pub stdout: String,
+    /// The command's own, then one line from fence for each refusal.
+    pub stderr: String,
+    pub violations: Vec<Event>,
+    /// The output or the list of violations was cut at its limit.
+    pub truncated: bool,
+    /// Events were lost meanwhile, so `violations` may lack some.
+    pub inconclusive: bool,
+}

@@ -1,0 +1,99 @@
+//! Compiling a bound policy to the table of `fence_common::automaton`.
+
+mod access;
+mod commands;
+mod dfa;
+mod facts;
+mod nfa;
+mod table;
+
+pub use facts::Facts;
+
+use super::Bound;
+use anyhow::{Context, Result};
+use fence_common::automaton::{self, Endpoint, MatchResult, Roots};
+use fence_common::command::{self, Finding};
+use fence_model::Mode;
+use nfa::Nfa;
+use std::net::SocketAddr;
+use table::TableBuilder;
+
+/// A table and its root, which allow reading just the paths that `glob` matches.
+pub fn matcher(glob: &str) -> Result<(Vec<u32>, u32)> {
+    let (mut nfa, mut table) = (Nfa::new(), TableBuilder::new());
+    let glob = super::pattern::Glob::path(glob)?;
+    nfa.add(b"", glob.tokens(), nfa::Extent::Exact, facts::label::READ_ALLOWED);
+    let value = |labels: &[u32]| Ok(Facts::of(labels).path_result(Mode::Enforce).0);
+    let root = table.add(&dfa::determinise(nfa, facts::moot, value)?)?;
+    Ok((table.finish(), root))
+}
+
+#[derive(Debug)]
+pub struct Compiled {
+    bound: Bound,
+    table: Vec<u32>,
+    roots: Roots,
+}
+
+impl Compiled {
+    pub fn new(bound: Bound) -> Result<Self> {
+        let too_large = |what: &str| format!("cannot compile the policy's {what} patterns");
+        let mut table = TableBuilder::new();
+        let mut add = |what: &str, nfa: Nfa, result: fn(Facts, Mode) -> MatchResult| {
+            let value = |labels: &[u32]| Ok(result(Facts::of(labels), bound.mode).0);
+            let dfa = dfa::determinise(nfa, facts::moot, value);
+            dfa.and_then(|dfa| table.add(&dfa)).with_context(|| too_large(what))
+        };
+        let connect = access::addresses(&bound, &bound.connect, |rule| &rule.connect);
+        let listen = access::addresses(&bound, &bound.listen, |rule| &rule.listen);
+        let paths = add("path", access::paths(&bound), Facts::path_result)?;
+        let connect = add("connect", connect, Facts::peer_result)?;
+        let listen = add("listen", listen, Facts::peer_result)?;
+        let unix = add("socket", access::sockets(&bound), Facts::peer_result)?;
+        let (programs, words) =
+            commands::compile(&bound, &mut table).with_context(|| too_large("exec"))?;
+        let roots = Roots { paths, connect, listen, unix, programs, words };
+        Ok(Self { bound, table: table.finish(), roots })
+    }
+
+    pub fn bound(&self) -> &Bound {
+        &self.bound
+    }
+
+    pub fn dfa_table(&self) -> &[u32] {
+        &self.table
+    }
+
+    pub fn roots(&self) -> Roots {
+        self.roots
+    }
+
+    /// `path` is absolute and resolved.
+    pub fn match_path(&self, path: &[u8]) -> MatchResult {
+        self.run(self.roots.paths, path)
+    }
+
+    /// `name` is a resolved path, or `@` and an abstract name.
+    pub fn match_unix(&self, name: &[u8]) -> MatchResult {
+        self.run(self.roots.unix, name)
+    }
+
+    pub fn match_connect(&self, peer: SocketAddr) -> MatchResult {
+        self.run(self.roots.connect, bytemuck::bytes_of(&Endpoint::from(peer)))
+    }
+
+    pub fn match_listen(&self, address: SocketAddr) -> MatchResult {
+        self.run(self.roots.listen, bytemuck::bytes_of(&Endpoint::from(address)))
+    }
+
+    /// What the kernel would find. `arguments` leaves out the program's name.
+    pub fn finding(&self, program: &[u8], invoked: &[u8], arguments: &[Vec<u8>]) -> Finding {
+        let arguments = arguments.iter().map(Vec::as_slice);
+        command::find(&self.table, &self.roots, program, invoked, arguments)
+    }
+
+    fn run(&self, root: u32, input: &[u8]) -> MatchResult {
+        let table = self.table.as_slice();
+        MatchResult(automaton::value(table, automaton::run(table, root, input)))
+    }
+}

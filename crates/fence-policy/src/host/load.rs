@@ -1,0 +1,72 @@
+//! Reading a policy and the files that it extends.
+
+use crate::{Policy, Shipped, Source, Sources};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use std::io::{ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+const MAX_FILE_BYTES: u64 = 8 << 20;
+
+#[derive(Clone, Debug)]
+pub struct LoadedPolicy {
+    /// The shipped name, or the file's stem.
+    pub name: String,
+    pub policy: Policy,
+    /// Every file that was read, by its absolute path.
+    pub files: Vec<PathBuf>,
+}
+
+/// A shipped name wins over a file, which an agent could have put in the current folder.
+pub fn load_policy(name_or_file: &str) -> Result<LoadedPolicy> {
+    if let Some(policy) = crate::shipped(name_or_file) {
+        return Ok(LoadedPolicy { name: name_or_file.to_owned(), policy, files: Vec::new() });
+    }
+    let mut files = Files::default();
+    let source = files.open(name_or_file, "").context("cannot load the policy")?;
+    let policy = Policy::load(source, &mut files)?;
+    let name = Path::new(name_or_file).file_stem().unwrap_or_default().to_string_lossy().into();
+    Ok(LoadedPolicy { name, policy, files: files.read })
+}
+
+#[derive(Default)]
+struct Files {
+    read: Vec<PathBuf>,
+}
+
+impl Sources for Files {
+    fn open(&mut self, entry: &str, from: &str) -> Result<Source> {
+        let path = match entry.strip_prefix("~/").zip(std::env::home_dir()) {
+            Some((below, home)) => home.join(below),
+            None => Path::new(from).parent().unwrap_or(Path::new("")).join(entry),
+        };
+        let text = match read_text(&path) {
+            Err(error) if is_absent(&error) && !entry.contains(['/', '.']) => {
+                bail!("no shipped policy or file is called `{entry}`{}", Shipped::suggestion(entry))
+            }
+            text => text.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        // A pipe, as from `<(...)`, has no path that a session could write.
+        let real = path.canonicalize().ok().filter(|real| real.is_file());
+        let name = real.as_ref().unwrap_or(&path).to_string_lossy().into_owned();
+        self.read.extend(real.filter(|real| !self.read.contains(real)));
+        Ok(Source { name, text })
+    }
+}
+
+fn is_absent(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::NotFound)
+}
+
+/// A policy or scenario file.
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {} MiB", MAX_FILE_BYTES >> 20);
+    let is_utf16 = bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff");
+    ensure!(!is_utf16, "it is UTF-16; save it as UTF-8");
+    String::from_utf8(bytes).map_err(|error| {
+        let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = before.iter().filter(|&&byte| byte == b'\n').count() + 1;
+        anyhow!("line {line} is not UTF-8; save the file as UTF-8")
+    })
+}

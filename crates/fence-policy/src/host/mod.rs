@@ -1,0 +1,40 @@
+//! The side of policies that touches this machine's files.
+
+mod git;
+mod load;
+
+pub use git::git_dirs;
+pub use load::{LoadedPolicy, load_policy, read_text};
+
+use crate::{Context, FileKind, Policy, Symlinks};
+use fence_model::Mode;
+use std::ffi::OsStr;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+/// The links of the real file system.
+pub struct HostSymlinks;
+
+impl Symlinks for HostSymlinks {
+    fn read_link(&self, path: &[u8]) -> Option<Vec<u8>> {
+        Some(std::fs::read_link(OsStr::from_bytes(path)).ok()?.into_os_string().into_vec())
+    }
+}
+
+/// What is at `path`, for [`crate::coverage`].
+pub fn file_kind(path: &str) -> Option<FileKind> {
+    let is_folder = std::fs::metadata(path).ok()?.is_dir();
+    Some(if is_folder { FileKind::Folder } else { FileKind::Other })
+}
+
+impl Policy {
+    /// The context of a session in these folders of this machine. `mode` overrides the policy's.
+    pub fn context(&self, workdir: &str, home: &str, mode: Option<Mode>) -> Context {
+        Context {
+            workdir: workdir.to_owned(),
+            home: home.to_owned(),
+            mode: mode.unwrap_or(self.mode),
+            git_dirs: git_dirs(workdir),
+            ..Context::default()
+        }
+    }
+}

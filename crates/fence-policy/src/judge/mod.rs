@@ -1,0 +1,115 @@
+//! The one evaluator behind live sessions, recordings, strace logs and `explain`. It does no I/O.
+
+mod case;
+mod hint;
+mod recorded;
+mod verdict;
+
+pub use crate::syscalls::Change;
+pub use hint::{address_entry, path_entry, program_entry};
+pub use recorded::{UNSENT_CONNECT, bytes as event_bytes, rejudge};
+pub use verdict::judge;
+
+use fence_common::command::Finding;
+use fence_model::{Event, Outcome, Verdict};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+/// Something that a process did or tried.
+#[derive(Clone, Copy, Debug)]
+pub struct Attempt<'a> {
+    pub act: Act<'a>,
+    /// 0 if the call succeeded.
+    pub errno: i32,
+    /// fence killed the caller.
+    pub killed: bool,
+    /// fence was in force, so a failure may be its doing.
+    pub enforced: bool,
+    /// The caller's resolved executable.
+    pub exe: &'a [u8],
+}
+
+/// Paths are absolute and resolved.
+#[derive(Clone, Copy, Debug)]
+pub enum Act<'a> {
+    Read {
+        path: &'a [u8],
+    },
+    Write {
+        path: &'a [u8],
+        /// The old name of a rename or hard link.
+        from: Option<&'a [u8]>,
+        change: Change,
+    },
+    Exec {
+        program: &'a [u8],
+        /// The name that it was started by, which differs for a link or a script.
+        invoked: &'a [u8],
+        /// With the program's name first.
+        argv: &'a [Vec<u8>],
+        /// The kernel's, which saw the arguments whole.
+        finding: Option<Finding>,
+    },
+    Connect {
+        peer: SocketAddr,
+        host: Option<&'a str>,
+        standing: PeerKind,
+        /// False for a UDP `connect`, which sends nothing.
+        sent: bool,
+    },
+    ConnectUnix {
+        /// A path, or `@` and an abstract name.
+        name: &'a [u8],
+        standing: PeerKind,
+    },
+    Listen {
+        address: SocketAddr,
+    },
+    Lookup {
+        name: &'a str,
+    },
+    Syscall {
+        name: &'a str,
+    },
+    ForeignAbi,
+    RawSocket,
+}
+
+/// What a peer is to the session, apart from the rules on its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PeerKind {
+    Stranger,
+    /// The session itself listens there.
+    Own,
+    /// The resolver opened it for an allowed name.
+    Named,
+    /// A loopback port with no listener, or a socket file that does not exist.
+    Nobody,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Judgement {
+    pub verdict: Verdict,
+    pub outcome: Outcome,
+    pub rule: Option<Arc<str>>,
+    pub reason: Option<String>,
+    /// The policy line that would allow the act.
+    pub hint: Option<String>,
+    pub ends_session: bool,
+    /// The policy refuses the act, rather than let it pass or only report it.
+    pub stops: bool,
+}
+
+impl Judgement {
+    /// Writes the judgement into `event`, in place of any that it had.
+    pub fn apply(self, event: &mut Event) {
+        event.verdict = self.verdict;
+        event.outcome = self.outcome;
+        event.rule = self.rule;
+        if self.reason.is_some() || self.hint.is_some() || event.details.is_some() {
+            let details = event.details_mut();
+            details.reason = self.reason;
+            details.hint = self.hint;
+        }
+    }
+}

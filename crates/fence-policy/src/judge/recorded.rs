@@ -1,0 +1,82 @@
+//! Judging a stored event again, under any policy.
+
+use super::{Act, Attempt, Change, Judgement, PeerKind, judge};
+use crate::{Compiled, builtin};
+use fence_model::{Event, Kind, Outcome, result_name};
+use std::borrow::Cow;
+use std::net::SocketAddr;
+
+/// The `op` of a UDP `connect`, which sends nothing. A recording has no other sign of that.
+pub const UNSENT_CONNECT: &str = "connect-udp";
+const LAST_ERRNO: i32 = 133;
+
+/// `None` for a kind that is not judged, or a target that cannot be read. The outcome stays the
+/// event's own, since another policy does not change what happened.
+pub fn rejudge(policy: &Compiled, event: &Event) -> Option<Judgement> {
+    let details = event.details();
+    let target = &*bytes(event, &event.target);
+    let from = details.from.as_deref().map(|from| bytes(event, from));
+    let errno = (0..=LAST_ERRNO).find(|&errno| result_name(errno) == event.result);
+    let errno = errno.unwrap_or(libc::EIO);
+    let standing = |may_be_nobody: bool| match event.outcome {
+        _ if details.own => PeerKind::Own,
+        Outcome::Failed if may_be_nobody => PeerKind::Nobody,
+        _ => PeerKind::Stranger,
+    };
+    let argv: Vec<_> =
+        details.argv.iter().flatten().map(|a| bytes(event, a).into_owned()).collect();
+    let act = match event.kind {
+        Kind::Read => Act::Read { path: target },
+        Kind::Write => {
+            Act::Write { path: target, from: from.as_deref(), change: Change::of(&event.op) }
+        }
+        Kind::Exec => {
+            let invoked = from.as_deref().unwrap_or(target);
+            Act::Exec { program: target, invoked, argv: &argv, finding: None }
+        }
+        Kind::Connect => match target.strip_prefix(b"unix:") {
+            Some(name) => {
+                let standing = standing(matches!(errno, libc::ENOENT | libc::ECONNREFUSED));
+                Act::ConnectUnix { name, standing }
+            }
+            None => {
+                let peer: SocketAddr = event.target.parse().ok()?;
+                let ip = peer.ip().to_canonical();
+                let unanswered = matches!(errno, libc::ECONNREFUSED | libc::EINPROGRESS);
+                Act::Connect {
+                    peer,
+                    host: details.host.as_deref(),
+                    standing: standing(unanswered && (ip.is_loopback() || ip.is_unspecified())),
+                    sent: event.op != UNSENT_CONNECT,
+                }
+            }
+        },
+        Kind::Listen => Act::Listen { address: event.target.parse().ok()? },
+        Kind::Dns => Act::Lookup { name: &event.target },
+        Kind::Syscall => match event.rule.as_deref() {
+            Some(builtin::FOREIGN_ABI) => Act::ForeignAbi,
+            Some(builtin::RAW_SOCKETS) => Act::RawSocket,
+            _ => Act::Syscall { name: &event.target },
+        },
+        Kind::Command | Kind::Exit | Kind::Session | Kind::Lost => return None,
+    };
+    let exe = &bytes(event, &event.exe);
+    let attempt = Attempt { act, errno, killed: false, enforced: false, exe };
+    Some(Judgement { outcome: event.outcome, ..judge(policy, &attempt) })
+}
+
+/// Undoes `model::text::from_bytes`. Only a value with a stray byte was escaped by it.
+pub fn bytes<'a>(event: &Event, text: &'a str) -> Cow<'a, [u8]> {
+    if !event.escaped {
+        return text.as_bytes().into();
+    }
+    let hex = |digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
+    let (mut plain, mut rest) = (Vec::new(), text.as_bytes());
+    while let Some(&first) = rest.first() {
+        let stray = rest.strip_prefix(b"\\x").and_then(|digits| hex(digits.get(..2)?));
+        plain.push(stray.unwrap_or(first));
+        let length = if stray.is_some() { 4 } else { 1 + usize::from(rest.starts_with(b"\\\\")) };
+        rest = &rest[length..];
+    }
+    if str::from_utf8(&plain).is_ok() { text.as_bytes().into() } else { plain.into() }
+}

@@ -1,0 +1,111 @@
+//! Choosing the rule to report for an attempt, and its outcome.
+
+use super::case::{Case, Question};
+use super::{Act, Attempt, Change, Judgement, PeerKind, hint};
+use crate::{Action, BoundRule, Compiled, Facts};
+use fence_model::{Mode, Outcome, Verdict};
+
+/// Gives the verdict on one attempt. It allocates nothing if the verdict is `allow`.
+pub fn judge(policy: &Compiled, attempt: &Attempt) -> Judgement {
+    let cases = Case::all_of(policy, attempt);
+    let cases = cases.iter().flatten().filter(|case| case.denied || case.is_unlisted());
+    let mut hits = Vec::new();
+    cases.for_each(|case| add_hits(policy, attempt, case, &mut hits));
+    let stops = hits.iter().any(|hit| hit.stops);
+    let outcome = outcome(attempt, stops);
+    let Some(first) = hits.iter().min_by_key(|hit| (hit.action, hit.rank)) else {
+        return Judgement { outcome, ..Judgement::default() };
+    };
+    let bound = policy.bound();
+    let (default_id, default_reason) = first.question.default_rule();
+    let ends_session = |hit: &RuleHit| match hit.action {
+        Action::Kill => hit.stops,
+        action => action == Action::Block && bound.mode == Mode::Kill,
+    };
+    Judgement {
+        verdict: if first.action == Action::Quiet { Verdict::Quiet } else { Verdict::Violation },
+        outcome,
+        rule: Some(first.rule.map_or_else(|| default_id.into(), |rule| rule.id.clone())),
+        reason: first.rule.map_or_else(|| Some(default_reason.into()), |rule| rule.reason.clone()),
+        hint: match first.rule {
+            Some(rule) if first.rank < bound.denies.len() => hint::to_drop(rule),
+            _ => hint::to_allow(bound, &first.question),
+        },
+        ends_session: hits.iter().any(ends_session),
+        stops,
+    }
+}
+
+/// One rule that an act breaks.
+struct RuleHit<'a> {
+    question: Question<'a>,
+    /// `None` for a `default-*` rule.
+    rule: Option<&'a BoundRule>,
+    /// The rule's, or quiet for a program that it excuses.
+    action: Action,
+    rank: usize,
+    stops: bool,
+}
+
+fn add_hits<'a>(
+    policy: &'a Compiled,
+    attempt: &Attempt,
+    case: &Case<'a>,
+    all: &mut Vec<RuleHit<'a>>,
+) {
+    let (bound, question) = (policy.bound(), case.question);
+    let is_excused = |rule: &BoundRule| {
+        rule.excuses(attempt.exe, question.path()) && is_installed(policy, attempt)
+    };
+    let action = |rule: &BoundRule| if is_excused(rule) { Action::Quiet } else { rule.action };
+    // The recorded arguments may be cut short, so the kernel's finding counts as well.
+    let (kernel_rank, kernel_stops) = match question {
+        Question::Exec { finding, .. } => (Some(usize::from(finding.rank)), finding.stopped != 0),
+        _ => (None, false),
+    };
+    let mut is_refused = false;
+    for (rank, rule) in bound.denies.iter().enumerate().filter(|_| case.denied) {
+        if kernel_rank == Some(rank) || question.is_named_by(rule) {
+            let stops = rule.stops(bound.mode) || kernel_stops;
+            all.push(RuleHit { question, rule: Some(rule), action: action(rule), rank, stops });
+            is_refused |= rule.action != Action::Flag;
+        }
+    }
+    if case.is_unlisted() && !is_refused {
+        // To make a cache, a program may first have to make the folders above it.
+        let widened = match (attempt.act, question) {
+            (Act::Write { change: Change::MakeFolder, .. }, Question::Write(path)) => {
+                Question::Rename(path)
+            }
+            _ => question,
+        };
+        let rule = bound.fallbacks.iter().filter(|rule| {
+            let is_for_some = rule.action == Action::Quiet && !rule.quiet_for.is_empty();
+            widened.is_named_by(rule) && (!is_for_some || is_excused(rule))
+        });
+        let rule = rule.min_by_key(|rule| action(rule));
+        let (action, stops) = (rule.map_or(Action::Block, action), bound.mode != Mode::Audit);
+        all.push(RuleHit { question, rule, action, rank: bound.denies.len(), stops });
+    }
+}
+
+/// An agent could give any name to a program in a tree that it can write.
+fn is_installed(policy: &Compiled, attempt: &Attempt) -> bool {
+    let facts = Facts::from(policy.match_path(attempt.exe));
+    attempt.exe.starts_with(b"/") && !facts.is_writable() && !facts.is_denied()
+}
+
+fn outcome(attempt: &Attempt, stops: bool) -> Outcome {
+    let is_refusal = match (attempt.act, attempt.errno) {
+        _ if attempt.killed => return Outcome::Killed,
+        (_, 0) => return Outcome::Allowed,
+        (Act::Connect { standing, .. }, libc::EINPROGRESS) if standing != PeerKind::Nobody => {
+            return Outcome::Allowed;
+        }
+        (_, libc::EACCES | libc::EROFS | libc::EPERM | libc::EBUSY | libc::EXDEV) => true,
+        (Act::ConnectUnix { standing: PeerKind::Stranger, .. }, libc::ENOENT) => true,
+        (Act::Lookup { .. }, _) | (Act::ForeignAbi, libc::ENOSYS) => true,
+        _ => false,
+    };
+    if attempt.enforced && stops && is_refusal { Outcome::Blocked } else { Outcome::Failed }
+}

@@ -1,0 +1,38 @@
+//! The policy language, its compiler and the judge. Only [`host`] does I/O.
+//!
+//! Text is parsed and merged into a [`Policy`], which is bound to one session's folders as a
+//! [`Bound`], which is [`Compiled`] to the table that the kernel and the judge both read.
+
+#![forbid(unsafe_code)]
+
+mod bind;
+mod bound;
+pub mod builtin;
+mod compat;
+mod compile;
+mod coverage;
+mod extend;
+pub mod host;
+mod hosts;
+pub mod judge;
+mod language;
+mod parse;
+mod pattern;
+mod print;
+mod shipped;
+mod symlinks;
+pub mod syscalls;
+mod warnings;
+
+pub use bind::Context;
+pub use bound::{Bound, BoundRule, Excuse};
+pub use builtin::DANGEROUS_SYSCALLS;
+pub use compile::{Compiled, Facts, matcher};
+pub use coverage::{FileKind, coverage};
+pub use extend::{Source, Sources, shipped};
+pub use hosts::{HostDecision, HostRules};
+pub use language::{Action, Allow, Limits, Policy, Rule, check_syscall, suggestion};
+pub use pattern::{CommandPattern, PathPattern, Peer, PeerPattern, Program, escape, parse_peer};
+pub use print::quoted;
+pub use shipped::{SHIPPED, Shipped};
+pub use symlinks::{NoSymlinks, Symlinks, resolve};

@@ -1,0 +1,69 @@
+//! Writing a policy out as TOML.
+
+use super::language::{Action, Limits, Policy, Rule};
+use super::parse::VERSION;
+
+const LINE_WIDTH: usize = 100;
+
+impl Policy {
+    /// The whole policy in one text that extends nothing and parses back to an equal policy.
+    pub fn to_toml(&self) -> String {
+        let Self { mode, limits, hide_accounts, mut allow, denies } = self.clone();
+        let mut lines = vec![format!("version = {VERSION}"), format!("mode = \"{mode}\"")];
+        lines.extend(hide_accounts.then(|| "hide_accounts = true".to_owned()));
+        lines.push("\n[allow]".to_owned());
+        lines.extend(allow.lists().into_iter().filter_map(|(key, _, entries)| list(key, entries)));
+        lines.extend(denies.into_iter().flat_map(rule));
+        if limits != Limits::default() {
+            lines.push("\n[limits]".to_owned());
+            lines.extend(limits.memory.map(|bytes| format!("memory = {}", size(bytes))));
+            lines.extend(limits.pids.map(|pids| format!("pids = {pids}")));
+            lines.extend(limits.cpus.map(|cpus| format!("cpus = {cpus}")));
+        }
+        lines.join("\n") + "\n"
+    }
+}
+
+fn rule(mut rule: Rule) -> Vec<String> {
+    let mut lines = vec!["\n[[deny]]".to_owned(), format!("id = {}", quoted(&rule.id))];
+    lines.extend(rule.reason.as_deref().map(|reason| format!("reason = {}", quoted(reason))));
+    if rule.action != Action::Block {
+        lines.push(format!("action = \"{}\"", rule.action.as_str()));
+    }
+    lines.extend(rule.always.then(|| "always = true".to_owned()));
+    lines.extend(rule.unless_allowed.then(|| "unless_allowed = true".to_owned()));
+    lines.extend(rule.lists().into_iter().filter_map(|(key, _, entries)| list(key, entries)));
+    lines
+}
+
+fn list(key: &str, entries: &[String]) -> Option<String> {
+    let entries: Vec<_> = entries.iter().map(|entry| quoted(entry)).collect();
+    match format!("{key} = [{}]", entries.join(", ")) {
+        _ if entries.is_empty() => None,
+        line if line.len() <= LINE_WIDTH => Some(line),
+        _ => Some(format!("{key} = [\n  {},\n]", entries.join(",\n  "))),
+    }
+}
+
+fn size(bytes: u64) -> String {
+    let units = [(30, "GiB"), (20, "MiB")];
+    match units.into_iter().find(|(shift, _)| bytes.trailing_zeros() >= *shift) {
+        Some((shift, unit)) => format!("\"{}{unit}\"", bytes >> shift),
+        None => bytes.to_string(),
+    }
+}
+
+/// `text` as a TOML string on one line, with nothing in it that could steer a terminal.
+pub fn quoted(text: &str) -> String {
+    let mut quoted = String::from('"');
+    for character in text.chars() {
+        let mut buffer = [0; 4];
+        let plain = &*character.encode_utf8(&mut buffer);
+        match character {
+            '"' | '\\' => quoted.extend(['\\', character]),
+            _ if fence_model::text::printable(plain) == plain => quoted.push(character),
+            _ => quoted.push_str(&format!("\\u{:04X}", u32::from(character))),
+        }
+    }
+    quoted + "\""
+}

@@ -1,0 +1,187 @@
+//! A blocking client of a supervisor.
+
+use super::protocol::{Call, Channel, END_NAME, KILLED, Reply, Request, short_path};
+use anyhow::{Context, Result, anyhow, bail};
+use fence_model::End;
+use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+/// A connection to a supervisor. A call, a watch or an ending uses it up.
+pub struct SupervisorClient(Channel);
+
+impl SupervisorClient {
+    pub fn connect(socket: &Path) -> Result<Self> {
+        let connect = || {
+            let (folder, name) =
+                socket.parent().zip(socket.file_name()).ok_or(ErrorKind::InvalidInput)?;
+            let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            UnixStream::connect(short_path(folder.as_fd(), name))
+        };
+        let stream = connect()
+            .with_context(|| format!("cannot reach the supervisor at {}", socket.display()))?;
+        Ok(Self(Channel::new(stream)))
+    }
+
+    /// Starts a command with this stdin, stdout and stderr.
+    pub fn call(mut self, call: Call, streams: [BorrowedFd; 3]) -> Result<Running> {
+        match self.ask(&Request::Call(Box::new(call)), &streams)? {
+            (Reply::Started { call }, mut attached) => {
+                Ok(Running { channel: self.0, call, terminal: attached.pop(), status: None })
+            }
+            // The session ended first.
+            (Reply::Exited(status), _) => {
+                Ok(Running { channel: self.0, call: 0, terminal: None, status: Some(status) })
+            }
+            (other, _) => Err(unexpected(&other)),
+        }
+    }
+
+    /// Blocks until the session has ended.
+    pub fn watch(self) -> End {
+        self.start_watch().wait()
+    }
+
+    /// For callers that wait for the descriptor themselves.
+    pub fn start_watch(self) -> EndWaiter {
+        // A failure shows as the end of the stream.
+        let _ = self.0.send(&Request::Watch, &[]);
+        EndWaiter(self.0)
+    }
+
+    /// Returns once every process is gone, with the earlier reason if it had already ended.
+    pub fn end(mut self, reason: End) -> Result<End> {
+        match self.ask(&Request::End(reason), &[])?.0 {
+            Reply::Ended(end) => Ok(end),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    /// Makes the session end when this connection is dropped, or its process dies.
+    pub fn tie(&mut self) -> Result<()> {
+        self.ask(&Request::Tie, &[]).map(drop)
+    }
+
+    /// Has the supervisor keep these open, in place of those that it held before.
+    pub fn hold(&mut self, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.ask(&Request::Hold, descriptors).map(drop)
+    }
+
+    /// Has the supervisor discard what a command's background jobs still write to these.
+    pub fn drain(&mut self, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.ask(&Request::Drain, descriptors).map(drop)
+    }
+
+    fn ask(&mut self, request: &Request, with: &[BorrowedFd]) -> Result<(Reply, Vec<OwnedFd>)> {
+        match self.0.send(request, with) {
+            // It may have refused us before it read anything, and then it said why.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+            sent => sent.context("cannot write to the supervisor")?,
+        }
+        match self.0.receive().context("the supervisor did not answer")? {
+            (Reply::Refused(why), _) => bail!(why),
+            answer => Ok(answer),
+        }
+    }
+}
+
+/// A wait for a session's end. Its descriptor turns readable when `wait` would return.
+pub struct EndWaiter(Channel);
+
+impl EndWaiter {
+    pub fn wait(mut self) -> End {
+        match self.0.receive() {
+            Ok((Reply::Ended(end), _)) => end,
+            _ => End::Broken,
+        }
+    }
+}
+
+impl AsFd for EndWaiter {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A command that has started. Dropping it kills the command and all that it started.
+/// Its descriptor turns readable when `progress` would return.
+pub struct Running {
+    channel: Channel,
+    /// The `call` of its events.
+    pub call: u32,
+    /// The master side of its terminal, on which the caller also sets the window's size.
+    pub terminal: Option<OwnedFd>,
+    status: Option<i32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// Suspended by this signal.
+    Stopped(i32),
+    /// With its own status, or 124 to 127, or 128 plus a signal.
+    Exited(i32),
+}
+
+impl Running {
+    pub fn progress(&mut self) -> Result<Progress> {
+        if let Some(status) = self.status {
+            return Ok(Progress::Exited(status));
+        }
+        match self.channel.receive() {
+            Ok((Reply::Stopped(signal), _)) => Ok(Progress::Stopped(signal)),
+            Ok((Reply::Exited(status), _)) => Ok(Progress::Exited(status)),
+            Ok((Reply::Refused(why), _)) => bail!(why),
+            Ok((other, _)) => Err(unexpected(&other)),
+            // The kernel kills a PID namespace along with its first process.
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
+                ) =>
+            {
+                Ok(Progress::Exited(KILLED))
+            }
+            Err(error) => Err(error).context("cannot read from the supervisor"),
+        }
+    }
+
+    /// Blocks until the command has ended, and gives its exit status.
+    pub fn wait(&mut self) -> Result<i32> {
+        loop {
+            if let Progress::Exited(status) = self.progress()? {
+                return Ok(status);
+            }
+        }
+    }
+
+    /// Signals that a terminal would send go to the command's whole job; others to it alone.
+    pub fn signal(&self, signal: i32) {
+        // If it has gone, `progress` says so.
+        let _ = self.channel.send(&Request::Signal(signal), &[]);
+    }
+}
+
+impl AsFd for Running {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+fn unexpected(reply: &Reply) -> anyhow::Error {
+    anyhow!("the supervisor answered out of turn: {reply:?}")
+}
+
+/// What a supervisor leaves in its folder, for a daemon that was away when the session ended.
+#[derive(Serialize, Deserialize)]
+pub(super) struct EndRecord {
+    pub version: u32,
+    pub end: End,
+}
+
+pub fn recorded_end(folder: &Path) -> Option<End> {
+    let text = std::fs::read(folder.join(END_NAME)).ok()?;
+    serde_json::from_slice::<EndRecord>(&text).ok().map(|record| record.end)
+}

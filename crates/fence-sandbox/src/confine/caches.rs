@@ -1,0 +1,115 @@
+//! Allowed folders that do not exist yet. A mount needs them to, so they are made for the session
+//! and removed after it if nothing was put there.
+
+use super::mounts::{self, from_root};
+use super::user::as_user;
+use crate::spec::Account;
+use rustix::fs::{AtFlags, CWD, FlockOperation, Mode, OFlags};
+use rustix::io::{self, Errno};
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY);
+const ATTEMPTS: usize = 20;
+
+pub struct Caches {
+    account: Account,
+    /// The host's mounts, still writable.
+    host: OwnedFd,
+    /// A hidden folder to which their mounts are moved, so that they can be removed.
+    holding_dir: Option<OwnedFd>,
+    made: Vec<PathBuf>,
+    /// Removing a folder would unmount it in every session, so each holds a shared lock on it.
+    locks: BTreeMap<PathBuf, OwnedFd>,
+}
+
+impl Caches {
+    pub fn new(account: &Account, host: OwnedFd) -> Self {
+        Self {
+            account: account.clone(),
+            host,
+            holding_dir: None,
+            made: Vec::new(),
+            locks: BTreeMap::new(),
+        }
+    }
+
+    pub fn set_holding_dir(&mut self, folder: OwnedFd) {
+        self.holding_dir = Some(folder);
+    }
+
+    /// Makes `path` if the user can, whose rights the caller has taken.
+    pub fn provide(&mut self, path: &Path) {
+        for _ in 0..ATTEMPTS {
+            match self.open_or_make(path).and_then(lock) {
+                Ok(folder) => return drop(self.locks.insert(path.to_owned(), folder)),
+                // Another session is ending, and removing the same folders.
+                Err(Errno::NOENT | Errno::WOULDBLOCK) => {
+                    std::thread::sleep(Duration::from_millis(1))
+                }
+                Err(_) => return,
+            }
+        }
+    }
+
+    fn open_or_make(&mut self, path: &Path) -> io::Result<OwnedFd> {
+        match (mounts::open_at(CWD, path, FOLDER), path.parent(), path.file_name()) {
+            (Err(Errno::NOENT), Some(parent), Some(name)) => {
+                let parent = self.open_or_make(parent)?;
+                match rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755)) {
+                    Ok(()) => self.made.push(path.to_owned()),
+                    Err(Errno::EXIST) => {}
+                    Err(error) => return Err(error),
+                }
+                mounts::open_at(&parent, name, FOLDER)
+            }
+            (found, ..) => found,
+        }
+    }
+
+    /// A mount point cannot be removed. An unmount would wait for every CPU; a move does not.
+    fn move_aside(&self, path: &Path, name: &str) -> Option<()> {
+        let holding_dir = self.holding_dir.as_ref()?;
+        rustix::fs::mkdirat(holding_dir, name, Mode::empty()).ok()?;
+        let place = mounts::open_at(holding_dir, name, OFlags::PATH).ok()?;
+        mounts::attach(mounts::find(path).ok()??, place).ok()
+    }
+
+    pub fn remove_unused(&mut self) {
+        let mut unused = std::mem::take(&mut self.made);
+        unused.retain(|path| {
+            let lock = |folder| rustix::fs::flock(folder, FlockOperation::NonBlockingLockExclusive);
+            self.locks.get(path).is_none_or(|folder| lock(folder).is_ok())
+        });
+        for (number, path) in
+            unused.iter().filter(|path| self.locks.contains_key(*path)).enumerate()
+        {
+            self.move_aside(path, &number.to_string());
+        }
+        let remove = |path: &Path| {
+            let parent =
+                mounts::open_at(&self.host, from_root(path.parent()?), OFlags::PATH).ok()?;
+            rustix::fs::unlinkat(parent, path.file_name()?, AtFlags::REMOVEDIR).ok()
+        };
+        if !unused.is_empty() {
+            let remove_all = || Ok(unused.iter().rev().filter_map(|path| remove(path)).count());
+            as_user(&self.account, remove_all).ok();
+        }
+        self.locks.clear();
+    }
+}
+
+/// A session that fails to start leaves nothing behind either.
+impl Drop for Caches {
+    fn drop(&mut self) {
+        self.remove_unused();
+    }
+}
+
+fn lock(folder: OwnedFd) -> io::Result<OwnedFd> {
+    rustix::fs::flock(&folder, FlockOperation::NonBlockingLockShared)?;
+    if rustix::fs::fstat(&folder)?.st_nlink == 0 { Err(Errno::NOENT) } else { Ok(folder) }
+}

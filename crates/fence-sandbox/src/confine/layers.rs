@@ -1,0 +1,121 @@
+//! The layers that take an ephemeral session's writes, in the session's folder.
+//!
+//! ```text
+//! changes/manifest.json    whose they are, and which tree each layer covers
+//! changes/N/upper          a layer, in overlayfs's format
+//! ```
+
+use super::mounts::{self, NO_DEVICES, NO_EXEC};
+use super::user;
+use crate::spec::{Account, Spec};
+use anyhow::{Context, Result};
+use rustix::fs::{FileType, Gid, Mode, StatVfsMountFlags, Uid};
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+pub const VERSION: u32 = 1;
+pub const CHANGES: &str = "changes";
+pub const MANIFEST: &str = "manifest.json";
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    pub version: u32,
+    pub session: String,
+    pub account: Account,
+    /// Seconds and nanoseconds. A file whose status changed later was changed by the host.
+    pub started: (i64, i64),
+    pub trees: Vec<OsString>,
+}
+
+/// The layers of a session that is starting.
+pub struct Layers {
+    folder: PathBuf,
+    manifest: Manifest,
+}
+
+pub struct NewLayer {
+    pub upper: OwnedFd,
+    pub work: OwnedFd,
+}
+
+impl Layers {
+    pub fn create(spec: &Spec) -> Result<Self> {
+        let folder = spec.folder.join(CHANGES);
+        make_folder(&folder)?;
+        let now = clock_gettime(ClockId::Realtime);
+        let manifest = Manifest {
+            version: VERSION,
+            session: spec.id.clone(),
+            account: spec.account.clone(),
+            started: (now.tv_sec, now.tv_nsec),
+            trees: Vec::new(),
+        };
+        Ok(Self { folder, manifest })
+    }
+
+    /// An empty layer for the tree at `path`.
+    pub fn add(&mut self, path: &Path) -> Result<NewLayer> {
+        let folder = self.folder.join(self.manifest.trees.len().to_string());
+        make_folder(&folder)?;
+        self.manifest.trees.push(path.into());
+        let (upper, work) =
+            (make_folder(&folder.join("upper"))?, make_folder(&folder.join("work"))?);
+        let (uid, gid) = user::owner(&self.manifest.account);
+        rustix::fs::fchown(&upper, uid, gid)?;
+        Ok(NewLayer { upper, work })
+    }
+
+    pub fn save(self) -> Result<()> {
+        let path = self.folder.join(MANIFEST);
+        fs::write(&path, serde_json::to_vec(&self.manifest)?)
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+pub fn make_folder(path: &Path) -> Result<OwnedFd> {
+    let made =
+        DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| File::open(path));
+    Ok(made.with_context(|| format!("cannot make {}", path.display()))?.into())
+}
+
+/// A mount that shows `lower`, and sends every change to `layer`.
+pub fn mount_overlay(lower: &OwnedFd, layer: &NewLayer) -> Result<OwnedFd> {
+    // The top folder takes its owner and mode from the layer.
+    let top = rustix::fs::fstat(lower)?;
+    rustix::fs::fchown(
+        &layer.upper,
+        Some(Uid::from_raw(top.st_uid)),
+        Some(Gid::from_raw(top.st_gid)),
+    )?;
+    rustix::fs::fchmod(&layer.upper, Mode::from_raw_mode(top.st_mode))?;
+    let name = |folder: &OwnedFd| format!("/proc/self/fd/{}", folder.as_raw_fd());
+    let options = [
+        ("lowerdir", &*name(lower)),
+        ("upperdir", &name(&layer.upper)),
+        ("workdir", &name(&layer.work)),
+        ("redirect_dir", "on"),
+        // With these off, every changed file is whole in the layer.
+        ("metacopy", "off"),
+        ("index", "off"),
+        ("xino", "auto"),
+        // Otherwise each unmount would wait for the whole disk.
+        ("volatile", ""),
+    ];
+    let mut flags = NO_DEVICES;
+    flags.set(NO_EXEC, rustix::fs::fstatvfs(lower)?.f_flag.contains(StatVfsMountFlags::NOEXEC));
+    mounts::create("overlay", &options, flags).context(
+        "an ephemeral session needs overlayfs, and a state folder that is outside its writable \
+         trees and on ext4, XFS, btrfs or tmpfs",
+    )
+}
+
+/// Marks `name` as deleted in a layer.
+pub fn white_out(layer: impl AsFd, name: &Path) -> io::Result<()> {
+    Ok(rustix::fs::mknodat(layer, name, FileType::CharacterDevice, Mode::empty(), 0)?)
+}

@@ -1,0 +1,165 @@
+//! Carrying out the plan: everything read-only, with the session's own and writable places on top.
+
+use super::caches::Caches;
+use super::layers::{Layers, mount_overlay};
+use super::mounts::{self, DetachedMount, Mount, NO_DEVICES, NO_SETUID, READ_ONLY};
+use super::plan::{self, Place, Plan};
+use super::staged::StagedFolder;
+use super::stubs::{self, Stubs};
+use super::system;
+use super::user::{self, as_user};
+use crate::spec::{Account, Spec};
+use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mount::MountPropagationFlags;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+pub struct Layout {
+    account: Account,
+    writable: Vec<PathBuf>,
+    stages: Vec<StagedFolder>,
+    caches: Caches,
+}
+
+impl Layout {
+    pub fn build(spec: &Spec, shown: &[PathBuf], host_mounts: &[Mount]) -> Result<(Self, Stubs)> {
+        let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+        rustix::mount::mount_change("/", private)
+            .context("cannot part the session's mounts from the host's")?;
+        let root = mounts::open_at(CWD, "/", OFlags::PATH)?;
+        mounts::restrict_tree(&root, NO_SETUID | NO_DEVICES)
+            .context("cannot turn off devices and set-user-id programs")?;
+
+        let mut layout = Self {
+            account: spec.account.clone(),
+            writable: Vec::new(),
+            stages: Vec::new(),
+            caches: Caches::new(&spec.account, mounts::clone_tree(&root)?),
+        };
+        let plan =
+            as_user(&spec.account, || Plan::new(spec, shown, host_mounts, &mut layout.caches))?;
+        let mut layers = spec.ephemeral.then(|| Layers::create(spec)).transpose()?;
+        let mut detached = Vec::new();
+        for (path, place) in &plan.places {
+            let prepared = layout.prepare(spec, path, place, layers.as_mut());
+            detached
+                .extend(prepared.with_context(|| format!("cannot prepare {}", path.display()))?);
+        }
+        let mut in_temp = Vec::new();
+        for (path, folder) in &plan.staged_in_temp {
+            in_temp.push((path, destination(path, folder, layers.as_mut())?));
+        }
+        layers.map(Layers::save).transpose()?;
+        detached.sort_by(|a, b| a.path.cmp(&b.path));
+
+        if plan.root_is_writable {
+            layout.writable.push("/".into());
+            if let Some(sys) = mounts::find("/sys")? {
+                // If /sys is no mount of its own, the rule that protects it gives it one.
+                mounts::restrict_tree(sys, READ_ONLY).ok();
+            }
+        } else {
+            mounts::restrict_tree(&root, READ_ONLY).context("cannot make the mounts read-only")?;
+        }
+        let stubs = Stubs::mount().context("cannot mount the masks' file system")?;
+        layout.caches.set_holding_dir(stubs.add(FileType::Directory, Mode::empty())?.1);
+        for DetachedMount { path, tree } in &detached {
+            let attach = || mounts::attach(tree, layout.place_for(path, mounts::kind(tree)?)?);
+            attach().with_context(|| format!("cannot mount {}", path.display()))?;
+        }
+        layout.stages.iter_mut().try_for_each(StagedFolder::settle)?;
+        for (path, host) in in_temp {
+            let view = layout.place_for(path, FileType::Directory)?;
+            layout.stages.push(StagedFolder::in_temp(spec, path, host, view));
+        }
+        for (path, place) in &plan.places {
+            if matches!(place, Place::Dev | Place::Run) {
+                mounts::restrict_one(mounts::open_at(CWD, path, OFlags::PATH)?, READ_ONLY)?;
+            }
+        }
+        Ok((layout, stubs))
+    }
+
+    /// Takes what a place needs from the host, while the host's mounts are still as they were.
+    fn prepare(
+        &mut self,
+        spec: &Spec,
+        path: &Path,
+        place: &Place,
+        layers: Option<&mut Layers>,
+    ) -> Result<Vec<DetachedMount>> {
+        if matches!(place, Place::Temp | Place::Writable(_) | Place::Staged(_)) {
+            self.writable.push(path.to_owned());
+        }
+        let tree = match place {
+            Place::Temp => mounts::create("tmpfs", &[("mode", "1777")], NO_DEVICES)?,
+            Place::Dev => system::new_dev()?,
+            Place::Terminals => system::new_terminals()?,
+            Place::Run => system::new_run()?,
+            // A device can be written on a read-only mount, but its mode and owner cannot.
+            Place::ReadOnly(handle) | Place::Writable(handle) if plan::is_device(path) => {
+                let tree = mounts::read_only_clone(handle)?;
+                mounts::allow_devices(&tree)?;
+                tree
+            }
+            Place::ReadOnly(handle) => mounts::read_only_clone(handle)?,
+            Place::Writable(handle) => match layers {
+                Some(layers) => mount_overlay(handle, &layers.add(path)?)?,
+                None => mounts::clone_tree(handle)?,
+            },
+            Place::Staged(folder) => {
+                let (stage, detached) =
+                    StagedFolder::over(spec, path, folder, destination(path, folder, layers)?)?;
+                self.stages.push(stage);
+                return Ok(detached);
+            }
+        };
+        Ok(vec![DetachedMount { path: path.to_owned(), tree }])
+    }
+
+    /// Opens the mount point for `path`. Only in the session's own folders can it be missing.
+    fn place_for(&self, path: &Path, kind: FileType) -> rustix::io::Result<OwnedFd> {
+        match (mounts::open_at(CWD, path, OFlags::PATH), path.parent(), path.file_name()) {
+            (Err(Errno::NOENT), Some(parent), Some(name)) => {
+                let parent = self.place_for(parent, FileType::Directory)?;
+                let (uid, gid) = user::owner(&self.account);
+                if rustix::fs::fstatfs(&parent)?.f_type != libc::TMPFS_MAGIC {
+                    return Err(Errno::NOENT);
+                }
+                stubs::make_node(&parent, name, kind, Mode::from_raw_mode(0o755))?;
+                rustix::fs::chownat(&parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
+                mounts::open_at(&parent, name, OFlags::PATH)
+            }
+            (found, ..) => found,
+        }
+    }
+
+    /// The trees that are mounted writable.
+    pub fn writable(&self) -> impl Iterator<Item = &Path> {
+        self.writable.iter().map(PathBuf::as_path)
+    }
+
+    pub fn is_staged(&self, folder: &Path) -> bool {
+        self.stages.iter().any(|stage| stage.path() == folder)
+    }
+
+    pub fn sync_back(&mut self) {
+        for stage in &mut self.stages {
+            if let Err(error) = as_user(&self.account, || stage.sync_back()) {
+                log::error!("{error:#}");
+            }
+        }
+    }
+
+    pub fn remove_unused_caches(&mut self) {
+        self.caches.remove_unused();
+    }
+}
+
+/// A mount through which a stage's changes can be saved once all others are read-only.
+fn destination(path: &Path, folder: &OwnedFd, layers: Option<&mut Layers>) -> Result<OwnedFd> {
+    let layer = layers.map(|layers| layers.add(path)).transpose()?;
+    Ok(mounts::clone_one(layer.as_ref().map_or(folder, |layer| &layer.upper), "")?)
+}

@@ -1,0 +1,261 @@
+//! Mounts over the denied paths that exist. Nothing is ever made in the user's tree to hold one.
+
+use super::etc::Replacement;
+use super::layout::Layout;
+use super::mounts::{self, DetachedMount, bytes};
+use super::stubs::{self, PASSAGE, Stubs};
+use super::user::as_user;
+use super::{scan, sockets};
+use crate::spec::{Account, Spec};
+use anyhow::{Context, Result, ensure};
+use fence_model::Mode;
+use fence_policy::{Bound, BoundRule, PathPattern};
+use rustc_hash::FxHashSet;
+use rustix::fs::{CWD, FileType, OFlags};
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+/// How many entries of a denied folder are looked at for its exceptions. The rest stay hidden.
+const MAX_SIFTED: usize = 10_000;
+
+pub struct Masks {
+    account: Account,
+    bound: Bound,
+    /// The rules on paths that are in force.
+    rules: Vec<BoundRule>,
+    stubs: Stubs,
+    /// Paths, with the names of the stubs that stand for them.
+    replacements: Vec<(PathBuf, String)>,
+    /// By device and inode.
+    pinned: FxHashSet<(u64, u64)>,
+    /// The folders that were searched for wildcards.
+    searched: Vec<PathBuf>,
+}
+
+impl Masks {
+    pub fn new(
+        spec: &Spec,
+        stubs: Stubs,
+        replacements: &[Replacement],
+        layout: &Layout,
+        proc_entries: &[PathBuf],
+    ) -> Result<Self> {
+        let bound = spec.bound.clone();
+        let stopping = bound.denies.iter().filter(|rule| rule.stops(bound.mode));
+        let rules = stopping.cloned().chain(unlisted(&bound, layout, proc_entries)).collect();
+        let store = |file: &Replacement| Ok((file.path.clone(), stubs.add_text(&file.text)?));
+        Ok(Self {
+            account: spec.account.clone(),
+            replacements: replacements.iter().map(store).collect::<Result<_>>()?,
+            bound,
+            rules,
+            stubs,
+            pinned: FxHashSet::default(),
+            searched: Vec::new(),
+        })
+    }
+
+    pub fn cover_sockets(&self, on_host: &BTreeSet<PathBuf>) -> Result<()> {
+        for path in on_host.iter().filter(|path| !sockets::may_connect(&self.bound, path)) {
+            if let Some(socket) = mounts::find(path)? {
+                let hidden = self.stubs.hide(&socket).map_err(Into::into);
+                unless_gone(hidden).with_context(|| format!("cannot mask {}", path.display()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Masks every denied path that is not masked yet.
+    pub fn cover(&mut self) -> Result<()> {
+        let found = scan::search(self.patterns(), &self.bound);
+        self.searched = found.searched;
+        let replaced = self.replacements.iter().map(|(path, _)| path.clone());
+        let mut outcome = Ok(());
+        for path in found.paths.into_iter().chain(replaced).collect::<BTreeSet<_>>() {
+            let covered = unless_gone(self.cover_one(&path));
+            outcome =
+                outcome.and(covered.with_context(|| format!("cannot mask {}", path.display())));
+        }
+        let ancestors = self.rules.iter().flat_map(BoundRule::ancestors);
+        let ancestors: BTreeSet<PathBuf> =
+            ancestors.map(|path| OsStr::from_bytes(path).into()).collect();
+        for path in ancestors {
+            let pinned = unless_gone(self.pin(&path));
+            outcome = outcome.and(pinned.with_context(|| format!("cannot pin {}", path.display())));
+        }
+        outcome
+    }
+
+    fn patterns(&self) -> impl Iterator<Item = &PathPattern> {
+        self.rules.iter().flat_map(|rule| rule.read.iter().chain(&rule.write))
+    }
+
+    fn is_read_denied(&self, path: &Path) -> bool {
+        self.rules.iter().any(|rule| rule.names_read(bytes(path)))
+    }
+
+    fn cover_one(&mut self, path: &Path) -> Result<()> {
+        let Some(target) = mounts::find(path)? else { return Ok(()) };
+        if self.stubs.holds(&target)? {
+            return Ok(());
+        }
+        let kind = mounts::kind(&target)?;
+        let is_hidden = self.is_read_denied(path);
+        let replacement = self.replacements.iter().find(|(replaced, _)| replaced == path);
+        if let Some((_, stub)) = replacement.filter(|_| !is_hidden) {
+            return Ok(self.stubs.lay(stub, &target)?);
+        }
+        if !is_hidden
+            && (!scan::is_write_denied(&self.bound, path) || mounts::is_read_only(&target)?)
+        {
+            return Ok(());
+        }
+        ensure!(path.parent().is_some(), "a rule cannot deny all of `/`; use the allow lists");
+        match kind {
+            // What the link leads to has a mask of its own.
+            FileType::Symlink => self.pin(path),
+            FileType::Directory if is_hidden && self.may_hold_exception(path) => {
+                self.sift(path, &target)
+            }
+            _ if is_hidden && !self.is_open_socket(path, kind) => Ok(self.stubs.hide(&target)?),
+            _ => self.freeze(path, &target),
+        }
+    }
+
+    fn may_hold_exception(&self, folder: &Path) -> bool {
+        let leads_in =
+            |patterns: &[PathPattern]| patterns.iter().any(|p| scan::may_lie_below(p, folder));
+        let mut denying = self.rules.iter().filter(|rule| rule.names_read(bytes(folder)));
+        denying.all(|rule| leads_in(&rule.except_paths)) || leads_in(&self.bound.unix)
+    }
+
+    /// An allowed socket, such as ssh-agent's, may lie in a denied folder of keys.
+    fn is_open_socket(&self, path: &Path, kind: FileType) -> bool {
+        kind == FileType::Socket
+            && scan::any_matches(&self.bound.unix, path)
+            && sockets::may_connect(&self.bound, path)
+    }
+
+    /// Covers a folder with an overlay of stubs, in which only the exceptions are real.
+    fn sift(&self, path: &Path, target: &OwnedFd) -> Result<()> {
+        // With root's rights, an exception would open a way into a folder that is closed to the user.
+        let entries = as_user(&self.account, || Ok(self.entries_below(path)))?;
+        if entries.iter().all(|(.., shown)| shown.is_none()) {
+            return Ok(self.stubs.hide(target)?);
+        }
+        let (name, overlay) = self.stubs.add(FileType::Directory, PASSAGE)?;
+        let mut detached = Vec::new();
+        for (entry, kind, shown) in entries {
+            let is_passage = kind == FileType::Directory && self.may_hold_exception(&entry);
+            let mode = if is_passage { PASSAGE } else { rustix::fs::Mode::empty() };
+            stubs::make_node(&overlay, entry.strip_prefix(path)?, kind, mode)?;
+            if let Some(handle) = shown {
+                detached.push(DetachedMount { path: entry, tree: mounts::clone_tree(handle)? });
+            }
+        }
+        self.stubs.lay(&name, target)?;
+        attach_all(&detached)
+    }
+
+    /// What lies in `top` and on the way to its exceptions, with a handle on each exception.
+    fn entries_below(&self, top: &Path) -> Vec<(PathBuf, FileType, Option<OwnedFd>)> {
+        let (mut entries, mut pending) = (Vec::new(), vec![top.to_owned()]);
+        while entries.len() < MAX_SIFTED
+            && let Some(folder) = pending.pop()
+        {
+            for (name, listed_kind) in mounts::list(CWD, &folder).unwrap_or_default() {
+                let path = folder.join(name);
+                let is_shown =
+                    !self.is_read_denied(&path) || self.is_open_socket(&path, listed_kind);
+                if !is_shown && listed_kind == FileType::Directory && self.may_hold_exception(&path)
+                {
+                    pending.push(path.clone());
+                }
+                let handle = is_shown.then(|| mounts::open_at(CWD, &path, OFlags::PATH).ok());
+                entries.push((path, listed_kind, handle.flatten()));
+            }
+        }
+        entries
+    }
+
+    /// Makes a tree read-only, but for the exceptions in it.
+    fn freeze(&self, path: &Path, target: &OwnedFd) -> Result<()> {
+        let exceptions = self.rules.iter().flat_map(|rule| &rule.except_paths);
+        let exceptions = exceptions.filter(|pattern| scan::may_lie_below(pattern, path));
+        let mut detached = Vec::new();
+        for kept in scan::existing(exceptions, &self.bound) {
+            if kept.starts_with(path)
+                && !scan::is_write_denied(&self.bound, &kept)
+                && let Some(handle) = mounts::find(&kept)?
+            {
+                detached.push(DetachedMount { path: kept, tree: mounts::clone_tree(handle)? });
+            }
+        }
+        mounts::attach(mounts::read_only_clone(target)?, target)?;
+        attach_all(&detached)
+    }
+
+    fn pin(&mut self, path: &Path) -> Result<()> {
+        let Some(parent) = path.parent().map(mounts::find).transpose()?.flatten() else {
+            return Ok(());
+        };
+        if !mounts::is_read_only(parent)?
+            && let Some(target) = mounts::find(path)?
+            && !mounts::is_mount_root(&target)?
+        {
+            let stat = rustix::fs::fstat(&target)?;
+            if self.pinned.insert((stat.st_dev, stat.st_ino)) {
+                self.stubs.pin(&target)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether something new at `path` could need a mask.
+    pub fn concerns(&self, path: &Path) -> bool {
+        let leads_to = |pattern: &PathPattern| Path::new(pattern.prefix()).starts_with(path);
+        self.replacements.iter().any(|(replaced, _)| replaced == path)
+            || self.patterns().any(|pattern| pattern.matches(bytes(path)) || leads_to(pattern))
+    }
+
+    /// The folders in which a denied path could appear, the most likely first.
+    pub fn folders_to_watch(&self) -> Vec<&Path> {
+        let named = self.patterns().map(|pattern| Path::new(pattern.prefix()));
+        let named = named.chain(self.replacements.iter().map(|(path, _)| path.as_path()));
+        let above: BTreeSet<_> = named.flat_map(|path| path.ancestors().skip(1)).collect();
+        above.into_iter().chain(self.searched.iter().map(PathBuf::as_path)).collect()
+    }
+}
+
+/// Landlock allows all that is below an allowed folder. So under an allow list for reads, the
+/// host's files that show in `/proc` or in a temp folder are denied by a rule of their own.
+fn unlisted(bound: &Bound, layout: &Layout, proc_entries: &[PathBuf]) -> Option<BoundRule> {
+    if bound.mode == Mode::Audit || scan::reads_everything(bound) {
+        return None;
+    }
+    let in_temp = bound.real_in_private().filter(|path| !layout.is_staged(Path::new(path)));
+    let paths = in_temp.chain(proc_entries.iter().filter_map(|path| path.to_str()));
+    Some(BoundRule {
+        read: paths.map(PathPattern::literal).collect(),
+        except_paths: [&*bound.read, &bound.write].concat(),
+        ..BoundRule::default()
+    })
+}
+
+fn attach_all(detached: &[DetachedMount]) -> Result<()> {
+    for DetachedMount { path, tree } in detached {
+        mounts::attach(tree, mounts::open_at(CWD, path, OFlags::PATH)?)?;
+    }
+    Ok(())
+}
+
+/// What the host has just removed needs no mask.
+fn unless_gone(result: Result<()>) -> Result<()> {
+    result.or_else(|error| match error.downcast_ref() {
+        Some(&rustix::io::Errno::NOENT) => Ok(()),
+        _ => Err(error),
+    })
+}

@@ -1,0 +1,132 @@
+//! What a session can see and do: its mounts, its Landlock ruleset and its seccomp filters.
+//!
+//! Every file keeps the name that it has on the host, since the eBPF programs judge by that name.
+
+mod caches;
+mod etc;
+pub mod files;
+mod landlock;
+pub mod layers;
+mod layout;
+mod masks;
+pub mod mounts;
+mod plan;
+mod scan;
+
+mod mask_watcher;
+mod sockets;
+mod staged;
+mod stubs;
+mod support;
+mod system;
+pub mod user;
+
+pub use landlock::can_scope_abstract_sockets;
+pub use support::check_kernel;
+
+use super::spec::{Account, Spec};
+use crate::{privileges, seccomp};
+use anyhow::{Context, Result};
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+
+/// A mount namespace that is ready for commands, and the restrictions that each of them gets.
+pub struct Confinement {
+    account: Account,
+    layout: layout::Layout,
+    masks: masks::Masks,
+    watch: mask_watcher::MaskWatcher,
+    ruleset: landlock::Ruleset,
+    filters: seccomp::AgentFilters,
+    history_file: PathBuf,
+}
+
+/// Turns the caller's new mount namespace into the session's.
+///
+/// The caller is root, and PID 1 of its namespace. Afterwards it too sees only what the session
+/// sees, so it must already have opened its cgroups, its state folder and the host's `resolv.conf`.
+pub fn enter(spec: &Spec) -> Result<Confinement> {
+    check_kernel()?;
+    let umask = rustix::process::umask(rustix::fs::Mode::empty());
+    let confinement = build(spec);
+    rustix::process::umask(umask);
+    confinement
+}
+
+fn build(spec: &Spec) -> Result<Confinement> {
+    let filters =
+        seccomp::AgentFilters::new(&spec.bound).context("cannot build the syscall filters")?;
+    let host_mounts = mounts::table()?;
+    let host_sockets = sockets::on_host(&spec.bound)?;
+    let replacements = etc::replacements(spec)?;
+    let mut shown = sockets::allowed(&spec.bound, &host_sockets);
+    shown.extend(replacements.iter().map(|replacement| replacement.path.clone()));
+
+    let (layout, stubs) = layout::Layout::build(spec, &shown, &host_mounts)?;
+    let proc_entries = system::mount_proc(spec.account.uid == 0)?;
+    system::cover_kernel_mounts(&host_mounts, &stubs)?;
+    let mut masks = masks::Masks::new(spec, stubs, &replacements, &layout, &proc_entries)?;
+    masks.cover_sockets(&host_sockets)?;
+    masks.cover()?;
+    privileges::forbid_gaining()?;
+    let ruleset = landlock::Ruleset::new(spec, &layout).context("cannot set up Landlock")?;
+
+    let is_private = |folder: &&str| spec.bound.private.iter().any(|private| private == folder);
+    let temp = ["/dev/shm", "/var/tmp"].into_iter().find(is_private).unwrap_or("/tmp");
+    Ok(Confinement {
+        account: spec.account.clone(),
+        layout,
+        masks,
+        watch: mask_watcher::MaskWatcher::new().context("cannot watch the masked paths")?,
+        ruleset,
+        filters,
+        history_file: Path::new(temp).join(".fence-history"),
+    })
+}
+
+impl Confinement {
+    /// Makes the calling process the agent, for good. It is the last step before `exec`, in a
+    /// process with one thread, and opens no file.
+    pub fn restrict_agent(&self) -> Result<()> {
+        user::become_user(&self.account)?;
+        self.ruleset.enforce().context("cannot enforce the Landlock ruleset")?;
+        self.filters.install().context("cannot install the syscall filters")
+    }
+
+    /// Readable when [`Self::refresh_masks`] has work to do.
+    pub fn watch_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.watch.descriptor())
+    }
+
+    /// Masks the denied paths that have appeared or been replaced. Until then only the tripwire guards them.
+    pub fn refresh_masks(&mut self) {
+        if !self.watch.needs_refresh(|path| self.masks.concerns(path)) {
+            return;
+        }
+        // Watching comes first, so that no change falls between the two.
+        self.watch.follow(self.masks.folders_to_watch());
+        if let Err(error) = self.masks.cover() {
+            log::warn!("{error:#}");
+        }
+    }
+
+    /// Copies the allowed changes in staged folders to the host.
+    pub fn sync_back(&mut self) {
+        self.layout.sync_back();
+    }
+
+    /// Saves what is staged, and removes the cache folders that were made and not used.
+    pub fn finish(&mut self) {
+        self.layout.sync_back();
+        self.layout.remove_unused_caches();
+    }
+
+    pub fn abstract_sockets_scoped(&self) -> bool {
+        self.ruleset.scopes_abstract_sockets()
+    }
+
+    /// A `HISTFILE` that ends with the session.
+    pub fn history_file(&self) -> &Path {
+        &self.history_file
+    }
+}

@@ -1,0 +1,243 @@
+//! Deciding what is mounted where. This looks at the host with the rights of the session's user.
+
+use super::caches::Caches;
+use super::mounts::{self, Mount};
+use super::{scan, system};
+use crate::spec::Spec;
+use anyhow::{Result, ensure};
+use fence_model::Mode;
+use fence_policy::{Bound, PathPattern};
+use rustix::fs::{Access, AtFlags, CWD, FileType};
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+pub enum Place {
+    /// The session's own temp folder.
+    Temp,
+    Dev,
+    Terminals,
+    Run,
+    ReadOnly(OwnedFd),
+    Writable(OwnedFd),
+    /// A folder in which only some names may be written. See [`super::staged`].
+    Staged(OwnedFd),
+}
+
+pub struct Plan {
+    /// Whether what no place covers stays writable.
+    pub root_is_writable: bool,
+    /// A folder sorts before all that is below it, which is the order to mount in.
+    pub places: BTreeMap<PathBuf, Place>,
+    /// Folders of the host that a temp folder hides, but in which a missing path is allowed.
+    pub staged_in_temp: Vec<(PathBuf, OwnedFd)>,
+}
+
+/// What a path is needed for. Of two needs, the greater holds.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Need {
+    SomeNames,
+    Sight,
+    SightAndSomeNames,
+    Writing,
+}
+
+impl Plan {
+    /// `shown` are further paths that the session's own folders must not hide.
+    pub fn new(
+        spec: &Spec,
+        shown: &[PathBuf],
+        host_mounts: &[Mount],
+        caches: &mut Caches,
+    ) -> Result<Self> {
+        let bound = &spec.bound;
+        let writes_everything = scan::any_matches(&bound.write, Path::new("/"));
+        ensure!(
+            !(spec.ephemeral && writes_everything),
+            "an ephemeral session cannot be allowed to write all of `/`; name the folders instead"
+        );
+        let only_records = bound.mode == Mode::Audit && !spec.ephemeral;
+        let mut plan = Self {
+            root_is_writable: only_records || writes_everything,
+            places: own_folders(bound)?,
+            staged_in_temp: Vec::new(),
+        };
+        let mut needs = needs(spec, shown);
+        while let Some((path, mut need)) = needs.pop_first() {
+            if only_records && need != Need::SomeNames && !is_device(&path) {
+                need = Need::Writing;
+            }
+            if plan.lacks(&path, need) {
+                plan.add(spec, path, need, caches)?;
+            }
+        }
+        if spec.ephemeral {
+            let sockets = shown.iter().filter(|path| !path.is_dir()).map(|path| (path, false));
+            let below = host_mounts.iter().map(|mount| (&mount.path, !system::is_kernels(mount)));
+            plan.carry_over(sockets.chain(below).collect())?;
+        }
+        Ok(plan)
+    }
+
+    /// An overlay shows neither the mounts in its tree nor the listeners behind its sockets.
+    /// Each path comes with whether it may have an overlay of its own.
+    fn carry_over(&mut self, paths: BTreeMap<&PathBuf, bool>) -> Result<()> {
+        for (path, holds_files) in paths {
+            let in_overlay = path
+                .ancestors()
+                .filter_map(|folder| self.places.get(folder))
+                .find(|place| !matches!(place, Place::ReadOnly(_)));
+            if matches!(in_overlay, Some(Place::Writable(_)))
+                && !self.places.contains_key(path)
+                && let Some(handle) = mounts::find(path)?
+            {
+                let is_writable = holds_files && can_overlay(&handle)?;
+                let place =
+                    if is_writable { Place::Writable(handle) } else { Place::ReadOnly(handle) };
+                self.places.insert(path.clone(), place);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn enclosing(&self, path: &Path) -> Option<&Place> {
+        path.ancestors().find_map(|folder| self.places.get(folder))
+    }
+
+    fn lacks(&self, path: &Path, need: Need) -> bool {
+        if path.starts_with("/proc") || path.starts_with("/sys") || system::is_own_device(path) {
+            return false;
+        }
+        let is_own = self.places.contains_key(path);
+        match self.enclosing(path) {
+            Some(Place::Temp) if is_own => {
+                matches!(need, Need::SomeNames | Need::SightAndSomeNames)
+            }
+            Some(Place::Run) if is_own => need == Need::Writing,
+            Some(Place::Writable(_)) => false,
+            Some(Place::ReadOnly(_) | Place::Staged(_)) => need != Need::Sight,
+            Some(_) => !is_own,
+            None => !self.root_is_writable && need != Need::Sight && path != Path::new("/"),
+        }
+    }
+
+    fn add(&mut self, spec: &Spec, path: PathBuf, need: Need, caches: &mut Caches) -> Result<()> {
+        let bound = &spec.bound;
+        let may_write = need != Need::Sight && !scan::is_write_denied(bound, &path);
+        let names_folder =
+            |entry: &PathPattern| entry.is_folder() && Path::new(entry.prefix()) == path;
+        if may_write && (need != Need::Writing || bound.write.iter().any(names_folder)) {
+            caches.provide(&path);
+        }
+        let Some(handle) = mounts::find(&path)? else { return Ok(()) };
+        let kind = mounts::kind(&handle)?;
+        let parent = path.parent().and_then(|parent| self.places.get(parent));
+        let place = match need {
+            _ if matches!(kind, FileType::Symlink | FileType::BlockDevice) => return Ok(()),
+            // The stage has a copy, which can be replaced by a rename as a mount cannot.
+            Need::Writing
+                if kind == FileType::RegularFile && matches!(parent, Some(Place::Staged(_))) =>
+            {
+                return Ok(());
+            }
+            Need::Writing
+                if may_write && (!spec.ephemeral || is_device(&path) || can_overlay(&handle)?) =>
+            {
+                Place::Writable(handle)
+            }
+            Need::SomeNames | Need::SightAndSomeNames if may_write && can_fill(&path) => {
+                let is_hidden = need == Need::SomeNames || self.places.contains_key(&path);
+                if is_hidden && matches!(self.enclosing(&path), Some(Place::Temp)) {
+                    self.staged_in_temp.push((path, handle));
+                    return Ok(());
+                }
+                Place::Staged(handle)
+            }
+            _ if need != Need::SomeNames && self.lacks(&path, Need::Sight) => {
+                Place::ReadOnly(handle)
+            }
+            _ => return Ok(()),
+        };
+        self.places.insert(path, place);
+        Ok(())
+    }
+}
+
+fn own_folders(bound: &Bound) -> Result<BTreeMap<PathBuf, Place>> {
+    let mut places =
+        BTreeMap::from([("/dev".into(), Place::Dev), ("/dev/pts".into(), Place::Terminals)]);
+    let temp = bound.private.iter().map(|folder| (folder.as_str(), Place::Temp));
+    let run = (bound.mode != Mode::Audit && !bound.any_unix).then_some(("/run", Place::Run));
+    for (folder, place) in temp.chain(run) {
+        let kind = mounts::find(folder)?.map(mounts::kind).transpose()?;
+        if kind == Some(FileType::Directory) || folder.starts_with("/dev/") {
+            places.insert(folder.into(), place);
+        }
+    }
+    Ok(places)
+}
+
+fn needs(spec: &Spec, shown: &[PathBuf]) -> BTreeMap<PathBuf, Need> {
+    let bound = &spec.bound;
+    let allowed = || bound.read.iter().chain(&bound.write);
+    let mut seen: BTreeSet<PathBuf> = shown.iter().cloned().collect();
+    seen.extend([&bound.workdir, &bound.home].map(PathBuf::from));
+    seen.extend(allowed().map(|entry| entry.prefix().into()));
+    seen.extend(scan::existing(allowed().filter(|entry| entry.prefix() == "/dev"), bound));
+    let mut needs: BTreeMap<_, _> = seen.into_iter().map(|path| (path, Need::Sight)).collect();
+
+    let mut stage = |folder: &Path| {
+        let need = needs.entry(folder.to_owned()).or_insert(Need::SomeNames);
+        if *need == Need::Sight {
+            *need = Need::SightAndSomeNames;
+        }
+    };
+    let mut whole = Vec::new();
+    for entry in &bound.write {
+        let prefix = Path::new(entry.prefix());
+        match (entry.rest(), prefix.symlink_metadata()) {
+            _ if is_device(prefix) => whole.push(entry),
+            (Some(_), _) if entry.is_one_level() && prefix.parent().is_some() => {
+                stage(prefix);
+                // The folders that it names need overlays.
+                whole.extend(spec.ephemeral.then_some(entry));
+            }
+            (None, Err(_)) if !entry.is_folder() => stage(prefix.parent().unwrap_or(prefix)),
+            // An overlay cannot be put on one file.
+            (None, Ok(file)) if spec.ephemeral && file.is_file() => {
+                stage(prefix.parent().unwrap_or(prefix));
+            }
+            _ => whole.push(entry),
+        }
+    }
+    needs.extend(scan::existing(whole, bound).into_iter().map(|path| (path, Need::Writing)));
+    let excepted = exceptions_in_denied_trees(bound, &needs);
+    needs.extend(excepted.into_iter().map(|path| (path, Need::Writing)));
+    needs
+}
+
+/// An allowed tree that a rule denies stays read-only, so its exceptions need mounts of their own.
+fn exceptions_in_denied_trees(bound: &Bound, needs: &BTreeMap<PathBuf, Need>) -> Vec<PathBuf> {
+    let is_denied = |path: &Path| scan::is_write_denied(bound, path);
+    let mounted = needs.iter().filter(|(_, need)| **need != Need::Sight).map(|(path, _)| path);
+    let staged = scan::existing(bound.write.iter().filter(|entry| entry.is_one_level()), bound);
+    let trees: Vec<_> = mounted.chain(&staged).filter(|path| is_denied(path)).collect();
+    let exceptions = bound.denies.iter().flat_map(|rule| &rule.except_paths);
+    let inside = exceptions.filter(|entry| trees.iter().any(|t| scan::may_lie_below(entry, t)));
+    let is_open = |path: &PathBuf| scan::any_matches(&bound.write, path) && !is_denied(path);
+    scan::existing(inside, bound).into_iter().filter(is_open).collect()
+}
+
+fn can_overlay(handle: &OwnedFd) -> Result<bool> {
+    Ok(mounts::kind(handle)? == FileType::Directory && !mounts::is_read_only(handle)?)
+}
+
+pub fn is_device(path: &Path) -> bool {
+    path.starts_with("/dev") && !path.starts_with("/dev/shm")
+}
+
+/// Whether the user could make files in this folder without fence.
+fn can_fill(folder: &Path) -> bool {
+    let all = Access::READ_OK | Access::WRITE_OK | Access::EXEC_OK;
+    folder.is_dir() && rustix::fs::accessat(CWD, folder, all, AtFlags::EACCESS).is_ok()
+}

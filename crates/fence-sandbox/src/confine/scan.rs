@@ -1,0 +1,96 @@
+//! Finding the files that patterns name. The search is bounded, and leaves the rest to the tripwire.
+
+use super::mounts::{self, bytes};
+use fence_policy::{Bound, PathPattern};
+use rustix::fs::{CWD, FileType};
+use std::collections::{BTreeSet, VecDeque};
+use std::path::{Path, PathBuf};
+
+/// For each folder that a search starts from.
+const MAX_ENTRIES: usize = 50_000;
+/// Each becomes a mount or a Landlock rule.
+const MAX_MATCHES: usize = 10_000;
+
+#[derive(Default)]
+pub struct Found {
+    /// Every path without a wildcard, there or not, and the topmost matches of the others.
+    pub paths: BTreeSet<PathBuf>,
+    /// The folders that were listed.
+    pub searched: Vec<PathBuf>,
+}
+
+pub fn existing<'a>(
+    patterns: impl IntoIterator<Item = &'a PathPattern>,
+    bound: &Bound,
+) -> BTreeSet<PathBuf> {
+    search(patterns, bound).paths
+}
+
+pub fn search<'a>(patterns: impl IntoIterator<Item = &'a PathPattern>, bound: &Bound) -> Found {
+    let (globs, literals): (Vec<_>, Vec<_>) =
+        patterns.into_iter().partition(|pattern| pattern.rest().is_some());
+    let paths = literals.iter().map(|pattern| pattern.prefix().into()).collect();
+    let mut found = Found { paths, searched: Vec::new() };
+    let mut starts = BTreeSet::new();
+    for glob in &globs {
+        // `**/name` could be anywhere, and the work folder is where it will be looked for.
+        if is_unbounded(glob) && Path::new(&bound.workdir).starts_with(glob.prefix()) {
+            starts.insert(&*bound.workdir);
+        }
+        if !is_unbounded(glob) || glob.prefix() != "/" {
+            starts.insert(glob.prefix());
+        }
+    }
+    starts.into_iter().for_each(|start| walk(start.into(), &globs, &mut found));
+    found
+}
+
+/// Breadth first, so that a huge tree of dependencies does not hide what lies near the top.
+fn walk(start: PathBuf, globs: &[&PathPattern], found: &mut Found) {
+    let (mut pending, mut seen) = (VecDeque::from([start]), 0);
+    while seen < MAX_ENTRIES
+        && let Some(folder) = pending.pop_front()
+    {
+        for (name, kind) in mounts::list(CWD, &folder).unwrap_or_default() {
+            let path = folder.join(name);
+            seen += 1;
+            if found.paths.len() >= MAX_MATCHES {
+                return;
+            } else if globs.iter().any(|glob| glob.matches(bytes(&path))) {
+                found.paths.insert(path);
+            } else if kind == FileType::Directory && globs.iter().any(|g| may_lie_below(g, &path)) {
+                pending.push_back(path);
+            }
+        }
+        found.searched.push(folder);
+    }
+}
+
+fn is_unbounded(pattern: &PathPattern) -> bool {
+    pattern.rest().is_some_and(|rest| rest.contains("**"))
+}
+
+/// Whether `pattern` could name something inside `folder`.
+pub fn may_lie_below(pattern: &PathPattern, folder: &Path) -> bool {
+    let prefix = Path::new(pattern.prefix());
+    match (folder.strip_prefix(prefix), pattern.rest()) {
+        (Ok(below), Some(rest)) => {
+            is_unbounded(pattern) || below.components().count() < rest.split('/').count()
+        }
+        (Ok(_), None) => false,
+        (Err(_), _) => prefix.starts_with(folder),
+    }
+}
+
+pub fn any_matches(patterns: &[PathPattern], path: &Path) -> bool {
+    patterns.iter().any(|pattern| pattern.matches(bytes(path)))
+}
+
+pub fn reads_everything(bound: &Bound) -> bool {
+    any_matches(&bound.read, Path::new("/")) || any_matches(&bound.write, Path::new("/"))
+}
+
+/// Whether a rule that is in force forbids changing `path`.
+pub fn is_write_denied(bound: &Bound, path: &Path) -> bool {
+    bound.denies.iter().any(|rule| rule.stops(bound.mode) && rule.names_write(bytes(path)))
+}

@@ -1,0 +1,186 @@
+//! Folders in which only some names may be written, such as `~/.tool.json*`.
+//!
+//! Neither mounts nor Landlock can allow a name that does not exist yet. So the session gets a
+//! stand-in for the folder, with copies of the allowed files and with every other entry mounted
+//! read-only. Changes to allowed names are copied back; nothing else can reach the host.
+
+use super::files::{self, Stamp};
+use super::layers::white_out;
+use super::mounts::{self, DetachedMount, NO_DEVICES};
+use super::user::as_user;
+use super::{scan, stubs};
+use crate::spec::Spec;
+use anyhow::{Context, Result, ensure};
+use fence_policy::Bound;
+use rustix::fs::{AtFlags, FileType, Mode, OFlags};
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+const MAX_ENTRIES: usize = 4096;
+/// A larger file is mounted writable, not copied.
+const MAX_COPY_BYTES: i64 = 64 << 20;
+
+pub struct StagedFolder {
+    path: PathBuf,
+    session: String,
+    bound: Bound,
+    /// Where changes go: the host's folder, or in an ephemeral session, a layer.
+    host: OwnedFd,
+    is_ephemeral: bool,
+    /// The folder as the session sees it.
+    view: OwnedFd,
+    /// The allowed entries as they were when last the same as the host's.
+    saved: BTreeMap<PathBuf, Stamp>,
+}
+
+impl StagedFolder {
+    /// A stand-in for `folder`, and the mounts that make it up.
+    pub fn over(
+        spec: &Spec,
+        path: &Path,
+        folder: &OwnedFd,
+        host: OwnedFd,
+    ) -> Result<(Self, Vec<DetachedMount>)> {
+        let account = &spec.account;
+        let mode = format!("{:o}", rustix::fs::fstat(folder)?.st_mode & 0o777 | 0o700);
+        let (uid, gid) = (account.uid.to_string(), account.gid.to_string());
+        let options = [("mode", &*mode), ("uid", &uid), ("gid", &gid)];
+        let view = mounts::create("tmpfs", &options, NO_DEVICES)?;
+        let mut detached = vec![DetachedMount { path: path.to_owned(), tree: view.try_clone()? }];
+        let mut stage = Self::in_temp(spec, path, host, view);
+        for (path, handle) in as_user(account, || stage.fill(folder))? {
+            let tree = match stage.is_allowed(&path) && !spec.ephemeral {
+                true => mounts::clone_tree(handle)?,
+                false => mounts::read_only_clone(handle)?,
+            };
+            detached.push(DetachedMount { path, tree });
+        }
+        Ok((stage, detached))
+    }
+
+    /// A stage for which the session's own temp folder is the stand-in.
+    pub fn in_temp(spec: &Spec, path: &Path, host: OwnedFd, view: OwnedFd) -> Self {
+        Self {
+            path: path.to_owned(),
+            session: spec.id.clone(),
+            bound: spec.bound.clone(),
+            host,
+            is_ephemeral: spec.ephemeral,
+            view,
+            saved: BTreeMap::new(),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Gives the stand-in an entry for each of the folder's, and returns those to be mounted.
+    fn fill(&mut self, folder: &OwnedFd) -> Result<Vec<(PathBuf, OwnedFd)>> {
+        let entries = mounts::list(folder, ".")?;
+        ensure!(
+            entries.len() <= MAX_ENTRIES,
+            "it has over {MAX_ENTRIES} entries, too many to allow only some; allow the whole folder"
+        );
+        let mut to_mount = Vec::new();
+        for (name, _) in entries {
+            let (path, name) = (self.path.join(&name), Path::new(&name));
+            let Ok(handle) = mounts::open_at(folder, name, OFlags::PATH) else { continue };
+            let stat = rustix::fs::fstat(&handle)?;
+            let kind = FileType::from_raw_mode(stat.st_mode);
+            let is_copied = self.is_allowed(&path)
+                && match kind {
+                    FileType::RegularFile => stat.st_size <= MAX_COPY_BYTES,
+                    // An empty folder may be a lock, which its owner must be able to remove.
+                    FileType::Directory => {
+                        mounts::list(&handle, ".").is_ok_and(|all| all.is_empty())
+                    }
+                    _ => kind == FileType::Symlink,
+                };
+            if is_copied && files::copy(folder, name, &self.view, name, &self.session).is_ok() {
+                let copy = rustix::fs::statat(&self.view, name, AtFlags::SYMLINK_NOFOLLOW)?;
+                self.saved.insert(name.to_owned(), Stamp::of(&copy));
+            } else {
+                stubs::make_node(&self.view, name, kind, Mode::empty())?;
+                to_mount.push((path, handle));
+            }
+        }
+        Ok(to_mount)
+    }
+
+    fn is_allowed(&self, path: &Path) -> bool {
+        scan::any_matches(&self.bound.write, path) && !scan::is_write_denied(&self.bound, path)
+    }
+
+    /// Forgets the copies that have since been covered by a mount, so that they do not seem deleted.
+    pub fn settle(&mut self) -> Result<()> {
+        let visible = self.survey()?;
+        self.saved.retain(|name, _| visible.contains_key(name));
+        Ok(())
+    }
+
+    /// Makes the host's allowed entries like the session's. The caller has the user's rights.
+    pub fn sync_back(&mut self) -> Result<()> {
+        let now = self.survey().with_context(|| format!("cannot list {}", self.path.display()))?;
+        let mut outcome = Ok(());
+        let is_gone = |(name, old): &(&PathBuf, &Stamp)| {
+            now.get(*name).is_none_or(|new| new.is_folder() != old.is_folder())
+        };
+        let gone: Vec<_> =
+            self.saved.iter().filter(is_gone).map(|(name, _)| name.clone()).collect();
+        for name in gone.iter().rev() {
+            self.saved.remove(name);
+            outcome = outcome.and(self.remove(name).with_context(|| self.failure(name)));
+        }
+        for (name, stamp) in now {
+            if self.saved.get(&name) != Some(&stamp) {
+                match self.save(&name, stamp) {
+                    Ok(()) => drop(self.saved.insert(name, stamp)),
+                    Err(error) => outcome = Err(error).with_context(|| self.failure(&name)),
+                }
+            }
+        }
+        outcome
+    }
+
+    fn remove(&self, name: &Path) -> io::Result<()> {
+        files::remove(&self.host, name)?;
+        let is_on_top = name.components().count() == 1;
+        if self.is_ephemeral && is_on_top { white_out(&self.host, name) } else { Ok(()) }
+    }
+
+    fn save(&self, name: &Path, stamp: Stamp) -> io::Result<()> {
+        if self.is_ephemeral && stamp.is_folder() && !self.saved.contains_key(name) {
+            // A whiteout may be in the way.
+            files::remove(&self.host, name)?;
+        }
+        files::copy(&self.view, name, &self.host, name, &self.session)
+    }
+
+    fn failure(&self, name: &Path) -> String {
+        format!("cannot save the session's change to {}", self.path.join(name).display())
+    }
+
+    /// The allowed files, folders and links that are in the stand-in itself, not mounted on it.
+    fn survey(&self) -> Result<BTreeMap<PathBuf, Stamp>> {
+        let device = rustix::fs::fstat(&self.view)?.st_dev;
+        let (mut found, mut pending) = (BTreeMap::new(), vec![PathBuf::new()]);
+        while let Some(folder) = pending.pop() {
+            for (name, kind) in mounts::list(&self.view, Path::new(".").join(&folder))? {
+                let name = folder.join(name);
+                if files::can_copy(kind)
+                    && self.is_allowed(&self.path.join(&name))
+                    && let Ok(stat) =
+                        rustix::fs::statat(&self.view, &name, AtFlags::SYMLINK_NOFOLLOW)
+                    && stat.st_dev == device
+                {
+                    pending.extend((kind == FileType::Directory).then(|| name.clone()));
+                    found.insert(name, Stamp::of(&stat));
+                }
+            }
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,79 @@
+//! What a supervisor keeps of the host: its folder, its socket and the agent's cgroup.
+
+use super::client::EndRecord;
+use super::protocol::{self, END_NAME, SOCKET_NAME};
+use super::spec::Spec;
+use super::{log_file, process};
+use anyhow::{Context, Result};
+use fence_model::End;
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::{Mode, OFlags};
+use std::fs::{File, Permissions};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::time::Instant;
+
+/// Opened before the session has a mount namespace, so that its mounts do not affect them.
+pub struct HostHandles {
+    folder: OwnedFd,
+    pub agent_cgroup: OwnedFd,
+    pub listener: UnixListener,
+}
+
+pub fn open_folder(path: &Path) -> Result<OwnedFd> {
+    rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+        .with_context(|| format!("cannot open {}", path.display()))
+}
+
+fn open_in(folder: &OwnedFd, name: &str, flags: OFlags) -> io::Result<File> {
+    Ok(rustix::fs::openat(folder, name, flags | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)?.into())
+}
+
+impl HostHandles {
+    pub fn open(spec: &Spec) -> Result<Self> {
+        let folder = open_folder(&spec.folder)?;
+        let listen = || {
+            let path = protocol::short_path(folder.as_fd(), SOCKET_NAME);
+            let listener = UnixListener::bind(&path)?;
+            listener.set_nonblocking(true)?;
+            std::fs::set_permissions(&path, Permissions::from_mode(0o600))?;
+            std::os::unix::fs::chown(&path, Some(spec.owner), None)?;
+            io::Result::Ok(listener)
+        };
+        let listener =
+            listen().with_context(|| format!("cannot listen in {}", spec.folder.display()))?;
+        Ok(Self { folder, agent_cgroup: open_folder(&spec.agent_cgroup)?, listener })
+    }
+
+    pub fn open_log(&self) -> io::Result<File> {
+        open_in(&self.folder, log_file::NAME, OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND)
+    }
+
+    pub fn kill_agents(&self) -> io::Result<()> {
+        open_in(&self.agent_cgroup, "cgroup.kill", OFlags::WRONLY)?.write_all(b"1")
+    }
+
+    pub fn await_empty_cgroup(&self, deadline: Option<Instant>) -> io::Result<()> {
+        let events = open_in(&self.agent_cgroup, "cgroup.events", OFlags::RDONLY)?;
+        let mut text = [0; 256];
+        while !process::has_passed(deadline) {
+            let length = events.read_at(&mut text, 0)?;
+            if text[..length].split(|&byte| byte == b'\n').any(|line| line == b"populated 0") {
+                break;
+            }
+            process::poll_until(&mut [PollFd::new(&events, PollFlags::PRI)], deadline)?;
+        }
+        Ok(())
+    }
+
+    pub fn record(&self, end: End) -> io::Result<()> {
+        const DRAFT: &str = "end.draft";
+        let record = serde_json::to_vec(&EndRecord { version: 1, end })?;
+        open_in(&self.folder, DRAFT, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?
+            .write_all(&record)?;
+        Ok(rustix::fs::renameat(&self.folder, DRAFT, &self.folder, END_NAME)?)
+    }
+}

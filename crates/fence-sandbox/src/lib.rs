@@ -1,0 +1,33 @@
+//! The processes that confine one session and run its commands. They run as root and face the agent.
+//!
+//! `launcher` forks the supervisor (`serve`), PID 1 of the session's namespaces, which sets up
+//! `confine`. It forks a `monitor` for each command, and a resolver at the first lookup. Each of
+//! them sheds what it does not need (`privileges`). All stay in the supervisor's cgroup; only a
+//! monitor's child, the `agent`, is born in the session's.
+
+mod agent;
+mod as_user;
+pub mod capture;
+pub mod client;
+mod compat;
+pub mod confine;
+mod host_handles;
+mod launcher;
+pub mod log_file;
+mod messages;
+mod monitor;
+mod name_server;
+mod privileges;
+pub mod proc;
+pub mod process;
+pub mod protocol;
+mod seccomp;
+mod serve;
+pub mod spec;
+pub mod streams;
+mod tool_env;
+
+pub use as_user::as_user;
+pub use launcher::main;
+pub use messages::Messenger;
+pub use name_server::{NameServer, OpenNameServer};

@@ -1,0 +1,47 @@
+//! Telling the eBPF programs what only a supervisor knows.
+
+use bytemuck::Zeroable;
+use fence_common::maps::{Effect, Name};
+use fence_common::message::{PRCTL_MESSAGE, SupervisorMessage, Topic};
+use std::net::SocketAddr;
+
+/// Sends messages about the session with this key.
+#[derive(Clone, Copy)]
+pub struct Messenger(pub u64);
+
+impl Messenger {
+    /// This process's next child starts that call.
+    pub fn call(self, number: u32, is_tool_call: bool) {
+        let topic = if is_tool_call { Topic::TOOL_CALL } else { Topic::AGENT };
+        self.send(&SupervisorMessage { topic, number, ..SupervisorMessage::zeroed() });
+    }
+
+    pub fn lookup(self, name: &str, asker: SocketAddr, errno: i32) {
+        let (number, errno) = (asker.port().into(), errno as u32);
+        self.send(&SupervisorMessage { topic: Topic::LOOKUP, number, errno, ..named(name) });
+    }
+
+    pub fn grant(self, name: &str, peer: SocketAddr, effect: Effect, seconds: u32) {
+        let peer = peer.into();
+        self.send(&SupervisorMessage {
+            topic: Topic::GRANT,
+            number: seconds,
+            effect,
+            peer,
+            ..named(name)
+        });
+    }
+
+    fn send(self, message: &SupervisorMessage) {
+        // SAFETY: the kernel rejects the option. The programs read the message before it returns.
+        unsafe { libc::syscall(libc::SYS_prctl, PRCTL_MESSAGE, message, self.0, 0, 0) };
+    }
+}
+
+fn named(name: &str) -> SupervisorMessage {
+    let mut message = SupervisorMessage::zeroed();
+    let length = name.len().min(Name::CAPACITY - 1);
+    message.name.bytes[..length].copy_from_slice(&name.as_bytes()[..length]);
+    message.name.length = length as u32;
+    message
+}

@@ -1,0 +1,46 @@
+//! The resolver's process. What it answers is `fence-gateway`'s business, which this crate must
+//! not depend on.
+
+use crate::spec::Spec;
+use crate::{privileges, process};
+use anyhow::Result;
+use rustix::process::Pid;
+use std::io;
+use std::os::fd::BorrowedFd;
+
+/// Runs as root before the session has mounts of its own, so that it can read the host's files.
+pub type OpenNameServer = fn(&Spec) -> io::Result<Box<dyn NameServer>>;
+
+pub trait NameServer {
+    /// 0 if it has no socket.
+    fn port(&self) -> u16;
+
+    /// Every descriptor that it owns. When one turns readable, it is time to serve.
+    fn sockets(&self) -> Vec<BorrowedFd<'_>>;
+
+    /// Runs in the supervisor before each command. It must start no thread.
+    fn before_command(&self);
+
+    /// Runs in a process of its own, with no privilege, no file and a syscall filter.
+    fn serve(&self) -> io::Result<()>;
+}
+
+/// # Safety
+/// As for [`process::fork`].
+pub(crate) unsafe fn spawn(server: &dyn NameServer) -> io::Result<Pid> {
+    // SAFETY: the caller has one thread.
+    if let Some(pid) = unsafe { process::fork() }? {
+        return Ok(pid);
+    }
+    let serve = || -> Result<()> {
+        // SAFETY: the child uses nothing else of the supervisor's, and exits without dropping it.
+        unsafe { process::close_all_but(&server.sockets()) }?;
+        rustix::thread::set_name(c"fence-resolver")?;
+        privileges::restrict_resolver()?;
+        Ok(server.serve()?)
+    };
+    if let Err(error) = serve() {
+        log::error!("the resolver cannot answer lookups: {error:#}");
+    }
+    process::exit(1)
+}

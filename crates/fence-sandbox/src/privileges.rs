@@ -1,0 +1,98 @@
+//! What each of fence's processes in a session keeps of root's powers. docs/processes.md has the table.
+
+use crate::process::{NOBODYS_UID, checked};
+use crate::{log_file, seccomp};
+use anyhow::{Context, Result, ensure};
+use rustix::io::Errno;
+use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit};
+use rustix::thread::{self, CapabilitiesSecureBits as Bits, CapabilitySet, CapabilitySets};
+use seccompiler::BpfProgram;
+
+const SUPERVISOR: CapabilitySet = CapabilitySet::empty()
+    // To lay masks over denied paths that appear later, and to find those paths.
+    .union(CapabilitySet::SYS_ADMIN)
+    .union(CapabilitySet::DAC_OVERRIDE)
+    // To save staged files as the session's user, and to start commands as that user.
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SETGID)
+    // To give a command its terminal and pipes, and the limits and priority of a caller who is root.
+    .union(CapabilitySet::CHOWN)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::SYS_RESOURCE)
+    .union(CapabilitySet::SYS_NICE)
+    .union(CapabilitySet::KILL);
+
+/// After this, no exec in this process or below it gives a capability, even to uid 0. The
+/// capabilities that it already holds stay.
+pub fn forbid_gaining() -> Result<()> {
+    empty_bounding_set().context("cannot empty the capability bounding set")?;
+    let bits = Bits::NO_ROOT
+        | Bits::NO_ROOT_LOCKED
+        | Bits::KEEP_CAPS_LOCKED
+        | Bits::NO_CAP_AMBIENT_RAISE
+        | Bits::NO_CAP_AMBIENT_RAISE_LOCKED;
+    thread::set_capabilities_secure_bits(bits).context("cannot lock the secure bits")?;
+    thread::set_no_new_privs(true).context("cannot set no_new_privs")
+}
+
+/// Goes by number, so that capabilities newer than this program are dropped too.
+fn empty_bounding_set() -> rustix::io::Result<()> {
+    for capability in 0..libc::c_ulong::from(u64::BITS) {
+        // SAFETY: this operation takes one integer.
+        let result = unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0, 0, 0) };
+        match checked(result.into()) {
+            Err(Errno::INVAL) if capability > 0 => break,
+            other => other?,
+        };
+    }
+    Ok(())
+}
+
+/// Drops every other capability for good.
+pub fn keep_only(wanted: CapabilitySet) -> Result<()> {
+    let kept = wanted & thread::capabilities(None)?.permitted;
+    let sets =
+        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+    thread::set_capabilities(None, sets).context("cannot drop the capabilities")
+}
+
+/// Once the session's mounts are made.
+pub fn restrict_supervisor() -> Result<()> {
+    thread::set_thread_res_uid(NOBODYS_UID, None, NOBODYS_UID)
+        .context("cannot put the supervisor beyond the session's signals")?;
+    keep_only(SUPERVISOR)?;
+    seal(seccomp::helpers::supervisor()?)
+}
+
+/// Once its command has been forked. It then only passes signals on and reaps.
+pub fn restrict_monitor() -> Result<()> {
+    // Its effective uid stays 0, since a process with no uid 0 loses CAP_KILL too.
+    let (nobody, no_group) = (NOBODYS_UID.as_raw(), Gid::from_raw(NOBODYS_UID.as_raw()));
+    thread::set_thread_groups(&[])?;
+    thread::set_thread_res_gid(no_group, no_group, no_group)?;
+    ensure!(crate::as_user::set_file_ids(nobody, nobody), "cannot give up root's access to files");
+    keep_only(CapabilitySet::KILL)?;
+    seal(seccomp::helpers::monitor()?)
+}
+
+/// Before it reads the first packet.
+pub fn restrict_resolver() -> Result<()> {
+    // The log is the one file that it can write.
+    let most = Some(
+        log_file::MAX_BYTES
+            .min(rustix::process::getrlimit(Resource::Fsize).maximum.unwrap_or(u64::MAX)),
+    );
+    rustix::process::setrlimit(Resource::Fsize, Rlimit { current: most, maximum: most })?;
+    let no_group = Gid::from_raw(NOBODYS_UID.as_raw());
+    thread::set_thread_groups(&[])?;
+    thread::set_thread_res_gid(no_group, no_group, no_group)?;
+    thread::set_thread_res_uid(NOBODYS_UID, NOBODYS_UID, NOBODYS_UID)?;
+    keep_only(CapabilitySet::empty())?;
+    seal(seccomp::helpers::resolver()?)
+}
+
+/// The last step, since a change of ids can make a process dumpable again.
+fn seal(filter: BpfProgram) -> Result<()> {
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    seccompiler::apply_filter(&filter).context("cannot install the syscall filter")
+}

@@ -1,0 +1,365 @@
+//! The supervisor's loop: callers, children, the clock, and the end of the session.
+
+use super::confine::Confinement;
+use super::host_handles::HostHandles;
+use super::monitor::Monitor;
+use super::name_server::{self, NameServer};
+use super::process::{self, Signals};
+use super::protocol::{Call, Channel, KILLED, Reply, Request, TIMED_OUT};
+use super::spec::Spec;
+use super::streams;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use fence_model::End;
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, WaitOptions};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+/// How long a session made for one command waits for it.
+const FIRST_CALL_TIME: Duration = Duration::from_secs(60);
+/// A process stuck in the kernel must not keep callers waiting for ever.
+const KILL_TIME: Duration = Duration::from_secs(30);
+/// After the end the daemon needs the session's root, to resolve the last events. It then kills us.
+const LINGER_TIME: Duration = Duration::from_secs(24 * 3600);
+const MAX_CONNECTIONS: usize = 1024;
+const MAX_DRAINS: usize = 1024;
+
+pub struct Supervisor {
+    spec: Spec,
+    host: HostHandles,
+    confinement: Confinement,
+    resolver: Box<dyn NameServer>,
+    /// The process that answers lookups, once there has been one.
+    resolver_pid: Option<Pid>,
+    signals: Signals,
+    callers: Vec<Connection>,
+    commands: Vec<MonitoredCall>,
+    calls: u32,
+    /// The programs' links, which keep the rules in force while the daemon is away.
+    held: Vec<OwnedFd>,
+    drains: Vec<OwnedFd>,
+    since: Instant,
+    end: Option<End>,
+}
+
+struct Connection {
+    channel: Channel,
+    is_root: bool,
+    watches: bool,
+    /// The session ends when it hangs up.
+    is_tied: bool,
+}
+
+/// Its monitor reads the channel. The supervisor sends the exit status, once staged files are saved.
+struct MonitoredCall {
+    monitor: Pid,
+    number: u32,
+    channel: Channel,
+    status: Option<i32>,
+}
+
+impl Supervisor {
+    pub fn new(
+        spec: Spec,
+        host: HostHandles,
+        resolver: Box<dyn NameServer>,
+        confinement: Confinement,
+    ) -> Result<Self> {
+        Ok(Self {
+            spec,
+            host,
+            confinement,
+            resolver,
+            resolver_pid: None,
+            signals: Signals::new(&[libc::SIGCHLD, libc::SIGTERM])?,
+            callers: Vec::new(),
+            commands: Vec::new(),
+            calls: 0,
+            held: Vec::new(),
+            drains: Vec::new(),
+            since: Instant::now(),
+            end: None,
+        })
+    }
+
+    pub fn serve(mut self) -> ! {
+        let error = loop {
+            if let Err(error) = self.turn() {
+                break error;
+            }
+        };
+        log::error!("the supervisor cannot go on, so the session ends: {error}");
+        self.finish(End::Broken);
+        process::exit(1)
+    }
+
+    /// When the session, or after its end this process, runs out of time, and as what.
+    fn deadline(&self) -> Option<(Instant, End)> {
+        let awaits_call = self.spec.single_command && self.calls == 0;
+        let limits = match self.end {
+            Some(end) => [Some((LINGER_TIME, end)), None],
+            None => [
+                self.spec.timeout.map(|timeout| (timeout, End::Timeout)),
+                awaits_call.then_some((FIRST_CALL_TIME, End::Stopped)),
+            ],
+        };
+        let (limit, end) = limits.into_iter().flatten().min()?;
+        Some((self.since.checked_add(limit)?, end))
+    }
+
+    fn turn(&mut self) -> io::Result<()> {
+        let ready = self.wait()?;
+        let is_ready = |fd: &dyn AsFd| ready.contains(&fd.as_fd().as_raw_fd());
+        if self.confinement.watch_fd().is_some_and(|fd| is_ready(&fd)) {
+            self.confinement.refresh_masks();
+        }
+        self.drains.retain(|fd| !is_ready(fd) || streams::discard(fd.as_fd()));
+        if self.resolver.sockets().into_iter().any(|fd| is_ready(&fd)) {
+            // SAFETY: the supervisor never starts a thread.
+            self.resolver_pid = Some(unsafe { name_server::spawn(&*self.resolver) }?);
+        }
+        while let Some(signal) = self.signals.take() {
+            match (signal, self.end) {
+                (libc::SIGCHLD, _) => self.collect_commands(),
+                (_, None) => self.finish(End::Stopped),
+                (_, Some(_)) => process::exit(0),
+            }
+        }
+        for fd in &ready {
+            let has_fd = |caller: &Connection| caller.channel.as_fd().as_raw_fd() == *fd;
+            if let Some(place) = self.callers.iter().position(has_fd) {
+                let caller = self.callers.swap_remove(place);
+                self.handle_request(caller);
+            }
+        }
+        if is_ready(&self.host.listener) {
+            self.accept()?;
+        }
+        match self.deadline().filter(|&(deadline, _)| deadline <= Instant::now()) {
+            Some(_) if self.end.is_some() => process::exit(0),
+            Some((_, end)) => self.finish(end),
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn wait(&self) -> io::Result<Vec<RawFd>> {
+        let is_live = self.end.is_none();
+        let mut fds: Vec<PollFd> = [self.signals.0.as_fd(), self.host.listener.as_fd()]
+            .into_iter()
+            .chain(self.confinement.watch_fd().filter(|_| is_live))
+            .chain(
+                self.resolver
+                    .sockets()
+                    .into_iter()
+                    .filter(|_| is_live && self.resolver_pid.is_none()),
+            )
+            .chain(self.callers.iter().map(|caller| caller.channel.as_fd()))
+            .chain(self.drains.iter().map(AsFd::as_fd))
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+            .collect();
+        process::poll_until(&mut fds, self.deadline().map(|(deadline, _)| deadline))?;
+        let ready = fds.iter().filter(|fd| !fd.revents().is_empty());
+        Ok(ready.map(|fd| fd.as_fd().as_raw_fd()).collect())
+    }
+
+    fn accept(&mut self) -> io::Result<()> {
+        let Ok((stream, _)) = self.host.listener.accept() else { return Ok(()) };
+        stream.set_nonblocking(true)?;
+        let admitted = self.admit(&stream);
+        let channel = Channel::new(stream);
+        match admitted {
+            Ok(is_root) => {
+                self.callers.push(Connection { channel, is_root, watches: false, is_tied: false })
+            }
+            Err(error) => refuse(&channel, &error),
+        }
+        Ok(())
+    }
+
+    /// Whether the peer is root.
+    fn admit(&self, stream: &UnixStream) -> Result<bool> {
+        let peer = peer_of(stream)?;
+        // Only a process outside our PID namespace has no pid in it.
+        ensure!(peer.pid == 0, "a session cannot be driven from inside");
+        ensure!(peer.uid == 0 || peer.uid == self.spec.owner, "the session is another user's");
+        // Root has room of its own, so that it can always end the session.
+        let room = if peer.uid == 0 { 2 * MAX_CONNECTIONS } else { MAX_CONNECTIONS };
+        let used = self.callers.len() + self.commands.len();
+        ensure!(used < room, "the session already has {used} commands and callers");
+        Ok(peer.uid == 0)
+    }
+
+    fn handle_request(&mut self, mut caller: Connection) {
+        let answer = match caller.channel.receive() {
+            Ok((Request::Call(call), streams)) => match self.start(&mut caller, &call, streams) {
+                Ok(monitor) => {
+                    let (number, channel) = (self.calls, caller.channel);
+                    return self.commands.push(MonitoredCall {
+                        monitor,
+                        number,
+                        channel,
+                        status: None,
+                    });
+                }
+                Err(error) => Err(error),
+            },
+            Ok((request, descriptors)) => self.answer(&mut caller, request, descriptors),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+            Err(error) => Err(error.into()),
+        };
+        match answer {
+            Ok(Some(reply)) if caller.channel.send(&reply, &[]).is_err() => {}
+            Ok(_) => self.callers.push(caller),
+            Err(_) if caller.is_tied => self.finish(End::Stopped),
+            Err(error) => refuse(&caller.channel, &error),
+        }
+    }
+
+    fn answer(
+        &mut self,
+        caller: &mut Connection,
+        request: Request,
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<Option<Reply>> {
+        match request {
+            Request::Watch => caller.watches = true,
+            Request::Tie => {
+                caller.is_tied = true;
+                return Ok(Some(Reply::Done));
+            }
+            Request::End(end) => self.finish(end),
+            Request::Hold => {
+                ensure!(caller.is_root, "only root may have descriptors held");
+                self.held = if self.end.is_none() { descriptors } else { Vec::new() };
+                return Ok(Some(Reply::Done));
+            }
+            Request::Drain => {
+                let room = MAX_DRAINS - self.drains.len();
+                let drainable = descriptors.into_iter().filter(streams::make_drainable);
+                self.drains.extend(drainable.take(room));
+                return Ok(Some(Reply::Done));
+            }
+            Request::Call(_) | Request::Signal(_) => bail!("no command runs on this connection"),
+        }
+        Ok(self.end.map(Reply::Ended))
+    }
+
+    fn start(
+        &mut self,
+        caller: &mut Connection,
+        call: &Call,
+        streams: Vec<OwnedFd>,
+    ) -> Result<Pid> {
+        if let Some(end) = self.end {
+            bail!("the session has ended ({end})");
+        }
+        let streams = streams.try_into().map_err(|_| anyhow!("a call needs three streams"))?;
+        self.resolver.before_command();
+        let number =
+            self.calls.checked_add(1).context("the session has run out of call numbers")?;
+        // SAFETY: the supervisor never starts a thread.
+        let forked = unsafe { process::fork() }.context("cannot start the command's monitor")?;
+        if let Some(monitor) = forked {
+            self.calls = number;
+            return Ok(monitor);
+        }
+        // Others must see their connections close when the supervisor closes them.
+        self.callers.clear();
+        self.commands.clear();
+        self.drains.clear();
+        self.held.clear();
+        let monitor = Monitor {
+            spec: &self.spec,
+            confinement: &self.confinement,
+            cgroup: self.host.agent_cgroup.as_fd(),
+            channel: &mut caller.channel,
+            caller_is_root: caller.is_root,
+            call,
+            number,
+        };
+        // SAFETY: the child of a fork has one thread.
+        unsafe { monitor.run(streams) }
+    }
+
+    /// Reaps what has exited. False when no child is left.
+    fn reap(&mut self) -> bool {
+        loop {
+            let (pid, status) = match rustix::process::wait(WaitOptions::NOHANG) {
+                Ok(Some(exited)) => exited,
+                none => return none.is_ok(),
+            };
+            self.resolver_pid.take_if(|resolver_pid| *resolver_pid == pid);
+            if let Some(command) = self.commands.iter_mut().find(|command| command.monitor == pid) {
+                command.status = status.exit_status().or(self.end.is_none().then_some(KILLED));
+            }
+        }
+    }
+
+    fn collect_commands(&mut self) {
+        self.reap();
+        let is_done = |command: &MonitoredCall| command.status.is_some();
+        if self.spec.single_command && self.commands.iter().any(|c| c.number == 1 && is_done(c)) {
+            return self.finish(End::Exited);
+        }
+        if self.commands.iter().any(is_done) {
+            self.confinement.sync_back();
+        }
+        for command in self.commands.extract_if(.., |command| is_done(command)) {
+            let _ = command.channel.send(&Reply::Exited(command.status.unwrap_or(KILLED)), &[]);
+        }
+    }
+
+    /// Ends the session. No step's failure stops the later ones.
+    fn finish(&mut self, end: End) {
+        if self.end.is_some() {
+            return;
+        }
+        (self.end, self.since) = (Some(end), Instant::now());
+        let deadline = Some(self.since + KILL_TIME);
+        // SAFETY: it has no precondition. From PID 1 it reaches only the rest of the namespace.
+        unsafe { libc::kill(-1, libc::SIGKILL) };
+        logged("kill the session's cgroup", self.host.kill_agents());
+        while self.reap() && !process::has_passed(deadline) {
+            let _ =
+                process::poll_until(&mut [PollFd::new(&self.signals.0, PollFlags::IN)], deadline);
+            self.signals.take();
+        }
+        logged("wait for the session's processes", self.host.await_empty_cgroup(deadline));
+        self.confinement.finish();
+        logged("record how the session ended", self.host.record(end));
+        self.held.clear();
+        self.drains.clear();
+        let cut_short = if end == End::Timeout { TIMED_OUT } else { KILLED };
+        for command in self.commands.drain(..) {
+            let _ = command.channel.send(&Reply::Exited(command.status.unwrap_or(cut_short)), &[]);
+        }
+        // Last, since the daemon kills us once it has heard.
+        for watcher in self.callers.iter().filter(|caller| caller.watches) {
+            let _ = watcher.channel.send(&Reply::Ended(end), &[]);
+        }
+    }
+}
+
+fn logged(step: &str, result: io::Result<()>) {
+    if let Err(error) = result {
+        log::warn!("cannot {step}: {error}");
+    }
+}
+
+fn refuse(channel: &Channel, error: &anyhow::Error) {
+    let _ = channel.send(&Reply::Refused(format!("{error:#}")), &[]);
+}
+
+/// rustix cannot give a peer whose pid is 0.
+fn peer_of(stream: &UnixStream) -> io::Result<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let (fd, mut size) = (stream.as_raw_fd(), size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the buffer has the size that is passed.
+    let result = unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size)
+    };
+    if result == 0 { Ok(peer) } else { Err(io::Error::last_os_error()) }
+}

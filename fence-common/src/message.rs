@@ -1,0 +1,42 @@
+//! What a supervisor tells the programs, by a `prctl` option that the kernel itself rejects.
+//!
+//! Going through the kernel puts a supervisor's messages in the same ring as the agent's acts: in
+//! order, and kept while the daemon is away. Only the supervisor's cgroup is listened to.
+
+use crate::automaton::Endpoint;
+use crate::maps::{Effect, Name};
+use bytemuck::{Pod, Zeroable};
+
+/// `prctl(PRCTL_MESSAGE, &message, session_key)`. Spells "FENC".
+pub const PRCTL_MESSAGE: u32 = 0x4645_4e43;
+
+/// Where a session sends its name lookups. The hooks turn port 53 into its resolver's.
+pub const RESOLVER_ADDRESS: [u8; 4] = [127, 70, 69, 78];
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SupervisorMessage {
+    pub topic: Topic,
+    /// For a call, its number. For a lookup, the asker's port. For a grant, its seconds.
+    pub number: u32,
+    /// For a lookup, the error that it stands for, or 0.
+    pub errno: u32,
+    pub effect: Effect,
+    /// For a grant; port 0 is every port.
+    pub peer: Endpoint,
+    pub padding: [u8; 2],
+    pub name: Name,
+}
+
+codes! {
+    Topic(u32) {
+        /// The caller's next child is an agent, whose shell commands are counted one by one.
+        AGENT = 1,
+        /// The caller's next child is one tool call.
+        TOOL_CALL = 2,
+        /// The session looked up a name.
+        LOOKUP = 3,
+        /// An address belongs to a name.
+        GRANT = 4,
+    }
+}

@@ -1,0 +1,83 @@
+//! What the cgroup hooks keep about sockets.
+
+use crate::automaton::Endpoint;
+use crate::message::RESOLVER_ADDRESS;
+use crate::record::{RecordFlags, Subject};
+use bytemuck::{Pod, Zeroable};
+
+/// Words are as they lie in memory, in the network's byte order.
+pub const V4_MAPPED: u32 = 0xffffu32.to_be();
+pub const RESOLVER: u32 = u32::from_ne_bytes(RESOLVER_ADDRESS);
+
+/// An address in the words that the hooks use, laid out to be read as an [`Endpoint`].
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+pub struct Peer {
+    pub words: [u32; 4],
+    /// Big-endian, in the first two bytes.
+    pub port: u32,
+}
+
+impl Peer {
+    #[inline(always)]
+    pub fn endpoint(&self) -> &Endpoint {
+        bytemuck::cast_ref(
+            bytemuck::cast_ref::<_, [u8; 20]>(self).first_chunk::<18>().unwrap_or(&[0; 18]),
+        )
+    }
+
+    #[inline(always)]
+    pub fn is_v4(&self) -> bool {
+        self.words[0] | self.words[1] == 0 && self.words[2] == V4_MAPPED
+    }
+
+    #[inline(always)]
+    pub fn is_unspecified(&self) -> bool {
+        self.words[3] == 0 && (self.is_v4() || self.words[0] | self.words[1] | self.words[2] == 0)
+    }
+
+    #[inline(always)]
+    pub fn is_loopback(&self) -> bool {
+        match self.is_v4() {
+            true => self.words[3] & 0xff == 127,
+            false => {
+                self.words[0] | self.words[1] | self.words[2] == 0 && self.words[3] == 1u32.to_be()
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_resolver(&self, port: u32) -> bool {
+        self.is_v4() && self.words[3] == RESOLVER && self.port == port
+    }
+}
+
+/// A value of `PENDING`, by thread: a connect, send or bind that is not recorded yet.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Attempt {
+    pub peer: Peer,
+    pub subject: Subject,
+    pub flags: RecordFlags,
+    /// 1 if the policy forbids or flags it.
+    pub notable: u32,
+}
+
+/// A value of `SOCKETS`: what is known of an IP socket that a session made.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SocketState {
+    pub session: u64,
+    /// The process that last gave it an address.
+    pub pid: u32,
+    /// It was never bound, so packets to it are dropped while it listens.
+    pub mute: u8,
+    /// It talks to the session's resolver.
+    pub asks: u8,
+    /// It is connected to `last`, which is not allowed: sending will be reported, or stopped.
+    pub reports: u8,
+    pub stops: u8,
+    /// The last peer, so that a stream of datagrams is recorded once.
+    pub last: Attempt,
+    pub padding: u32,
+}

@@ -1,0 +1,115 @@
+//! An ephemeral session's changes: its layers, and beside them what an `apply` adds.
+//!
+//! ```text
+//! changes/steps.json    what it has set out to do
+//! changes/moved/N       copies of the host's files that those steps move
+//! ```
+
+use super::tree::Tree;
+use anyhow::{Context, Result, ensure};
+use fence_sandbox::confine::layers::{CHANGES, MANIFEST, Manifest, VERSION, make_folder};
+use fence_sandbox::confine::mounts::open_at;
+use fence_sandbox::confine::user;
+use fence_sandbox::spec::Account;
+use rustix::fs::{CWD, Mode, OFlags};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+const STEPS: &str = "steps.json";
+const MOVED: &str = "moved";
+
+/// A session's changes, opened by root for work that is done as the user.
+pub struct ChangeSet {
+    folder: PathBuf,
+    manifest: Manifest,
+    /// The host's root.
+    pub host: Tree,
+    pub layers: Vec<Layer>,
+    pub moved: Tree,
+    _lock: File,
+}
+
+pub struct Layer {
+    /// The tree that it covers.
+    pub path: PathBuf,
+    pub upper: Tree,
+}
+
+impl ChangeSet {
+    /// Waits for any other work on them. `None` if they have been applied or discarded.
+    pub fn open(session_folder: &Path) -> Result<Option<Self>> {
+        let folder = session_folder.join(CHANGES);
+        let lock = match File::open(&folder) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            opened => opened.with_context(|| format!("cannot open {}", folder.display()))?,
+        };
+        lock.lock()?;
+        let Some(manifest) = read::<Manifest>(&folder.join(MANIFEST))? else { return Ok(None) };
+        ensure!(
+            manifest.version == VERSION,
+            "these changes were kept by another version of fence, in format {}",
+            manifest.version
+        );
+        let layer = |(number, path): (usize, &OsString)| {
+            let upper = open_at(&lock, format!("{number}/upper"), OFlags::PATH)?;
+            Ok(Layer { path: path.into(), upper: Tree(upper) })
+        };
+        let layers = manifest.trees.iter().enumerate().map(layer).collect::<Result<_>>()?;
+        let moved = make_folder(&folder.join(MOVED))?;
+        let (uid, gid) = user::owner(&manifest.account);
+        rustix::fs::fchown(&moved, uid, gid)?;
+        let host =
+            Tree(rustix::fs::openat(CWD, "/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?);
+        Ok(Some(Self { folder, manifest, host, layers, moved: Tree(moved), _lock: lock }))
+    }
+
+    pub fn account(&self) -> &Account {
+        &self.manifest.account
+    }
+
+    pub fn session(&self) -> &str {
+        &self.manifest.session
+    }
+
+    pub fn started(&self) -> (i64, i64) {
+        self.manifest.started
+    }
+
+    pub fn saved_steps<Steps: DeserializeOwned>(&self) -> Result<Option<Steps>> {
+        read(&self.folder.join(STEPS))
+    }
+
+    pub fn save_steps(&self, steps: &impl Serialize) -> Result<()> {
+        let save = || -> Result<()> {
+            let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
+            file.write_all(&serde_json::to_vec(steps)?)?;
+            file.as_file().sync_all()?;
+            file.persist(self.folder.join(STEPS))?;
+            Ok(File::open(&self.folder)?.sync_all()?)
+        };
+        save().context("cannot note down what is to be applied")
+    }
+}
+
+fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let parsed = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        text => text.and_then(|text| Ok(serde_json::from_slice(&text)?)),
+    };
+    parsed.with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// The manifest goes first, so that half-removed layers are never taken for changes.
+pub fn remove(session_folder: &Path) -> Result<()> {
+    let manifest = session_folder.join(CHANGES).join(MANIFEST);
+    let unless_gone = |result: std::io::Result<()>| match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other.with_context(|| format!("cannot remove {}", session_folder.display())),
+    };
+    unless_gone(fs::remove_file(manifest))?;
+    unless_gone(fs::remove_dir_all(session_folder))
+}

@@ -1,0 +1,106 @@
+//! Which cgroups are sessions, and under which compiled policy.
+
+use super::dfa_tables::{DfaTables, Lease};
+use super::pins::Pins;
+use super::{bash, sys, syscalls};
+use anyhow::{Context, Result};
+use aya::maps::{HashMap, Map, MapData};
+use bytemuck::Zeroable;
+use fence_common::automaton::KernelAction;
+use fence_common::maps::{Process, SessionFlags, SessionRules};
+use fence_model::Mode;
+use fence_policy::Compiled;
+use rustc_hash::FxHashMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+struct Plain<T>(T);
+
+// SAFETY: `bytemuck::Pod` promises all that aya's trait asks for.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
+
+pub struct SessionMaps {
+    sessions: HashMap<MapData, u64, Plain<SessionRules>>,
+    processes: HashMap<MapData, u32, Plain<Process>>,
+    pub dfa_tables: DfaTables,
+    /// Keeps each session's cells from being given to another.
+    leases: FxHashMap<u64, Arc<Lease>>,
+}
+
+impl SessionMaps {
+    pub fn open(pins: &Pins) -> Result<Self> {
+        let hash = |name| MapData::from_pin(pins.map(name)).map(Map::HashMap);
+        let mut session_maps = Self {
+            sessions: hash("SESSIONS")?.try_into()?,
+            processes: hash("PROCESSES")?.try_into()?,
+            dfa_tables: DfaTables::new(sys::open_pin(&pins.map("CELLS"))?),
+            leases: FxHashMap::default(),
+        };
+        for (key, Plain(rules)) in session_maps.sessions.iter().flatten() {
+            session_maps
+                .leases
+                .insert(key, session_maps.dfa_tables.claim(rules.table, rules.table_length));
+        }
+        Ok(session_maps)
+    }
+
+    pub fn keys(&self) -> Vec<u64> {
+        self.sessions.keys().flatten().collect()
+    }
+
+    pub fn get(&self, key: u64) -> Option<SessionRules> {
+        self.sessions.get(&key, 0).ok().map(|rules| rules.0)
+    }
+
+    pub fn put(&mut self, key: u64, rules: SessionRules) -> Result<()> {
+        self.sessions.insert(key, Plain(rules), 0).context("cannot give the kernel the session")?;
+        self.keep(key, &rules);
+        Ok(())
+    }
+
+    /// For a session that the programs entered themselves.
+    pub fn keep(&mut self, key: u64, rules: &SessionRules) {
+        self.leases.insert(key, self.dfa_tables.claim(rules.table, rules.table_length));
+    }
+
+    pub fn remove(&mut self, key: u64) {
+        let was_attached = self.get(key).is_some_and(|rules| rules.supervisor == 0);
+        let _ = self.sessions.remove(&key);
+        self.leases.remove(&key);
+        if was_attached {
+            // Its processes may live on, and their children would inherit these entries.
+            let own = self.processes.iter().flatten().filter(|(_, entry)| entry.0.session == key);
+            let pids: Vec<_> = own.map(|(pid, _)| pid).collect();
+            pids.iter().for_each(|pid| drop(self.processes.remove(pid)));
+        }
+    }
+}
+
+/// The kernel's view of a session. `supervisor` is a cgroup's id, or 0 for an attached session.
+pub fn rules_of(policy: &Compiled, lease: &Lease, supervisor: u64) -> SessionRules {
+    let bound = policy.bound();
+    let unbound = policy.match_listen(SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)));
+    let mut rules = SessionRules {
+        supervisor,
+        bash: bash::symbols(),
+        table: lease.start,
+        table_length: lease.length,
+        roots: policy.roots(),
+        ..SessionRules::zeroed()
+    };
+    rules.flags.set(SessionFlags::ENFORCING, bound.mode != Mode::Audit);
+    rules.flags.set(SessionFlags::ATTACHED, supervisor == 0);
+    rules.flags.set(SessionFlags::REACHES_SELF, bound.connect_self);
+    rules.flags.set(SessionFlags::MUTES_UNBOUND, unbound.stranger() == KernelAction::Stop);
+    let named = bound.denies.iter().flat_map(|rule| &rule.syscalls);
+    for number in named.filter_map(|name| syscalls::number(name)) {
+        rules.syscalls[number / 64] |= 1 << (number % 64);
+    }
+    rules
+}
+
+pub fn clear(pins: &Pins, name: &str) -> Result<()> {
+    sys::clear(&pins.map(name)).with_context(|| format!("cannot empty {name}"))
+}

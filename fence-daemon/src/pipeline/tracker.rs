@@ -1,0 +1,196 @@
+//! One session as the pipeline follows it, and the steps that all its records share.
+
+use super::feedback::Feedback;
+use super::recent_peers::RecentPeers;
+use super::record::{Record, text_for};
+use super::root::Root;
+use fence_common::record::{RecordFlags, Subject};
+use fence_model::{End, Event, Kind, Labels, Mode, Outcome, Session, Time, Verdict, result_name};
+use fence_policy::Compiled;
+use fence_policy::judge::{Act, Attempt, Judgement, judge};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+
+const MAX_KNOWN_PROGRAMS: usize = 256;
+
+/// What the pipeline needs in order to follow a session.
+pub struct Watched {
+    pub key: u64,
+    /// The pipeline keeps it current.
+    pub session: Arc<Mutex<Session>>,
+    pub policy: Arc<Compiled>,
+    pub root: Root,
+    pub uid: u32,
+    /// The journal has not heard of it yet.
+    pub is_new: bool,
+}
+
+pub struct SessionTracker {
+    pub session: Session,
+    pub shared: Arc<Mutex<Session>>,
+    pub policy: Arc<Compiled>,
+    pub root: Root,
+    pub uid: u32,
+    pub peers: RecentPeers,
+    pub feedback: Feedback,
+    /// A violation has happened that ends the session.
+    pub must_kill: bool,
+    /// It has changed since the last batch.
+    pub is_changed: bool,
+    id: Arc<str>,
+    labels: Option<Arc<Labels>>,
+    programs: FxHashMap<Vec<u8>, (Arc<str>, bool)>,
+}
+
+impl SessionTracker {
+    pub fn new(watched: Watched) -> Self {
+        let Watched { session: shared, policy, root, uid, .. } = watched;
+        let session = shared.lock().clone();
+        let mut tracker = Self {
+            id: session.id.as_str().into(),
+            labels: None,
+            programs: FxHashMap::default(),
+            peers: RecentPeers::default(),
+            feedback: Feedback::default(),
+            must_kill: false,
+            is_changed: false,
+            session,
+            shared,
+            policy,
+            root,
+            uid,
+        };
+        tracker.relabel(tracker.session.labels.clone());
+        tracker
+    }
+
+    pub fn relabel(&mut self, labels: Labels) {
+        self.labels = (!labels.is_empty()).then(|| Arc::new(labels.clone()));
+        self.session.labels = labels;
+    }
+
+    /// An event of the daemon's own making.
+    pub fn own_event(&self, kind: Kind, op: &'static str) -> Event {
+        let (session, labels) = (self.id.clone(), self.labels.clone());
+        Event { time: Time::now(), session, labels, kind, op: op.into(), ..Event::default() }
+    }
+
+    pub fn starting_event(&self) -> Event {
+        let session = &self.session;
+        let mut event = self.own_event(Kind::Session, "start");
+        (event.time, event.target) = (session.started, session.policy.clone());
+        let details = event.details_mut();
+        (details.cwd, details.home) = (Some(session.workdir.clone()), Some(session.home.clone()));
+        event
+    }
+
+    pub fn count(&mut self, event: &Event) {
+        let session = &mut self.session;
+        session.events += 1;
+        session.violations += if event.is_violation() { event.count } else { 0 };
+        session.lost += if event.kind == Kind::Lost { event.count } else { 0 };
+        session.unresolved += u64::from(event.unresolved);
+    }
+
+    /// `None` for a record that only repeats an earlier one.
+    pub fn event_of(&mut self, record: &Record, time: Time) -> Option<Event> {
+        let mut event = Event {
+            time,
+            session: self.id.clone(),
+            labels: self.labels.clone(),
+            result: result_name(record.error()).into(),
+            pid: record.pid,
+            ppid: record.parent,
+            command: (record.command != 0).then_some(record.command),
+            call: (record.call != 0).then_some(record.call),
+            truncated: record.has(RecordFlags::CUT),
+            ..Event::default()
+        };
+        self.name_program(record, &mut event);
+        self.must_kill |= record.has(RecordFlags::MUST_KILL);
+        match record.subject {
+            Subject::READ | Subject::WRITE | Subject::FAILED_EXEC => self.file(record, &mut event),
+            Subject::UNIX_BIND => self.unix_bind(record, &mut event),
+            Subject::UNIX_CONNECT => self.unix_connect(record, &mut event),
+            Subject::CONNECT => self.connect(record, &mut event)?,
+            Subject::LISTEN => self.listen(record, &mut event)?,
+            Subject::LOOKUP => self.lookup(record, &mut event)?,
+            Subject::EXEC => self.exec(record, &mut event),
+            Subject::EXIT => self.exit(record, &mut event),
+            Subject::SYSCALL | Subject::FOREIGN_ABI | Subject::RAW_SOCKET => {
+                self.syscall(record, &mut event)
+            }
+            Subject::COMMAND_START | Subject::COMMAND_MORE | Subject::COMMAND_END => {
+                self.command(record, &mut event)
+            }
+            _ => return None,
+        }
+        if event.is_violation() {
+            self.feedback.tell(&event);
+        }
+        Some(event)
+    }
+
+    fn name_program(&mut self, record: &Record, event: &mut Event) {
+        if let Some((exe, escaped)) = self.programs.get(record.exe) {
+            (event.exe, event.escaped) = (exe.clone(), *escaped);
+            return;
+        }
+        if self.programs.len() >= MAX_KNOWN_PROGRAMS {
+            self.programs.clear();
+        }
+        event.exe = text_for(event, record.exe).into();
+        self.programs.insert(record.exe.to_vec(), (event.exe.clone(), event.escaped));
+    }
+
+    pub fn judge(&self, record: &Record, act: Act) -> Judgement {
+        let killed = record.has(RecordFlags::KILLED);
+        let attempt =
+            Attempt { act, errno: record.error(), killed, enforced: true, exe: record.exe };
+        judge(&self.policy, &attempt)
+    }
+
+    pub fn apply(&mut self, judgement: Judgement, event: &mut Event) {
+        self.must_kill |= judgement.ends_session;
+        judgement.apply(event);
+    }
+
+    /// For an act that was stopped, or that could not be followed, though no rule is seen to name it.
+    pub fn unexplained_violation(&self, rule: &str, reason: &str, outcome: Outcome) -> Judgement {
+        Judgement {
+            verdict: Verdict::Violation,
+            outcome,
+            rule: Some(rule.into()),
+            reason: Some(reason.into()),
+            hint: None,
+            ends_session: self.session.mode == Mode::Kill,
+            stops: true,
+        }
+    }
+}
+
+/// The last event of a session that has ended.
+pub fn ending_event(session: &Session) -> Event {
+    let end = session.end.unwrap_or(End::Broken);
+    let mut event = Event {
+        time: session.ended.unwrap_or_else(Time::now),
+        session: session.id.as_str().into(),
+        labels: (!session.labels.is_empty()).then(|| Arc::new(session.labels.clone())),
+        kind: Kind::Session,
+        op: "end".into(),
+        target: end.to_string(),
+        ..Event::default()
+    };
+    let reason = match end {
+        End::Exited if session.attached => "its cgroup was removed",
+        End::Exited => "its command finished",
+        End::Stopped => "it was stopped on request",
+        End::Killed => "it was killed on request",
+        End::Violation => "a violation ended it",
+        End::Timeout => "its time ran out",
+        End::Broken => "its supervisor or its rules in the kernel were gone",
+    };
+    event.details_mut().reason = Some(reason.into());
+    event
+}

@@ -1,0 +1,48 @@
+//! `fence-daemon supervise`: `fence-sandbox`'s supervisor, with `fence-gateway`'s resolver.
+
+use fence_common::maps::Effect;
+use fence_gateway::{Reporter, Resolver};
+use fence_sandbox::{Messenger, NameServer};
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+
+/// It never returns, and fails unless the process has one thread.
+pub fn main() -> i32 {
+    fence_sandbox::main(|spec| {
+        let reporter = Box::new(KernelReporter(Messenger(spec.key)));
+        let resolver = Resolver::open(spec.bound.host_rules(), spec.resolver, reporter)?;
+        Ok(Box::new(SessionResolver(resolver)))
+    })
+}
+
+struct SessionResolver(Resolver);
+
+impl NameServer for SessionResolver {
+    fn port(&self) -> u16 {
+        self.0.port()
+    }
+
+    fn sockets(&self) -> Vec<BorrowedFd<'_>> {
+        self.0.sockets().collect()
+    }
+
+    fn before_command(&self) {
+        self.0.grant_listed_hosts();
+    }
+
+    fn serve(&self) -> std::io::Result<()> {
+        self.0.serve()
+    }
+}
+
+struct KernelReporter(Messenger);
+
+impl Reporter for KernelReporter {
+    fn lookup(&self, name: &str, asker: SocketAddr, errno: i32) {
+        self.0.lookup(name, asker, errno);
+    }
+
+    fn grant(&self, name: &str, peer: SocketAddr, effect: Effect, seconds: u32) {
+        self.0.grant(name, peer, effect, seconds);
+    }
+}

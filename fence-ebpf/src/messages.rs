@@ -1,0 +1,67 @@
+//! Acting on what a supervisor tells us.
+
+use crate::kernel;
+use crate::maps::{ASKERS, GRANTS, PROCESSES};
+use crate::records::Priority;
+use crate::scratch::{Owner, Scratch};
+use crate::session::{self, Session};
+use fence_common::maps::{Effect, GrantKey, ProcessFlags};
+use fence_common::message::{SupervisorMessage, Topic};
+use fence_common::record::Subject;
+
+#[inline(never)]
+pub fn receive(message: u64, session: u64) -> Option<()> {
+    let mut session = Session::by_key(session)?;
+    if session.rules().supervisor != kernel::cgroup_id() || !session::my_turn() {
+        return None;
+    }
+    // SAFETY: it is this run's only call.
+    let scratch = unsafe { Scratch::of(Owner::Syscalls) }?;
+    kernel::copy_user((&raw mut scratch.message).cast(), size_of::<SupervisorMessage>(), message);
+    match scratch.message.topic {
+        Topic::AGENT | Topic::TOOL_CALL => expect_call(scratch, &session),
+        Topic::LOOKUP => record_lookup(scratch, &mut session),
+        Topic::GRANT => grant(scratch, &session),
+        _ => {}
+    }
+    None
+}
+
+/// Enters the caller as a process, so that its child inherits the call's number.
+#[inline(always)]
+fn expect_call(scratch: &mut Scratch, session: &Session) {
+    let process = &mut scratch.process;
+    kernel::clear(process);
+    (process.session, process.call, process.flags) =
+        (session.key, scratch.message.number, ProcessFlags::SPAWNER);
+    process.flags.set(ProcessFlags::IN_TOOL_CALL, scratch.message.topic == Topic::TOOL_CALL);
+    PROCESSES.put(&kernel::pid(), process);
+}
+
+#[inline(always)]
+fn record_lookup(scratch: &mut Scratch, session: &mut Session) {
+    let asker = ASKERS.get(&[session.key, scratch.message.number.into()]).map_or(0, |pid| *pid);
+    (scratch.header.syscall, scratch.header.errno) = (u16::MAX, scratch.message.errno as u16);
+    scratch.begin(session.key, asker, Subject::LOOKUP);
+    scratch.append(scratch.message.name.bytes.as_ptr() as u64, scratch.message.name.length);
+    scratch.end_part::<0>();
+    scratch.send(session, Priority::Now);
+}
+
+#[inline(always)]
+fn grant(scratch: &mut Scratch, session: &Session) {
+    let (message, now) = (&scratch.message, kernel::now());
+    let key = GrantKey { session: session.key, peer: message.peer, padding: [0; 6] };
+    let expires = now + u64::from(message.number) * 1_000_000_000;
+    // Names may share an address: one that opens nothing must not undo one that does.
+    let outranks = |old: &fence_common::maps::Grant| {
+        old.effect != Effect::NAMES
+            && old.expires > if message.effect == Effect::NAMES { now } else { expires }
+    };
+    if GRANTS.get(&key).is_some_and(outranks) {
+        return;
+    }
+    (scratch.grant.expires, scratch.grant.effect) = (expires, message.effect);
+    kernel::assign(&mut scratch.grant.name, &message.name);
+    GRANTS.put(&key, &scratch.grant);
+}
