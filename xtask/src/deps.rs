@@ -46,11 +46,15 @@ const RULES: [Rule; 6] = [
     Rule { name: "fence-viewer", direct: None, forbidden: &[RUNTIME, HTTP, STORE, EBPF, KERNEL] },
 ];
 
+const TARGETS: [&str; 2] = ["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"];
+
 pub fn run() -> Result<()> {
     let mut problems = Vec::new();
     for rule in &RULES {
         let tree = ["tree", "--locked", "--edges=normal", "--prefix=depth", "--no-dedupe"];
-        let tree = cargo::command().args(tree).args(["--package", rule.name]).read()?;
+        let mut command = cargo::command();
+        command.args(tree).args(["--all-features", "--package", rule.name]);
+        let tree = command.args(TARGETS.map(|target| format!("--target={target}"))).read()?;
         problems.extend(rule.problems(&tree));
         let all: BTreeSet<_> = crates(&tree).map(|(_, name)| name).collect();
         println!("{}: {} crates below it", rule.name, all.len() - 1);

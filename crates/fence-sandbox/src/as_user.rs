@@ -35,7 +35,7 @@ impl Drop for Own {
 }
 
 /// Each call gives the id that was in force, so only a second one shows whether the first worked.
-pub(crate) fn set_file_ids(uid: u32, gid: u32) -> bool {
+fn set_file_ids(uid: u32, gid: u32) -> bool {
     // SAFETY: it takes a plain number, and changes only this thread.
     let [_, group] = [(); 2].map(|()| unsafe { libc::setfsgid(gid) });
     // SAFETY: as above.

@@ -170,7 +170,9 @@ impl Job {
 
 fn children() -> impl Iterator<Item = Pid> {
     let own = rustix::process::getpid().as_raw_pid().to_string();
-    std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
+    let processes = std::fs::read_dir("/proc");
+    let processes = processes.inspect_err(|error| log::error!("cannot list processes: {error}"));
+    processes.into_iter().flatten().flatten().filter_map(move |entry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
         let stat = std::fs::read(entry.path().join("stat")).ok()?;
         // The program's name, in brackets, may hold anything. Its state and parent follow.

@@ -8,6 +8,9 @@ use rustix::process::Pid;
 use std::io;
 use std::os::fd::BorrowedFd;
 
+/// The resolver's status if it failed before it read a packet. Another would fail the same way.
+pub(crate) const CANNOT_START: i32 = 2;
+
 /// Runs as root before the session has mounts of its own, so that it can read the host's files.
 pub type OpenNameServer = fn(&Spec) -> io::Result<Box<dyn NameServer>>;
 
@@ -32,15 +35,18 @@ pub(crate) unsafe fn spawn(server: &dyn NameServer) -> io::Result<Pid> {
     if let Some(pid) = unsafe { process::fork() }? {
         return Ok(pid);
     }
-    let serve = || -> Result<()> {
+    let prepare = || -> Result<()> {
         // SAFETY: the child uses nothing else of the supervisor's, and exits without dropping it.
         unsafe { process::close_all_but(&server.sockets()) }?;
         rustix::thread::set_name(c"fence-resolver")?;
-        privileges::restrict_resolver()?;
-        Ok(server.serve()?)
+        privileges::restrict_resolver()
     };
-    if let Err(error) = serve() {
-        log::error!("the resolver cannot answer lookups: {error:#}");
+    if let Err(error) = prepare() {
+        log::error!("the resolver cannot give up its privileges: {error:#}");
+        process::exit(CANNOT_START);
+    }
+    if let Err(error) = server.serve() {
+        log::warn!("the resolver cannot answer lookups: {error}");
     }
     process::exit(1)
 }

@@ -2,7 +2,7 @@
 
 use crate::process::{NOBODYS_UID, checked};
 use crate::{log_file, seccomp};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit};
 use rustix::thread::{self, CapabilitiesSecureBits as Bits, CapabilitySet, CapabilitySets};
@@ -67,11 +67,11 @@ pub fn restrict_supervisor() -> Result<()> {
 /// Once its command has been forked. It then only passes signals on and reaps.
 pub fn restrict_monitor() -> Result<()> {
     // Its effective uid stays 0, since a process with no uid 0 loses CAP_KILL too.
-    let (nobody, no_group) = (NOBODYS_UID.as_raw(), Gid::from_raw(NOBODYS_UID.as_raw()));
+    let no_group = Gid::from_raw(NOBODYS_UID.as_raw());
     thread::set_thread_groups(&[])?;
     thread::set_thread_res_gid(no_group, no_group, no_group)?;
-    ensure!(crate::as_user::set_file_ids(nobody, nobody), "cannot give up root's access to files");
-    keep_only(CapabilitySet::KILL)?;
+    // It finds what to kill in /proc, whose mode an agent with uid 0 can change.
+    keep_only(CapabilitySet::KILL | CapabilitySet::DAC_OVERRIDE)?;
     seal(seccomp::helpers::monitor()?)
 }
 

@@ -33,6 +33,8 @@ pub struct Supervisor {
     resolver: Box<dyn NameServer>,
     /// The process that answers lookups, once there has been one.
     resolver_pid: Option<Pid>,
+    /// A helper could not be started safely, so the session must end.
+    is_broken: bool,
     signals: Signals,
     callers: Vec<Connection>,
     commands: Vec<MonitoredCall>,
@@ -73,6 +75,7 @@ impl Supervisor {
             confinement,
             resolver,
             resolver_pid: None,
+            is_broken: false,
             signals: Signals::new(&[libc::SIGCHLD, libc::SIGTERM])?,
             callers: Vec::new(),
             commands: Vec::new(),
@@ -291,7 +294,9 @@ impl Supervisor {
                 Ok(Some(exited)) => exited,
                 none => return none.is_ok(),
             };
-            self.resolver_pid.take_if(|resolver_pid| *resolver_pid == pid);
+            if self.resolver_pid.take_if(|resolver_pid| *resolver_pid == pid).is_some() {
+                self.is_broken |= status.exit_status() == Some(name_server::CANNOT_START);
+            }
             if let Some(command) = self.commands.iter_mut().find(|command| command.monitor == pid) {
                 command.status = status.exit_status().or(self.end.is_none().then_some(KILLED));
             }
@@ -300,6 +305,9 @@ impl Supervisor {
 
     fn collect_commands(&mut self) {
         self.reap();
+        if self.is_broken {
+            return self.finish(End::Broken);
+        }
         let is_done = |command: &MonitoredCall| command.status.is_some();
         if self.spec.single_command && self.commands.iter().any(|c| c.number == 1 && is_done(c)) {
             return self.finish(End::Exited);

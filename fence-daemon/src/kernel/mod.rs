@@ -164,6 +164,7 @@ impl Kernel {
 
 /// Every step leaves one generation in force, so the daemon may die at any of them.
 fn take_over(pins: &Pins, cgroup_root: &Path, ring_size: u32) -> Result<(Generation, ControlMap)> {
+    pins.check_layouts()?;
     let open_control = || ControlMap::map(sys::open_pin(&pins.map("CONTROL"))?);
     let in_force = open_control().map_or(0, |control| {
         control.handover().store(0, SeqCst);

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapInfo;
 use fence_common::LAYOUT_VERSION;
-use fence_common::pinned::PinnedMap;
+use fence_common::pinned::{PINNED_MAPS, PinnedMap};
 use rustix::mount::{MountFlags, UnmountFlags};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -44,8 +44,14 @@ impl Pins {
         self.folder().join("maps").join(name)
     }
 
-    /// Fails unless the map's keys and values have the sizes that this build gives them.
-    pub fn check_layout(&self, map: &PinnedMap) -> Result<()> {
+    /// Fails unless the keys and values of each map that is pinned have the sizes that this build
+    /// gives them. aya reuses a pinned map without looking at it.
+    pub fn check_layouts(&self) -> Result<()> {
+        let mut pinned = PINNED_MAPS.iter().filter(|map| self.map(map.name).exists());
+        pinned.try_for_each(|map| self.check_layout(map))
+    }
+
+    fn check_layout(&self, map: &PinnedMap) -> Result<()> {
         let path = self.map(map.name);
         let found =
             MapInfo::from_pin(&path).with_context(|| format!("cannot open {}", path.display()))?;

@@ -86,8 +86,7 @@ impl Generation {
         let mut object = loader.load(bytemuck::cast_slice(&linked(cast))).context(
             "cannot make the eBPF maps; fence needs root with CAP_BPF and CAP_PERFMON on Linux 6.1 or newer",
         )?;
-        // aya reuses a pinned map without looking at it.
-        PINNED_MAPS.iter().try_for_each(|map| pins.check_layout(map))?;
+        pins.check_layouts()?;
         let folder = pins.folder().join(format!("programs-{number}-{build}"));
         make_folder(&folder)?;
         for (name, hook) in HOOKS {

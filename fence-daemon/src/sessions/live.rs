@@ -209,10 +209,19 @@ impl Registry {
 
 /// Moves what the session's supervisor and its helpers logged to the daemon's own log.
 fn forward_log(id: &str, folder: &Path) {
+    const MAX_FORWARDED_LINES: usize = 200;
     let path = folder.join(log_file::NAME);
     let Ok(text) = std::fs::read(&path) else { return };
-    for line in String::from_utf8_lossy(&text).lines() {
-        log::warn!("session {id}: {}", printable(line));
+    let text = String::from_utf8_lossy(&text);
+    // The last lines say why a session ended.
+    let left_out = text.lines().count().saturating_sub(MAX_FORWARDED_LINES);
+    if left_out > 0 {
+        log::warn!("session {id}: {left_out} earlier lines of its log are left out");
+    }
+    for line in text.lines().skip(left_out) {
+        let is_error = line.split(' ').nth(1) == Some(log::Level::Error.as_str());
+        let level = if is_error { log::Level::Error } else { log::Level::Warn };
+        log::log!(level, "session {id}: {}", printable(line));
     }
     let _ = std::fs::remove_file(path);
 }

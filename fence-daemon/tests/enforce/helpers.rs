@@ -63,9 +63,11 @@ fn each_helper_has_only_its_capabilities_and_a_filter() {
         | Caps::SYS_NICE
         | Caps::KILL;
     let needed = needed & rustix::thread::capabilities(None).unwrap().permitted;
-    for (status, held) in
-        [(&supervisor, needed), (&monitor.1, Caps::KILL), (&resolver.1, Caps::empty())]
-    {
+    for (status, held) in [
+        (&supervisor, needed),
+        (&monitor.1, Caps::KILL | Caps::DAC_OVERRIDE),
+        (&resolver.1, Caps::empty()),
+    ] {
         let sets =
             ["CapPrm", "CapEff", "CapInh", "CapAmb", "CapBnd"].map(|set| capabilities(status, set));
         let none = Caps::empty();
@@ -73,7 +75,6 @@ fn each_helper_has_only_its_capabilities_and_a_filter() {
         assert_eq!(status["NoNewPrivs"], "1");
     }
     assert!(!resolver.1["Uid"].split('\t').any(|uid| uid == "0"), "{resolver:?}");
-    assert!(!monitor.1["Uid"].ends_with("\t0"), "it has root's access to files: {monitor:?}");
     for (pid, _) in [&monitor, &resolver] {
         let mut files = open_files(pid);
         files
@@ -100,4 +101,13 @@ fn what_a_supervisor_logs_reaches_the_daemons_log_as_text() {
     );
     fence.fencectl(&["stop", &session]).assert_status(0);
     wait_until("the line in the daemon's log", || fence.daemon_log().contains(&line));
+}
+
+#[test]
+fn a_timeout_kills_every_descendant_whatever_the_mode_of_proc() {
+    let fence = Fence::start();
+    let session = fence.session(&[]);
+    let script = "chmod 0 /proc; setsid sh -c 'sleep 20; touch survived' & sleep 60";
+    let run = fence.fencectl(&["exec", "-q", "--timeout=1s", &session, "--", "sh", "-c", script]);
+    assert_eq!((run.status, fence.exists("survived")), (124, false));
 }

@@ -218,3 +218,28 @@ fn a_daemon_killed_while_sessions_start_and_end_leaves_none_half_made() {
         assert!(was_ending || reply.ok()["violations"][0]["rule"] == "keys", "{reply:?}");
     }
 }
+
+#[test]
+fn a_pinned_map_of_another_layout_is_refused_and_the_session_goes_on() {
+    let fence = Fence::start();
+    fence.write("~/.bash_history", "decoy");
+    let mut agent = fence.agent(&["--name=agent"]);
+    fence.kill_daemon();
+    let pin = |name: &str| fence.pins().join("v1/maps").join(name);
+    let swap = || {
+        for (from, to) in [("CONTROL", "spare"), ("SHELLS", "CONTROL"), ("spare", "SHELLS")] {
+            std::fs::rename(pin(from), pin(to)).unwrap();
+        }
+    };
+    swap();
+    let refused = finish(&mut fence.daemon_command());
+    swap();
+    assert_ne!(refused.status, 0);
+    assert!(refused.stderr.contains("maps/CONTROL has keys and values of"), "{}", refused.stderr);
+
+    assert_ne!(agent.obey("cat ~/.bash_history"), 0);
+    fence.restart();
+    assert_eq!(fence.violated("agent"), [fence.path("~/.bash_history")]);
+    agent.say("exit 0");
+    assert_eq!(agent.status(), 0);
+}

@@ -148,7 +148,7 @@ impl Layout {
     pub fn sync_back(&mut self) {
         for stage in &mut self.stages {
             if let Err(error) = as_user(&self.account, || stage.sync_back()) {
-                log::error!("{error:#}");
+                log::warn!("{error:#}");
             }
         }
     }

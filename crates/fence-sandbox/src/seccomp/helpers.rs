@@ -1,5 +1,8 @@
 //! The filters of the supervisor, its monitors and the resolver.
 
+#[cfg(not(target_env = "gnu"))]
+compile_error!("the helpers' syscall filters list the calls that glibc makes");
+
 use super::agent::{OPAQUE_CALLS, dangerous_arguments};
 use super::program::{Rules, allow_list, deny_list, number, refuse_x32, rule};
 use anyhow::Result;
