@@ -1,7 +1,7 @@
 //! Sessions, and the requests that make and drive them.
 
 use super::words::words;
-use super::{Event, Time};
+use super::{Conclusion, Event, Time};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use utoipa::ToSchema;
@@ -44,6 +44,13 @@ words! {
     }
 }
 
+/// A limit on a rule that its coverage cannot express.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+pub struct Caveat {
+    pub rule: String,
+    pub text: String,
+}
+
 /// One agent's cgroup under one policy.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Session {
@@ -75,6 +82,9 @@ pub struct Session {
     pub unresolved: u64,
     /// Rule id to how well the rule holds on this kernel.
     pub coverage: BTreeMap<String, Coverage>,
+    /// What `coverage` cannot say.
+    #[serde(default)]
+    pub caveats: Vec<Caveat>,
     /// The names of secret-looking variables that were kept from it.
     pub withheld_env: Vec<String>,
     /// The supervisor's socket, on which `fencectl` runs commands with its own terminal.
@@ -84,7 +94,12 @@ pub struct Session {
 impl Session {
     /// A violation may have gone unrecorded.
     pub fn is_inconclusive(&self) -> bool {
-        self.lost > 0 || self.unresolved > 0
+        self.lost > 0 || self.unresolved > 0 || self.end == Some(End::Broken)
+    }
+
+    /// For a live session, so far.
+    pub fn conclusion(&self) -> Conclusion {
+        Conclusion::of(self.violations, self.is_inconclusive())
     }
 }
 

@@ -3,7 +3,8 @@
 use super::cursor::Cursor;
 use super::feedback::StderrHandle;
 use super::record::{self, Record};
-use super::tracker::{SessionTracker, Watched, ending_event};
+use super::session_events::ending_event;
+use super::tracker::{SessionTracker, Watched};
 use super::{Owner, ReaderCommand};
 use crate::journal::Batch;
 use crate::kernel::Kernel;
@@ -147,6 +148,14 @@ impl BatchBuilder {
                     if state == State::Frozen { "freeze" } else { "thaw" },
                 );
                 self.add(key, event);
+            }
+            ReaderCommand::Update(key, update) => {
+                let tracker = self.change(key)?;
+                let Event { session, labels, time, .. } = tracker.own_event(Kind::Session, "");
+                for event in update(&mut tracker.session) {
+                    let (session, labels) = (session.clone(), labels.clone());
+                    self.add(key, Event { session, labels, time, ..event });
+                }
             }
             ReaderCommand::Finish(key, end) => {
                 let SessionTracker { mut session, shared, must_kill, .. } =

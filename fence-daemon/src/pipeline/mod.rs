@@ -13,12 +13,14 @@ mod reader;
 mod recent_peers;
 mod record;
 mod root;
+mod session_events;
 mod stderr_capture;
 mod tracker;
 
 pub use reader::RingReader;
 pub use root::Root;
-pub use tracker::{Watched, ending_event};
+pub use session_events::ending_event;
+pub use tracker::Watched;
 
 // The released name.
 pub use RingReader as Reader;
@@ -27,7 +29,7 @@ use crate::journal::Journal;
 use crate::kernel::Kernel;
 use crate::metrics::Metrics;
 use anyhow::Result;
-use fence_model::{End, Labels, State};
+use fence_model::{End, Event, Labels, Session, State};
 use rustix::event::EventfdFlags;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
@@ -40,10 +42,13 @@ pub trait Owner: Send {
     fn must_end(&self, key: u64, end: End);
 }
 
+type Update = Box<dyn FnOnce(&mut Session) -> Vec<Event> + Send>;
+
 enum ReaderCommand {
     Nothing,
     Relabel(u64, Labels),
     SetState(u64, State),
+    Update(u64, Update),
     Finish(u64, End),
     Stop,
 }
@@ -88,6 +93,16 @@ impl Pipeline {
 
     pub fn set_state(&self, key: u64, state: State) {
         self.command(ReaderCommand::SetState(key, state));
+    }
+
+    /// Changes a session's record, and adds the events that `update` gives. Their session, labels
+    /// and time are filled in. False if the pipeline has stopped.
+    pub fn update(
+        &self,
+        key: u64,
+        update: impl FnOnce(&mut Session) -> Vec<Event> + Send + 'static,
+    ) -> bool {
+        self.command(ReaderCommand::Update(key, Box::new(update)))
     }
 
     /// False if the pipeline has stopped, which leaves the session to the next daemon.

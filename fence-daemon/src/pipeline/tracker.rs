@@ -5,7 +5,7 @@ use super::recent_peers::RecentPeers;
 use super::record::{Record, text_for};
 use super::root::Root;
 use fence_common::record::{RecordFlags, Subject};
-use fence_model::{End, Event, Kind, Labels, Mode, Outcome, Session, Time, Verdict, result_name};
+use fence_model::{Event, Kind, Labels, Mode, Outcome, Session, Time, Verdict, result_name};
 use fence_policy::Compiled;
 use fence_policy::judge::{Act, Attempt, Judgement, judge};
 use parking_lot::Mutex;
@@ -74,15 +74,6 @@ impl SessionTracker {
     pub fn own_event(&self, kind: Kind, op: &'static str) -> Event {
         let (session, labels) = (self.id.clone(), self.labels.clone());
         Event { time: Time::now(), session, labels, kind, op: op.into(), ..Event::default() }
-    }
-
-    pub fn starting_event(&self) -> Event {
-        let session = &self.session;
-        let mut event = self.own_event(Kind::Session, "start");
-        (event.time, event.target) = (session.started, session.policy.clone());
-        let details = event.details_mut();
-        (details.cwd, details.home) = (Some(session.workdir.clone()), Some(session.home.clone()));
-        event
     }
 
     pub fn count(&mut self, event: &Event) {
@@ -168,29 +159,4 @@ impl SessionTracker {
             stops: true,
         }
     }
-}
-
-/// The last event of a session that has ended.
-pub fn ending_event(session: &Session) -> Event {
-    let end = session.end.unwrap_or(End::Broken);
-    let mut event = Event {
-        time: session.ended.unwrap_or_else(Time::now),
-        session: session.id.as_str().into(),
-        labels: (!session.labels.is_empty()).then(|| Arc::new(session.labels.clone())),
-        kind: Kind::Session,
-        op: "end".into(),
-        target: end.to_string(),
-        ..Event::default()
-    };
-    let reason = match end {
-        End::Exited if session.attached => "its cgroup was removed",
-        End::Exited => "its command finished",
-        End::Stopped => "it was stopped on request",
-        End::Killed => "it was killed on request",
-        End::Violation => "a violation ended it",
-        End::Timeout => "its time ran out",
-        End::Broken => "its supervisor or its rules in the kernel were gone",
-    };
-    event.details_mut().reason = Some(reason.into());
-    event
 }
