@@ -117,6 +117,22 @@ impl MatchResult {
         Self(read as u32 | (write as u32) << 2 | (rename as u32) << 4 | class << 6)
     }
 
+    /// The bits of a path's class that say that a deny rule stops reading, writing and renaming it.
+    pub const DENIES: [u32; 3] = [1 << 0, 1 << 2, 1 << 5];
+
+    /// Whether a deny rule stops reading the path, and not just the lack of an allow entry.
+    pub const fn denies_read(self) -> bool {
+        self.class() & Self::DENIES[0] != 0
+    }
+
+    pub const fn denies_write(self) -> bool {
+        self.denies_read() || self.class() & Self::DENIES[1] != 0
+    }
+
+    pub const fn denies_rename(self) -> bool {
+        self.denies_write() || self.class() & Self::DENIES[2] != 0
+    }
+
     pub const fn for_peer(stranger: KernelAction, vouched: KernelAction, class: u32) -> Self {
         Self::for_path(stranger, vouched, KernelAction::Stop, class)
     }

@@ -8,6 +8,7 @@
 mod codes;
 
 pub mod automaton;
+pub mod calls;
 pub mod command;
 pub mod maps;
 pub mod message;

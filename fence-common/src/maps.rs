@@ -55,7 +55,7 @@ pub struct SyscallSpec {
     /// The file acted on. With no `folder` it is relative to the current one; with no `name` it
     /// is the descriptor itself.
     pub target: Operand,
-    /// The old name of a rename or link.
+    /// The old name of a rename or link; the text of a symlink.
     pub source: Operand,
     pub flags: u8,
     pub padding: u8,
@@ -96,6 +96,9 @@ codes! {
         READ = 17,
         WAIT = 18,
         PRCTL = 19,
+        SET_OPTION = 20,
+        /// Newer than `calls::LAST_REVIEWED`.
+        UNKNOWN = 21,
     }
 }
 

@@ -69,6 +69,7 @@ offsets! {
     mount_root = "mount" "mnt.mnt_root",
     mount_parent = "mount" "mnt_parent",
     mount_point = "mount" "mnt_mountpoint",
+    mount_namespace = "mount" "mnt_ns",
     socket_sock = "socket" "sk",
     sock_family = "sock_common" "skc_family",
     sock_port = "sock_common" "skc_num",

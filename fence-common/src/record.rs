@@ -32,7 +32,20 @@ pub struct Header {
     /// Its meaning depends on the subject.
     pub detail: u32,
     pub parts: [u32; 3],
+    /// Holds [`Self::walked`].
     pub padding: u32,
+}
+
+impl Header {
+    /// How many of the first bytes of part 0 or 1 came from the kernel's own walk, and so hold no link.
+    pub const fn walked(&self, part: usize) -> usize {
+        (self.padding >> (16 * part)) as u16 as usize
+    }
+
+    #[inline(always)]
+    pub const fn set_walked<const PART: usize>(&mut self, length: u32) {
+        self.padding |= (length & 0xffff) << (16 * PART);
+    }
 }
 
 const _: () = assert!(size_of::<Header>() == 64);
@@ -42,7 +55,7 @@ codes! {
     Subject(u16) {
         /// Parts: the path. Detail: the open flags.
         READ = 1,
-        /// Parts: the path, and the old one of a rename or link. Detail: the call's flags.
+        /// Parts: the path, the old one of a rename or link, a symlink's text. Detail: the call's flags.
         WRITE = 2,
         /// Parts: the program, the name it was started by, the arguments. Detail: the `Finding`.
         EXEC = 3,
@@ -57,6 +70,7 @@ codes! {
         /// Parts: the path, or `@` and the abstract name.
         UNIX_CONNECT = 8,
         UNIX_BIND = 9,
+        /// Detail: its second argument.
         SYSCALL = 10,
         FOREIGN_ABI = 11,
         RAW_SOCKET = 12,
@@ -72,6 +86,10 @@ codes! {
         ADOPTED = 17,
         /// The session's cgroup was removed.
         REMOVED = 18,
+        /// A socket of a family that the hooks do not see. Detail: the family.
+        OTHER_FAMILY = 19,
+        /// The kernel has a syscall that fence does not know. Detail: its number.
+        UNKNOWN_SYSCALL = 20,
     }
 }
 
@@ -101,6 +119,8 @@ flags! {
         UNSENT = 512,
         /// A command's text is its program's arguments, each ended by a zero byte.
         ARGUMENTS = 1024,
+        /// A path starts at a mount that has been detached, so it is not the file's whole name.
+        DETACHED = 2048,
     }
 }
 

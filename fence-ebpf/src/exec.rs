@@ -57,7 +57,13 @@ fn on_exec(binprm: u64) -> Option<()> {
     let filename = kernel::exec_filename(binprm);
     scratch.name.length =
         kernel::copy_string(scratch.string.as_mut_ptr(), MAX_STRING, filename).unwrap_or(0);
+    let program_flags = scratch.header.flags;
     scratch.append_name();
+    if scratch.length == scratch.part_start {
+        // `fexecve` gives /dev/fd/N, and the exec has closed that descriptor.
+        scratch.header.flags = program_flags;
+        scratch.append(scratch.string.as_ptr() as u64, scratch.name.length);
+    }
     let invoked_terms = scratch.match_part(table, roots.programs);
     scratch.end_part::<1>();
 
@@ -69,7 +75,8 @@ fn on_exec(binprm: u64) -> Option<()> {
     scratch.end_part::<2>();
 
     let (finding, flags) = (scratch.finding, scratch.header.flags);
-    let readable = if flags.has(RecordFlags::ANONYMOUS) { KernelAction::Allow } else { readable };
+    let is_nameless = program_flags.has(RecordFlags::ANONYMOUS | RecordFlags::DETACHED);
+    let readable = if is_nameless { KernelAction::Allow } else { readable };
     let action = if finding.stopped != 0 || readable == KernelAction::Stop || session.must_kill() {
         KernelAction::Stop
     } else if finding.allowed == 0 || flags.has(RecordFlags::UNFINISHED) {

@@ -2,9 +2,10 @@
 
 use crate::kernel::{self, EACCES, EBUSY, EPERM, EROFS, EXDEV, File, Task};
 use crate::records::Priority;
-use crate::scratch::Scratch;
+use crate::scratch::{MAX_STRING, Scratch};
 use crate::session::Session;
 use fence_common::automaton::KernelAction;
+use fence_common::calls;
 use fence_common::maps::{Class, NO_ARGUMENT, SyscallSpec};
 use fence_common::record::{RecordFlags, Subject};
 
@@ -13,6 +14,7 @@ const O_RDWR: u32 = 0o2;
 const O_CREAT: u32 = 0o100;
 const O_TRUNC: u32 = 0o1000;
 const O_PATH: u32 = 0o10000000;
+const AT_SYMLINK_FOLLOW: u32 = 0x400;
 const RENAME_EXCHANGE: u32 = 2;
 
 #[inline(never)]
@@ -48,6 +50,7 @@ pub fn open(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, de
         }
         None => {
             scratch.append_operand(call.target);
+            scratch.header.set_walked::<0>(scratch.name.walked);
             scratch.match_spelling(session)
         }
     };
@@ -68,12 +71,30 @@ pub fn touch(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, s
     if call.flags != NO_ARGUMENT {
         scratch.header.detail = scratch.argument(call.flags) as u32;
     }
-    scratch.append_operand(call.target);
+    let mut target = call.target;
+    if call.class == Class::IOCTL
+        && let Some(offset) = calls::subvolume_name_offset(scratch.arguments[1] as u32)
+    {
+        scratch.arguments[2] += u64::from(offset);
+        target.name = 2;
+    }
+    scratch.append_operand(target);
     let matched = scratch.match_spelling(session);
-    scratch.end_part::<0>();
+    scratch.end_operand::<0>();
+    if call.source.name != NO_ARGUMENT && scratch.header.errno == 0 {
+        append_link_text(scratch, scratch.argument(call.source.name));
+    }
     let action =
         if scratch.header.subject == Subject::WRITE { matched.write() } else { matched.read() };
     send(scratch, session, qualified(scratch, session, action));
+}
+
+/// The daemon needs it to follow a symlink that is gone.
+#[inline(never)]
+fn append_link_text(scratch: &mut Scratch, address: u64) {
+    let length = kernel::copy_user_string(scratch.string.as_mut_ptr(), MAX_STRING, address);
+    scratch.append(scratch.string.as_ptr() as u64, length.unwrap_or(0));
+    scratch.end_part::<2>();
 }
 
 /// A rename or a link, which can carry a denied file to a name that is allowed.
@@ -83,25 +104,25 @@ pub fn give_name(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpe
     if call.flags != NO_ARGUMENT {
         scratch.header.detail = scratch.argument(call.flags) as u32;
     }
-    scratch.append_operand(call.target);
-    let new = scratch.match_spelling(session);
-    scratch.end_part::<0>();
-    scratch.append_operand(call.source);
-    let old = scratch.match_spelling(session);
-    scratch.end_part::<1>();
-
     let renames = call.class == Class::RENAME;
-    let actions = if renames { [new.rename(), old.rename()] } else { [new.write(), old.write()] };
-    let action = match actions {
-        [KernelAction::Stop, _] | [_, KernelAction::Stop] => KernelAction::Stop,
-        [KernelAction::Allow, KernelAction::Allow] => KernelAction::Allow,
+    scratch.append_operand(call.target);
+    let new = Proof::of(scratch, session, renames);
+    scratch.end_operand::<0>();
+    scratch.append_operand(call.source);
+    let old = Proof::of(scratch, session, renames);
+    scratch.end_operand::<1>();
+
+    let both = new.0 | old.0;
+    let action = match both {
+        _ if both & Proof::FORBIDDEN != 0 => KernelAction::Stop,
+        0 => KernelAction::Allow,
         _ => KernelAction::Report,
     };
     let action = qualified(scratch, session, action);
     if scratch.header.errno == 0 && action == KernelAction::Stop {
         scratch.trip(action);
         let exchanges = renames && scratch.header.detail & RENAME_EXCHANGE != 0;
-        if old.read() == KernelAction::Stop || (exchanges && new.read() == KernelAction::Stop) {
+        if (if exchanges { both } else { old.0 }) & Proof::UNREADABLE != 0 {
             // No rule knows the file by its new name, so any process could now read it.
             session.set_must_kill();
             scratch.flag(RecordFlags::MUST_KILL);
@@ -110,11 +131,46 @@ pub fn give_name(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpe
     send(scratch, session, action);
 }
 
+/// What the spelling of one operand of a rename or link proves, as bits.
+///
+/// A spelling that no entry allows may lead through a symlink to a place that is allowed. That is
+/// for the daemon to find out, and no ground for a kill.
+struct Proof(u32);
+
+impl Proof {
+    const SUSPECT: u32 = 1;
+    const FORBIDDEN: u32 = 2;
+    const UNREADABLE: u32 = 4;
+
+    /// For the part being filled.
+    #[inline(never)]
+    fn of(scratch: &mut Scratch, session: &Session, renames: bool) -> Self {
+        let matched = scratch.match_spelling(session);
+        let (action, is_denied) = match renames {
+            true => (matched.rename(), matched.denies_rename()),
+            false => (matched.write(), matched.denies_write()),
+        };
+        let follows = !renames && scratch.header.detail & AT_SYMLINK_FOLLOW != 0;
+        let is_exact = scratch.normalising.given_names <= u32::from(!follows);
+        let is_proven = is_exact || (is_denied && scratch.normalising.has_dot_dot == 0);
+        Self(match action {
+            KernelAction::Allow => 0,
+            KernelAction::Stop if is_proven => {
+                let is_unreadable =
+                    matched.denies_read() || (is_exact && matched.read() == KernelAction::Stop);
+                Self::FORBIDDEN | if is_unreadable { Self::UNREADABLE } else { 0 }
+            }
+            _ => Self::SUSPECT,
+        })
+    }
+}
+
 /// A file with no path is the session's own. A walk that did not finish is never an allow.
 #[inline(always)]
 fn qualified(scratch: &Scratch, session: &Session, action: KernelAction) -> KernelAction {
     match scratch.header.flags {
         flags if flags.has(RecordFlags::UNFINISHED) => session.strictest(),
+        flags if flags.has(RecordFlags::DETACHED) => KernelAction::Report,
         flags if flags.has(RecordFlags::ANONYMOUS) && scratch.header.parts[1] == 0 => {
             KernelAction::Allow
         }

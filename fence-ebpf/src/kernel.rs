@@ -373,6 +373,11 @@ impl Mount {
     }
 
     #[inline(always)]
+    pub fn is_detached(self) -> bool {
+        read::<u64>(self.0 + offset!(mount_namespace)) == 0
+    }
+
+    #[inline(always)]
     pub fn point(self) -> Dentry {
         Dentry(read(self.0 + offset!(mount_point)))
     }

@@ -1,16 +1,18 @@
-//! The two cases that no address hook sees: data on a connected UDP socket, and a connection to a
-//! socket that listens without a `bind`.
+//! The cases that no address hook sees: data on a connected UDP socket, a packet with a route of its
+//! own, and a connection to a socket that listens without a `bind`.
 
 use crate::inet::{self, PASS, REFUSE, field};
 use crate::kernel::EPERM;
 use crate::maps::{self, ASKERS};
+use crate::records::{Priority, Small};
 use crate::session::{self, Session};
 use crate::verifier::verdict;
 use aya_ebpf::bindings::bpf_sock;
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::cgroup_skb;
 use aya_ebpf::programs::SkBuffContext;
-use fence_common::record::RecordFlags;
+use fence_common::maps::SessionFlags;
+use fence_common::record::{RecordFlags, Subject};
 use fence_common::sockets::SocketState;
 
 const TCP_LISTEN: u32 = 10;
@@ -19,6 +21,9 @@ const TCP_LISTEN: u32 = 10;
 pub fn fence_egress(context: SkBuffContext) -> i32 {
     // SAFETY: it is this run's only call.
     let Some((socket, state)) = (unsafe { session_socket(&context) }) else { return PASS };
+    if has_own_route(&context) {
+        return verdict(refuse_route(state));
+    }
     if state.asks != 0 {
         ASKERS.put(&[state.session, field!(socket, src_port).into()], &state.pid);
     }
@@ -31,6 +36,33 @@ pub fn fence_egress(context: SkBuffContext) -> i32 {
     inet::report(&mut session, state.pid, &state.last, if stops { EPERM } else { 0 }, u16::MAX);
     state.reports = state.stops;
     verdict(if stops { REFUSE } else { PASS })
+}
+
+/// A source route or routing header takes a packet to an address that no hook has judged. seccomp
+/// refuses the socket options, but cannot see the same in a message's control data.
+#[inline(always)]
+fn has_own_route(context: &SkBuffContext) -> bool {
+    const IPV4_WITHOUT_OPTIONS: u8 = 0x45;
+    const CIPSO: u8 = 0x86;
+    const ROUTING_HEADER: u8 = 43;
+    const DESTINATION_OPTIONS: u8 = 60;
+    // The first option of IPv4 is its 21st byte. With TCP's or UDP's header, no packet is shorter.
+    let Ok(header) = context.load::<[u8; 21]>(0) else { return false };
+    match header[0] >> 4 {
+        // The kernel adds a CIPSO label itself, on networks that have them.
+        4 => header[0] != IPV4_WITHOUT_OPTIONS && header[20] != CIPSO,
+        _ => matches!(header[6], ROUTING_HEADER | DESTINATION_OPTIONS),
+    }
+}
+
+#[inline(always)]
+fn refuse_route(state: &SocketState) -> i32 {
+    let Some(mut session) = Session::by_key(state.session) else { return PASS };
+    let stops = !session.is(SessionFlags::ATTACHED) || session.is(SessionFlags::ENFORCING);
+    Small::send(&mut session, state.pid, Subject::RAW_SOCKET, Priority::Now, |record| {
+        record.header.errno = if stops { EPERM } else { 0 };
+    });
+    if stops { REFUSE } else { PASS }
 }
 
 #[cgroup_skb(ingress)]

@@ -41,8 +41,9 @@ impl Scratch {
         if walk.dentry == walk.mount_root {
             let parent = walk.mount.parent();
             if parent == walk.mount {
-                // The top of another mount namespace, as for a socket that the host listens on.
-                walk.flags = RecordFlags::NONE;
+                // Else it is the top of another mount namespace, as for a socket of the host's.
+                let is_detached = walk.mount.is_detached();
+                walk.flags = if is_detached { RecordFlags::DETACHED } else { RecordFlags::NONE };
                 return false;
             }
             (walk.dentry, walk.mount, walk.mount_root) =
@@ -121,6 +122,13 @@ impl Scratch {
         self.append_string(folder);
     }
 
+    /// Ends a part that holds an operand.
+    #[inline(always)]
+    pub fn end_operand<const PART: usize>(&mut self) {
+        self.header.set_walked::<PART>(self.name.walked);
+        self.end_part::<PART>();
+    }
+
     /// As `append_operand`, for a name of `self.name.length` bytes in `self.string`, relative to the
     /// current folder.
     #[inline(always)]
@@ -130,7 +138,7 @@ impl Scratch {
 
     #[inline(never)]
     fn append_string(&mut self, folder: i32) {
-        self.name.offset = 0;
+        (self.name.offset, self.name.walked) = (0, 0);
         self.name.folder = folder as u32;
         if self.name.length == 0 || self.string[0] != b'/' || self.skip_magic_link() {
             let (task, folder) = (Task::current(), self.name.folder);
@@ -142,6 +150,7 @@ impl Scratch {
                 },
             };
             self.append_path(&base);
+            self.name.walked = self.length - self.part_start;
             if self.name.offset >= self.name.length {
                 return;
             }
@@ -203,9 +212,13 @@ impl Scratch {
         self.walk.start = PATH_END;
         self.normalising.name_end = PATH_END;
         self.normalising.names_to_skip = 0;
+        (self.normalising.has_dot_dot, self.normalising.given_names) = (0, 0);
         repeat(self.length - self.part_start, |index| {
             let byte = self.byte(self.length - 1 - index);
             if byte == b'/' {
+                // The slash after the root folder is that folder's whole path.
+                let is_given = self.length - self.part_start - index >= self.name.walked;
+                self.normalising.given_names += u32::from(is_given);
                 self.close_name();
             } else {
                 self.prepend(byte);
@@ -230,6 +243,7 @@ impl Scratch {
         let dotted = self.path[start] == b'.';
         if length == 2 && dotted && self.path[start + 1] == b'.' {
             self.normalising.names_to_skip += 1;
+            self.normalising.has_dot_dot = 1;
         } else if length > 1 || (length == 1 && !dotted) {
             if self.normalising.names_to_skip == 0 {
                 self.prepend(b'/');

@@ -81,6 +81,8 @@ pub struct GivenName {
     pub offset: u32,
     /// The descriptor that it is relative to, or `AT_FDCWD`.
     pub folder: u32,
+    /// The length of that folder's path, or 0.
+    pub walked: u32,
 }
 
 /// Taking `.`, `..` and doubled slashes out of a path, from its end.
@@ -90,6 +92,9 @@ pub struct Normalising {
     pub name_end: u32,
     /// One for each `..` that has not met its folder yet.
     pub names_to_skip: u32,
+    pub has_dot_dot: u32,
+    /// How many names follow the walked folder.
+    pub given_names: u32,
 }
 
 /// Reading a new program's arguments.

@@ -12,17 +12,14 @@ use crate::{commands, files, inet, messages, processes, unix};
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use fence_common::automaton::KernelAction;
+use fence_common::calls::{self, AF_VSOCK, is_among};
 use fence_common::maps::{Class, MAX_SYSCALLS, ProcessFlags, SessionFlags, SyscallSpec};
 use fence_common::message::PRCTL_MESSAGE;
 use fence_common::record::Subject;
 
 const X32_CALL: u32 = 0x4000_0000;
-const AF_VSOCK: u32 = 40;
 const NEW_NAMESPACES: u64 = 0x7e02_0000;
-const TIOCSTI: u32 = 0x5412;
-const TIOCLINUX: u32 = 0x541c;
-const FS_IOC_SETFLAGS: u32 = 0x4008_6602;
-const FS_IOC_FSSETXATTR: u32 = 0x401c_5820;
+const ENOSYS: i64 = 38;
 
 #[btf_tracepoint(function = "sys_exit")]
 pub fn fence_sys_exit(context: BtfTracePointContext) -> u32 {
@@ -37,9 +34,11 @@ fn on_exit(registers: Registers, result: i64) -> Option<()> {
     if (kernel::in_compat_call() || number & X32_CALL != 0) && number != u32::MAX {
         return foreign_call();
     }
-    if number as usize >= MAX_SYSCALLS {
+    if number == u32::MAX {
         return None;
     }
+    // The table's last entry stands for all later numbers too.
+    let number = number.min(MAX_SYSCALLS as u32 - 1);
     let call = &maps::control()?.calls[below::<MAX_SYSCALLS>(number)];
     if call.named == 0 && !matters(call.class, registers, result) {
         return None;
@@ -68,16 +67,22 @@ fn on_exit(registers: Registers, result: i64) -> Option<()> {
 
     let named =
         session.rules().syscalls[below::<{ MAX_SYSCALLS / 64 }>(number / 64)] >> (number % 64) & 1;
-    if named != 0 {
-        record(scratch, &mut session, Subject::SYSCALL);
+    if named != 0 && (call.class == Class::EXEC || !is_fences_own()) {
+        record(scratch, &mut session, Subject::SYSCALL, scratch.arguments[1]);
         if scratch.header.errno == EPERM {
             return None;
         }
     }
     if (named == 0 || call.class != Class::DANGEROUS) && matters(call.class, registers, result) {
-        dispatch(scratch, &mut session, call, result as u32);
+        dispatch(scratch, &mut session, call, registers, result as u32);
     }
     None
+}
+
+/// Until its exec, the first process of a call runs fence's code.
+#[inline(always)]
+fn is_fences_own() -> bool {
+    PROCESSES.get(&kernel::pid()).is_some_and(|process| process.flags.has(ProcessFlags::NEWBORN))
 }
 
 /// The cheap tests, made before the session is looked up since every task pays for them.
@@ -93,21 +98,35 @@ fn matters(class: Class, registers: Registers, result: i64) -> bool {
         Class::PRCTL => registers.argument::<0>() as u32 == PRCTL_MESSAGE,
         Class::IO_URING => result >= 0,
         Class::IOCTL => {
-            matches!(
-                registers.argument::<1>() as u32,
-                TIOCSTI | TIOCLINUX | FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR
-            )
+            let request = registers.argument::<1>() as u32;
+            calls::is_refused_ioctl(request)
+                || is_among(calls::CHANGING_IOCTLS, request)
+                || calls::subvolume_name_offset(request).is_some()
         }
+        Class::SET_OPTION => {
+            let (level, name) = (registers.argument::<1>(), registers.argument::<2>());
+            calls::is_routing_option(level as u32, name as u32)
+                && registers.argument::<4>() as u32 != 0
+        }
+        Class::UNKNOWN => result != -ENOSYS,
         _ => true,
     }
 }
 
 #[inline(always)]
-fn dispatch(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, result: u32) {
-    let types_for_another = matches!(scratch.arguments[1] as u32, TIOCSTI | TIOCLINUX);
+fn dispatch(
+    scratch: &mut Scratch,
+    session: &mut Session,
+    call: &SyscallSpec,
+    registers: Registers,
+    result: u32,
+) {
+    let [first, second, ..] = scratch.arguments;
     match call.class {
         Class::OPEN | Class::OPEN_HOW => files::open(scratch, session, call, result),
-        Class::IOCTL if types_for_another => record(scratch, session, Subject::SYSCALL),
+        Class::IOCTL if calls::is_refused_ioctl(second as u32) => {
+            record(scratch, session, Subject::SYSCALL, second)
+        }
         Class::CHANGE | Class::IOCTL | Class::EXEC => {
             let subject =
                 if call.class == Class::EXEC { Subject::FAILED_EXEC } else { Subject::WRITE };
@@ -117,13 +136,19 @@ fn dispatch(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, re
         Class::CONNECT | Class::BIND | Class::SEND_TO | Class::SEND_MESSAGE => {
             let was_inet = inet::finish(session, &scratch.header);
             if !was_inet {
-                unix::addressed(scratch, session, call.class);
+                unix::addressed(scratch, session, call, result);
             }
         }
         Class::LISTEN => inet::listened(scratch, session),
-        Class::SOCKET if scratch.arguments[0] as u32 != AF_VSOCK => {}
-        Class::SOCKET | Class::CLONE | Class::DANGEROUS | Class::IO_URING => {
-            record(scratch, session, Subject::SYSCALL)
+        Class::SOCKET if is_among(calls::WATCHED_FAMILIES, first as u32) => {}
+        Class::SOCKET if first as u32 != AF_VSOCK => {
+            record(scratch, session, Subject::OTHER_FAMILY, first)
+        }
+        Class::SOCKET | Class::CLONE | Class::DANGEROUS | Class::IO_URING | Class::SET_OPTION => {
+            record(scratch, session, Subject::SYSCALL, second)
+        }
+        Class::UNKNOWN => {
+            record(scratch, session, Subject::UNKNOWN_SYSCALL, registers.number().into())
         }
         Class::READ => commands::input(scratch, session, result),
         Class::WAIT => commands::waited(scratch.arguments[1]),
@@ -132,8 +157,9 @@ fn dispatch(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, re
 }
 
 #[inline(always)]
-fn record(scratch: &mut Scratch, session: &mut Session, subject: Subject) {
+fn record(scratch: &mut Scratch, session: &mut Session, subject: Subject, detail: u64) {
     scratch.begin(session.key, kernel::pid(), subject);
+    scratch.header.detail = detail as u32;
     scratch.send(session, Priority::Now);
 }
 

@@ -5,18 +5,50 @@ use crate::maps::PROCESSES;
 use crate::records::Priority;
 use crate::scratch::Scratch;
 use crate::session::Session;
-use crate::verifier::below;
+use crate::verifier::{below, repeat};
 use fence_common::automaton::{KernelAction, MatchResult};
-use fence_common::maps::{Class, SessionFlags};
+use fence_common::maps::{Class, NO_ARGUMENT, SessionFlags, SyscallSpec};
 use fence_common::record::{RecordFlags, Subject};
 
 /// Where the name starts in a `sockaddr_un`, and the most that it holds.
 const NAME_OFFSET: u32 = 2;
 const MAX_NAME: u32 = 108;
 
+/// The size of an `mmsghdr`, and the most of them that one call sends.
+const MESSAGE_BYTES: u64 = 64;
+const MAX_MESSAGES: u32 = 1024;
+const ENOTCONN: u16 = 107;
+
 /// A `connect`, `bind` or send that may have had a unix address.
+#[inline(always)]
+pub fn addressed(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, result: u32) {
+    one_address(scratch, session, call.class);
+    if call.flags != NO_ARGUMENT && scratch.header.errno == 0 {
+        later_messages(scratch, session, result);
+    }
+}
+
+/// The messages of a `sendmmsg` after its first, of which `sent` went, and the one that failed.
 #[inline(never)]
-pub fn addressed(scratch: &mut Scratch, session: &mut Session, class: Class) {
+fn later_messages(scratch: &mut Scratch, session: &mut Session, sent: u32) {
+    let file = Task::current().file(scratch.arguments[0] as u32);
+    if file.is_some_and(|file| file.sock().family() != AF_UNIX) {
+        return;
+    }
+    let tried = (scratch.arguments[2] as u32).min(MAX_MESSAGES).min(sent + 1);
+    scratch.arguments[6] = sent.into();
+    repeat(tried.saturating_sub(1), |index| {
+        scratch.arguments[1] += MESSAGE_BYTES;
+        // The kernel does not say why a later message failed.
+        let has_failed = u64::from(index + 1) >= scratch.arguments[6];
+        scratch.header.errno = if has_failed { ENOTCONN } else { 0 };
+        one_address(scratch, session, Class::SEND_MESSAGE);
+        true
+    });
+}
+
+#[inline(never)]
+fn one_address(scratch: &mut Scratch, session: &mut Session, class: Class) {
     let [descriptor, second, third, _, fifth, sixth, ..] = scratch.arguments;
     let [address, length] = match class {
         Class::SEND_TO => [fifth, sixth],
@@ -52,6 +84,7 @@ pub fn addressed(scratch: &mut Scratch, session: &mut Session, class: Class) {
             kernel::copy_user_string(scratch.string.as_mut_ptr(), below::<128>(length + 1), name)
                 .unwrap_or(0);
         scratch.append_name();
+        scratch.header.set_walked::<0>(scratch.name.walked);
     }
     let action =
         MatchResult(scratch.match_part(session.table(), session.rules().roots.unix)).stranger();

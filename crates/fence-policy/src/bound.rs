@@ -4,7 +4,10 @@ use super::language::Action;
 use super::pattern::{CommandPattern, Glob, PathPattern, Peer, PeerPattern, Program};
 use fence_model::Mode;
 use serde::{Deserialize, Serialize};
+use std::ffi::OsStr;
 use std::net::SocketAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -84,6 +87,12 @@ impl Bound {
     pub fn makes_folder(&self, path: &[u8]) -> bool {
         let folders = self.write.iter().filter(|pattern| pattern.is_folder());
         folders.flat_map(PathPattern::ancestors).any(|above| above == path)
+    }
+
+    /// Whether the session has its own file at `path`, and not the host's.
+    pub fn is_private(&self, path: &[u8]) -> bool {
+        let holds = |folder: &str| Path::new(OsStr::from_bytes(path)).starts_with(folder);
+        self.private.iter().any(|folder| holds(folder)) && !self.real_in_private().any(holds)
     }
 
     /// The work folder, the home and the allowed paths that lie inside a private temp folder.

@@ -22,6 +22,7 @@ pub const DANGEROUS_SYSCALLS: &[&str] = &[
     "umount2",
     "move_mount",
     "open_tree",
+    "open_tree_attr",
     "mount_setattr",
     "fsopen",
     "fsconfig",
@@ -46,8 +47,10 @@ pub const DANGEROUS_SYSCALLS: &[&str] = &[
     "open_by_handle_at",
 ];
 
-/// The syscalls that are refused, and reported, only for namespace flags, TIOCSTI and vsock.
-pub const SOMETIMES_DANGEROUS_SYSCALLS: &[&str] = &["clone", "ioctl", "socket"];
+/// The syscalls that are refused, and reported, only for namespace flags, vsock, and the requests
+/// and options in `fence_common::calls`.
+pub const SOMETIMES_DANGEROUS_SYSCALLS: &[&str] =
+    &["clone", "ioctl", "socket", "socketpair", "setsockopt"];
 
 /// Read and written by ordinary programs, with all below them.
 pub const OPEN_PATHS: &[&str] = &[

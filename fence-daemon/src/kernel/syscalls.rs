@@ -1,6 +1,7 @@
 //! The syscalls that the programs watch, and where each has its operands.
 
 use bytemuck::Zeroable;
+use fence_common::calls::LAST_REVIEWED;
 use fence_common::maps::{Class, MAX_SYSCALLS, NO_ARGUMENT, Operand, SyscallSpec};
 use fence_policy::DANGEROUS_SYSCALLS;
 use fence_policy::syscalls::{self as meanings, Form, Meaning, Role};
@@ -48,6 +49,7 @@ pub fn table() -> [SyscallSpec; MAX_SYSCALLS] {
     let watched = meanings::all().filter_map(|(name, meaning)| Some((name, spec(name, meaning)?)));
     let dangerous = SyscallSpec { class: Class::DANGEROUS, ..UNDESCRIBED };
     let mut specs = [SyscallSpec::zeroed(); MAX_SYSCALLS];
+    specs[LAST_REVIEWED as usize + 1..].fill(SyscallSpec { class: Class::UNKNOWN, ..UNDESCRIBED });
     for (name, spec) in watched.chain(DANGEROUS_SYSCALLS.iter().map(|&name| (name, dangerous))) {
         number(name).into_iter().for_each(|number| specs[number] = spec);
     }
@@ -72,7 +74,8 @@ fn spec(name: &str, Meaning { role, flags }: Meaning) -> Option<SyscallSpec> {
         Role::Listen => (Class::LISTEN, NOTHING),
         Role::SendTo => (Class::SEND_TO, NOTHING),
         Role::SendMessage | Role::SendMessages => (Class::SEND_MESSAGE, NOTHING),
-        Role::Socket => (Class::SOCKET, NOTHING),
+        Role::Socket | Role::SocketPair => (Class::SOCKET, NOTHING),
+        Role::SetOption => (Class::SET_OPTION, NOTHING),
         Role::Wait => (Class::WAIT, NOTHING),
         Role::Prctl => (Class::PRCTL, NOTHING),
         // Only these of their roles have namespace flags in a register, make a ring, or feed a shell.
@@ -83,6 +86,7 @@ fn spec(name: &str, Meaning { role, flags }: Meaning) -> Option<SyscallSpec> {
     };
     let source = match role {
         Role::Rename(form) | Role::Link(form) => operand(form, 0),
+        Role::Symlink(_) => operand(Form::Path, 0),
         _ => NOTHING,
     };
     let flags = flags.map_or(NO_ARGUMENT, |flags| flags as u8);

@@ -2,6 +2,7 @@
 
 use super::cursor::Cursor;
 use super::feedback::StderrHandle;
+use super::naming::Namer;
 use super::record::{self, Record};
 use super::session_events::ending_event;
 use super::tracker::{SessionTracker, Watched};
@@ -18,6 +19,7 @@ pub struct BatchBuilder {
     pub kernel: Arc<Kernel>,
     pub metrics: Arc<Metrics>,
     pub trackers: FxHashMap<u64, SessionTracker>,
+    pub namer: Namer,
     cursor: Cursor,
     losses_seen: Option<u64>,
     batch: Batch,
@@ -26,11 +28,12 @@ pub struct BatchBuilder {
 }
 
 impl BatchBuilder {
-    pub fn new(kernel: Arc<Kernel>, metrics: Arc<Metrics>, cursor: Cursor) -> Self {
+    pub fn new(kernel: Arc<Kernel>, metrics: Arc<Metrics>, cursor: Cursor, namer: Namer) -> Self {
         Self {
             kernel,
             metrics,
             trackers: FxHashMap::default(),
+            namer,
             cursor,
             losses_seen: None,
             batch: Batch::default(),
@@ -78,7 +81,7 @@ impl BatchBuilder {
             return owner.must_end(key, End::Exited);
         }
         let had_to_kill = tracker.must_kill;
-        let event = tracker.event_of(&record, Time(booted + record.time as i64));
+        let event = tracker.event_of(&record, Time(booted + record.time as i64), &mut self.namer);
         if tracker.must_kill && !had_to_kill {
             owner.must_end(key, End::Violation);
         }
@@ -172,6 +175,13 @@ impl BatchBuilder {
             }
         }
         Some(())
+    }
+
+    /// `positions` is how far the rings have been read.
+    pub fn forget_ended(&mut self, positions: [u64; 2]) {
+        if self.namer.positions() == positions {
+            self.namer.retain(|key| self.trackers.contains_key(&key));
+        }
     }
 
     pub fn once_stored(&mut self, then: impl FnOnce() + Send + 'static) {

@@ -1,20 +1,24 @@
 //! Records of calls on files.
 
+use super::naming::{Doubt, Moment, Named, Namer, Question, Spelling};
 use super::record::{Record, text_for};
 use super::tracker::SessionTracker;
 use fence_common::record::{RecordFlags, Subject};
-use fence_model::{Event, Kind, Mode, Outcome, Verdict};
+use fence_model::{Coverage, Event, Kind, Outcome, Time, Verdict};
 use fence_policy::judge::{Act, Change, Judgement};
-use fence_policy::syscalls;
-use fence_policy::{Facts, NoSymlinks, builtin};
-use std::borrow::Cow;
+use fence_policy::syscalls::{self, Role};
+use fence_policy::{Facts, builtin};
 
 const TOO_DEEP: &str = "fence could not follow this path to its root, so it cannot be allowed.";
 const LINK_GONE: &str =
     "The call led outside what the policy allows, by a link that has since changed.";
+const LINK_UNKNOWN: &str =
+    "This call, or one just before it, may have gone through a link that fence could not follow.";
+const DETACHED: &str = "The host has removed or unmounted a folder above this file, so the path \
+                        starts at that folder.";
 
 impl SessionTracker {
-    pub(super) fn file(&mut self, record: &Record, event: &mut Event) {
+    pub(super) fn file(&mut self, record: &Record, event: &mut Event, namer: &mut Namer) {
         let op = record.syscall_or("open");
         event.op = op.into();
         event.kind = match record.subject {
@@ -27,29 +31,28 @@ impl SessionTracker {
         if is_nameless || spelt.is_empty() || matches!(record.error(), libc::EFAULT | libc::EBADF) {
             return without_path(record, event);
         }
-        self.root.look_through(record.pid);
         let role = syscalls::role(op);
-        let change = role.change();
-        let mut path = match record.has(RecordFlags::RESOLVED) {
-            true => Cow::Borrowed(spelt),
-            false => {
-                self.root.resolve(spelt, role.follows_target(record.detail), event.time).into()
-            }
-        };
-        let follows_from =
-            change == Change::Link && record.detail & libc::AT_SYMLINK_FOLLOW as u32 != 0;
-        let mut from = (!spelt_from.is_empty())
-            .then(|| self.root.resolve(spelt_from, follows_from, event.time));
-        let mut judgement = self.judge_file(record, &path, from.as_deref(), change);
+        let (target, source) = self.name_operands(record, role, event.time, namer);
+        let casts_doubt = namer.settle(&self.root, record, [Some(&target), source.as_ref()]);
+        let doubt = source.as_ref().map_or(target.doubt, |source| source.doubt.max(target.doubt));
+        let (path, from) = (target.path, source.map(|source| source.path));
+        let mut judgement = self.judge_file(record, &path, from.as_deref(), role.change());
 
-        if self.was_misled(record, &judgement) {
-            path = fence_policy::resolve(&NoSymlinks, spelt, false).into();
-            from = from.map(|_| fence_policy::resolve(&NoSymlinks, spelt_from, false));
-            judgement = self.judge_file(record, &path, from.as_deref(), change);
+        let is_in_doubt = record.errno == 0 && (casts_doubt || self.minds(doubt));
+        let climbs = || [0, 1].into_iter().any(|part| Spelling::of(record, part).climbs());
+        if record.has(RecordFlags::DETACHED) || (is_in_doubt && climbs()) {
+            // The path is a guess, which is no ground for a violation.
+            judgement = Judgement { outcome: judgement.outcome, ..Judgement::default() };
         }
-        if judgement.verdict == Verdict::Allow {
+        if record.has(RecordFlags::DETACHED) {
+            (event.unresolved, judgement.reason) = (true, Some(DETACHED.into()));
+        } else if judgement.verdict == Verdict::Allow {
             judgement =
                 self.recheck_allowed(record, &path, from.as_deref(), event).unwrap_or(judgement);
+        }
+        if is_in_doubt {
+            event.unresolved = true;
+            judgement.reason.get_or_insert_with(|| LINK_UNKNOWN.into());
         }
         if judgement.stops && judgement.outcome == Outcome::Allowed && from.is_some() {
             // By way of a link, which the programs cannot follow, a denied file may have a new name.
@@ -60,6 +63,68 @@ impl SessionTracker {
             event.details_mut().from = Some(text_for(event, &from));
         }
         self.apply(judgement, event);
+    }
+
+    /// The file that a call acted on, and the old name of a rename or link.
+    fn name_operands(
+        &mut self,
+        record: &Record,
+        role: Role,
+        time: Time,
+        namer: &mut Namer,
+    ) -> (Named, Option<Named>) {
+        if record.has(RecordFlags::RESOLVED) {
+            if record.subject == Subject::WRITE && self.minds(Doubt::Last) {
+                namer.found_file(record, record.parts[0]);
+            }
+            return (Named::sure(record.parts[0].to_vec()), None);
+        }
+        let change = role.change();
+        let spelling = |part| match (change, role) {
+            (Change::Open, _) | (Change::Other, Role::Change(..) | Role::Exec(_)) => {
+                Spelling::of(record, part)
+            }
+            _ => Spelling::of_entry(record, part),
+        };
+        let follows_source =
+            change == Change::Link && record.detail & libc::AT_SYMLINK_FOLLOW as u32 != 0;
+        let target =
+            self.name(record, spelling(0), role.follows_target(record.detail), time, namer);
+        let source = (!record.parts[1].is_empty())
+            .then(|| self.name(record, spelling(1), follows_source, time, namer));
+        (target, source)
+    }
+
+    pub(super) fn name(
+        &mut self,
+        record: &Record,
+        spelling: Spelling,
+        follows: bool,
+        time: Time,
+        namer: &mut Namer,
+    ) -> Named {
+        self.root.look_through(record.pid);
+        let (moment, errno) = (Moment::of(record), record.error());
+        let minds_last = follows && errno == 0 && self.minds(Doubt::Last);
+        let question = Question { spelling, follows, minds_last, moment, time, errno };
+        namer.name(&self.root, record.session, question)
+    }
+
+    /// Whether this doubt about a call that succeeded could hide a violation.
+    ///
+    /// Any file that is gone may have been a symlink. But a call that follows the last name changes
+    /// only a file that exists, and where mounts hold the rules it cannot have been a forbidden one.
+    pub(super) fn minds(&self, doubt: Doubt) -> bool {
+        let is_unheld = |id: &str| self.session.coverage.get(id) == Some(&Coverage::Detected);
+        let denies = self.policy.bound().denies.iter();
+        let mut on_paths = denies.filter(|rule| !rule.read.is_empty() || !rule.write.is_empty());
+        match doubt {
+            Doubt::None => false,
+            Doubt::Last => {
+                is_unheld(builtin::DEFAULT_WRITE) || on_paths.any(|it| is_unheld(&it.id))
+            }
+            Doubt::Folder => true,
+        }
     }
 
     fn judge_file(
@@ -81,16 +146,6 @@ impl SessionTracker {
 
     pub(super) fn facts(&self, path: &[u8]) -> Facts {
         self.policy.match_path(path).into()
-    }
-
-    /// Whether a symlink that was made after the call gave the wrong path: a write that succeeded
-    /// cannot have been on a read-only mount.
-    fn was_misled(&self, record: &Record, judgement: &Judgement) -> bool {
-        judgement.rule.as_deref() == Some(builtin::DEFAULT_WRITE)
-            && judgement.outcome == Outcome::Allowed
-            && !record.has(RecordFlags::RESOLVED)
-            && !self.session.attached
-            && self.session.mode != Mode::Audit
     }
 
     /// The path is allowed as it resolves now, but the kernel may have seen another.

@@ -7,6 +7,7 @@ mod batch_builder;
 mod cursor;
 mod feedback;
 mod files;
+mod naming;
 mod network;
 mod processes;
 mod reader;

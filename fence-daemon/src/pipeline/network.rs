@@ -1,5 +1,6 @@
 //! Records of sockets and name lookups.
 
+use super::naming::{Namer, Spelling};
 use super::recent_peers::remember;
 use super::record::{Record, text_for};
 use super::tracker::SessionTracker;
@@ -97,18 +98,25 @@ impl SessionTracker {
         Some(())
     }
 
-    fn socket_name(&mut self, record: &Record, follow_last: bool, event: &Event) -> Vec<u8> {
+    fn socket_name(
+        &mut self,
+        record: &Record,
+        follows: bool,
+        event: &mut Event,
+        namer: &mut Namer,
+    ) -> Vec<u8> {
         let name = record.parts[0];
         if record.has(RecordFlags::RESOLVED) || !name.starts_with(b"/") {
             return name.to_vec();
         }
-        self.root.look_through(record.pid);
-        self.root.resolve(name, follow_last, event.time)
+        let named = self.name(record, Spelling::of(record, 0), follows, event.time, namer);
+        event.unresolved = record.errno == 0 && self.minds(named.doubt);
+        named.path
     }
 
     /// Binding to a path makes a file. An abstract name is open to any session.
-    pub(super) fn unix_bind(&mut self, record: &Record, event: &mut Event) {
-        let name = self.socket_name(record, false, event);
+    pub(super) fn unix_bind(&mut self, record: &Record, event: &mut Event, namer: &mut Namer) {
+        let name = self.socket_name(record, false, event, namer);
         let text = text_for(event, &name);
         event.op = "bind".into();
         if name.starts_with(b"/") {
@@ -125,8 +133,8 @@ impl SessionTracker {
         }
     }
 
-    pub(super) fn unix_connect(&mut self, record: &Record, event: &mut Event) {
-        let name = self.socket_name(record, true, event);
+    pub(super) fn unix_connect(&mut self, record: &Record, event: &mut Event, namer: &mut Namer) {
+        let name = self.socket_name(record, true, event, namer);
         let standing = self.unix_peer_kind(record, &name);
         let judgement = self.judge(record, Act::ConnectUnix { name: &name, standing });
         (event.kind, event.op) = (Kind::Connect, record.syscall_or("connect").into());
@@ -145,8 +153,9 @@ impl SessionTracker {
             record.error(),
             libc::ENOENT | libc::ENOTDIR | libc::ECONNREFUSED | libc::ENOTCONN
         );
-        let is_path = name.starts_with(b"/");
-        // The session's private folders and masks make the host's sockets look dead.
+        // A path in a temp folder of the session's own has nothing to do with the host's.
+        let is_path = name.starts_with(b"/") && !self.policy.bound().is_private(name);
+        // The session's /run and its masks make the host's sockets look dead.
         let is_the_hosts = || {
             let found = std::fs::metadata(OsStr::from_bytes(name));
             found.is_ok_and(|found| found.file_type().is_socket())

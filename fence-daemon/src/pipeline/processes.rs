@@ -2,6 +2,7 @@
 
 use super::record::{Record, arguments, text_for};
 use super::tracker::SessionTracker;
+use fence_common::calls::SNAPSHOT_IOCTLS;
 use fence_common::command::{Finding, is_shell};
 use fence_common::record::{RecordFlags, Subject, UNKNOWN_STATUS};
 use fence_model::secrets;
@@ -11,6 +12,10 @@ use fence_policy::{NoSymlinks, builtin};
 
 const UNREAD: &str = "fence could not read the whole of this command, so it cannot be allowed.";
 const MUST_KILL: &str = "A denied file was given another name, so nothing more may run.";
+const SNAPSHOT: &str = "A snapshot would copy or remove denied files with the rest. Use cp or rm.";
+const ROUTE: &str = "A route of its own would take a packet round the rules on addresses.";
+const OTHER_FAMILY: &str = "fence cannot see where a socket of this family connects.";
+const UNKNOWN_SYSCALL: &str = "This syscall is newer than fence, which cannot tell what it did.";
 const IO_URING: &str = "fence cannot see what is done through io_uring.";
 
 impl SessionTracker {
@@ -30,6 +35,7 @@ impl SessionTracker {
         }
         (event.kind, event.op) = (Kind::Exec, "execve".into());
         event.target = text_for(event, program);
+        event.unresolved = record.has(RecordFlags::DETACHED);
         event.details_mut().argv = Some(masked(event, &argv));
         if invoked != program {
             event.details_mut().from = Some(text_for(event, &invoked));
@@ -55,6 +61,40 @@ impl SessionTracker {
             event.unresolved = true;
             event.details_mut().reason.get_or_insert_with(|| IO_URING.into());
         }
+        let why = match name {
+            _ if event.rule.as_deref() != Some(builtin::SYSCALLS) => return,
+            "ioctl" if SNAPSHOT_IOCTLS.contains(&record.detail) => SNAPSHOT,
+            "setsockopt" => ROUTE,
+            _ => return,
+        };
+        event.details_mut().reason = Some(why.into());
+    }
+
+    /// Programs probe for families and do without, so a refusal is no violation.
+    pub(super) fn other_family(&mut self, record: &Record, event: &mut Event) {
+        (event.kind, event.op) = (Kind::Syscall, record.syscall_or("socket").into());
+        event.target = format!("socket family {}", record.detail as i32);
+        if record.errno == 0 && record.detail == libc::AF_ALG as u32 {
+            return;
+        }
+        event.details_mut().reason = Some(OTHER_FAMILY.into());
+        match record.errno {
+            0 => event.unresolved = true,
+            _ if self.session.attached => event.outcome = Outcome::Failed,
+            _ => {
+                (event.verdict, event.outcome) = (Verdict::Quiet, Outcome::Blocked);
+                event.rule = Some(builtin::DEFAULT_CONNECT.into());
+            }
+        }
+    }
+
+    /// Only an attached session, which has no seccomp filter of fence's, can make one.
+    pub(super) fn unknown_syscall(&mut self, record: &Record, event: &mut Event) {
+        (event.kind, event.op) = (Kind::Syscall, "syscall".into());
+        event.target = format!("syscall {}", record.detail);
+        event.outcome = if record.errno == 0 { Outcome::Allowed } else { Outcome::Failed };
+        event.unresolved = record.errno == 0;
+        event.details_mut().reason = Some(UNKNOWN_SYSCALL.into());
     }
 
     pub(super) fn command(&mut self, record: &Record, event: &mut Event) {

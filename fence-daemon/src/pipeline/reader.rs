@@ -2,6 +2,7 @@
 
 use super::batch_builder::BatchBuilder;
 use super::cursor::Cursor;
+use super::naming::Namer;
 use super::record;
 use super::stderr_capture::StderrCapture;
 use super::tracker::Watched;
@@ -68,7 +69,9 @@ impl RingReader {
         for source in [rings[URGENT].as_fd(), rings[BULK].as_fd(), eventfd.as_fd()] {
             epoll::add(&poller, source, epoll::EventData::new_u64(0), on_edge)?;
         }
-        let batch_builder = BatchBuilder::new(kernel, metrics, cursor);
+        let mut rings_ahead = kernel.rings()?;
+        rings_ahead.iter_mut().zip(&rings).for_each(|(ahead, it)| ahead.resume_at(it.position()));
+        let batch_builder = BatchBuilder::new(kernel, metrics, cursor, Namer::new(rings_ahead));
         Ok(Self {
             rings,
             stderr_capture,
@@ -108,6 +111,7 @@ impl RingReader {
                         .for_each(|it| it.feedback.release_abandoned());
                     last_release = Instant::now();
                 }
+                self.batch_builder.forget_ended(self.positions());
                 self.pause(read > 0)?;
             }
         }
@@ -130,6 +134,7 @@ impl RingReader {
         let booted = Time::now().0 - nanoseconds(clock_gettime(ClockId::Boottime));
         let time = |bytes: &[u8]| record::header(bytes).map(|header| header.time);
         self.stderr_capture.lock().capture_up_to(ends[URGENT])?;
+        self.batch_builder.namer.read_ahead()?;
         for count in 0..MAX_ROUND_RECORDS {
             let [urgent, bulk] = &mut self.rings;
             let (ring, bytes) = match (urgent.peek(ends[URGENT])?, bulk.peek(ends[BULK])?) {

@@ -1,13 +1,14 @@
 //! A session's own view of the file system, in which the links of a call's string are resolved.
 
 use fence_model::Time;
-use fence_policy::{NoSymlinks, Symlinks};
 use fence_sandbox::as_user;
 use fence_sandbox::spec::Account;
 use rustix::fs::{
-    AtFlags, Mode, OFlags, ResolveFlags, StatVfsMountFlags, StatxFlags, StatxTimestamp,
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, StatxFlags, StatxTimestamp,
 };
 use rustix::io::Errno;
+use rustix::time::ClockId::RealtimeCoarse;
+use rustix::time::clock_getres;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -20,6 +21,16 @@ pub struct Root {
     borrowed_from: Option<u32>,
     /// Set if the owner is not root, who must not learn what links lie beyond their reach.
     limited_to: Option<Account>,
+}
+
+pub(super) enum Seen {
+    Link {
+        text: Vec<u8>,
+        /// It may have been made or moved after the time that was asked about.
+        is_fresh: bool,
+    },
+    Folder,
+    Other,
 }
 
 fn of_process(pid: u32, name: &str, flags: OFlags) -> Option<OwnedFd> {
@@ -56,18 +67,42 @@ impl Root {
         }
     }
 
-    /// Symlinks that were made after `time` are not followed.
-    pub(super) fn resolve(&self, path: &[u8], follow_last: bool, time: Time) -> Vec<u8> {
-        let last = if follow_last { OFlags::empty() } else { OFlags::NOFOLLOW };
-        let has_no_link =
-            matches!(self.open(path, last), Ok(_) | Err(Errno::NOENT | Errno::NOTDIR));
-        let followed = || fence_policy::resolve(&AsOf(self, time), path, follow_last);
-        let resolved = match &self.limited_to {
-            _ if has_no_link && !path.starts_with(b"/proc/") => None,
-            Some(user) => as_user(user.uid, user.gid, &user.groups, followed).ok(),
-            None => Some(followed()),
-        };
-        resolved.unwrap_or_else(|| fence_policy::resolve(&NoSymlinks, path, follow_last))
+    /// Runs `work` with no more access to files than the session's owner has. `None` if it cannot.
+    pub(super) fn as_owner<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        match &self.limited_to {
+            Some(user) => as_user(user.uid, user.gid, &user.groups, work).ok(),
+            None => Some(work()),
+        }
+    }
+
+    /// Whether a call would now meet no symlink in `path`.
+    pub(super) fn has_no_link(&self, path: &[u8], follows: bool, may_be_missing: bool) -> bool {
+        let folder = memchr::memrchr(b'/', path).map_or(path, |slash| &path[..=slash]);
+        match self.open(if follows { path } else { folder }, OFlags::empty()) {
+            // The processes that a call went through may be gone.
+            _ if path.starts_with(b"/proc/") => false,
+            Ok(_) => true,
+            Err(error) => may_be_missing && matches!(error, Errno::NOENT | Errno::NOTDIR),
+        }
+    }
+
+    /// What is at `path`, in whose folders there must be no symlink.
+    pub(super) fn entry(&self, path: &[u8], time: Time) -> Result<Seen, Errno> {
+        let entry = self.open(path, OFlags::NOFOLLOW)?;
+        let wanted = StatxFlags::TYPE | StatxFlags::CTIME;
+        let found = rustix::fs::statx(&entry, "", AtFlags::EMPTY_PATH, wanted)?;
+        Ok(match FileType::from_raw_mode(found.stx_mode.into()) {
+            FileType::Directory => Seen::Folder,
+            FileType::Symlink => {
+                let text = rustix::fs::readlinkat(&entry, "", Vec::new())?.into_bytes();
+                // A file's times lag by up to a tick. One from the future is from before the clock
+                // was set back.
+                let (changed, tick) = (instant(found.stx_ctime), clock_getres(RealtimeCoarse));
+                let is_fresh = changed.0 + 2 * tick.tv_nsec >= time.0 && changed <= Time::now();
+                Seen::Link { text, is_fresh }
+            }
+            _ => Seen::Other,
+        })
     }
 
     /// Fails with `ELOOP` at any link.
@@ -107,25 +142,4 @@ impl Root {
 
 fn instant(stamp: StatxTimestamp) -> Time {
     Time(stamp.tv_sec.saturating_mul(1_000_000_000).saturating_add(stamp.tv_nsec.into()))
-}
-
-struct AsOf<'a>(&'a Root, Time);
-
-impl Symlinks for AsOf<'_> {
-    fn read_link(&self, path: &[u8]) -> Option<Vec<u8>> {
-        let Self(root, time) = *self;
-        if let Some(below) = path.strip_prefix(b"/proc/") {
-            // The process may be gone, but a session has only one root.
-            let is_root = below.ends_with(b"/root") && !below.starts_with(b"sys/");
-            return is_root.then(|| b"/".to_vec());
-        }
-        // This call is quick but follows symlinks in the folders, so only a failure is trusted.
-        rustix::fs::readlinkat(root.folder.as_ref()?, &path[1..], Vec::new()).ok()?;
-        let link = root.open(path, OFlags::NOFOLLOW).ok()?;
-        let found = rustix::fs::statx(&link, "", AtFlags::EMPTY_PATH, StatxFlags::BTIME).ok()?;
-        // A link from the future is one that was made before the clock was set back.
-        let born = instant(found.stx_btime);
-        let target = rustix::fs::readlinkat(&link, "", Vec::new()).ok()?.into_bytes();
-        (born <= time || born > Time::now()).then_some(target)
-    }
 }

@@ -1,6 +1,7 @@
 //! One session as the pipeline follows it, and the steps that all its records share.
 
 use super::feedback::Feedback;
+use super::naming::Namer;
 use super::recent_peers::RecentPeers;
 use super::record::{Record, text_for};
 use super::root::Root;
@@ -85,7 +86,7 @@ impl SessionTracker {
     }
 
     /// `None` for a record that only repeats an earlier one.
-    pub fn event_of(&mut self, record: &Record, time: Time) -> Option<Event> {
+    pub fn event_of(&mut self, record: &Record, time: Time, namer: &mut Namer) -> Option<Event> {
         let mut event = Event {
             time,
             session: self.id.clone(),
@@ -101,9 +102,11 @@ impl SessionTracker {
         self.name_program(record, &mut event);
         self.must_kill |= record.has(RecordFlags::MUST_KILL);
         match record.subject {
-            Subject::READ | Subject::WRITE | Subject::FAILED_EXEC => self.file(record, &mut event),
-            Subject::UNIX_BIND => self.unix_bind(record, &mut event),
-            Subject::UNIX_CONNECT => self.unix_connect(record, &mut event),
+            Subject::READ | Subject::WRITE | Subject::FAILED_EXEC => {
+                self.file(record, &mut event, namer)
+            }
+            Subject::UNIX_BIND => self.unix_bind(record, &mut event, namer),
+            Subject::UNIX_CONNECT => self.unix_connect(record, &mut event, namer),
             Subject::CONNECT => self.connect(record, &mut event)?,
             Subject::LISTEN => self.listen(record, &mut event)?,
             Subject::LOOKUP => self.lookup(record, &mut event)?,
@@ -112,6 +115,8 @@ impl SessionTracker {
             Subject::SYSCALL | Subject::FOREIGN_ABI | Subject::RAW_SOCKET => {
                 self.syscall(record, &mut event)
             }
+            Subject::OTHER_FAMILY => self.other_family(record, &mut event),
+            Subject::UNKNOWN_SYSCALL => self.unknown_syscall(record, &mut event),
             Subject::COMMAND_START | Subject::COMMAND_MORE | Subject::COMMAND_END => {
                 self.command(record, &mut event)
             }

@@ -18,11 +18,13 @@ fn calls_that_could_undo_the_confinement_are_refused_in_every_mode() {
         (Sysno::unshare, "0"),
         (Sysno::setns, "-1, 0"),
         (Sysno::mount, "0, 0, 0, 0, 0"),
+        (Sysno::open_tree_attr, "-1, 0, -1, 0, 0"),
         (Sysno::bpf, "-1, 0, 0"),
         (Sysno::keyctl, "-1"),
         (Sysno::clone, &*new_user_namespace),
         (Sysno::ioctl, &format!("-1, {} + (1 << 32), 0", libc::TIOCSTI)),
         (Sysno::socket, &format!("{}, -1, 0", libc::AF_VSOCK)),
+        (Sysno::socketpair, &format!("{}, -1, 0, 0", libc::AF_VSOCK)),
     ];
     let script = python(&calls.map(|(number, arguments)| call(number, arguments)).concat());
     assert!(!fence.unfenced(&script).assert_status(0).stdout.contains("EPERM"));
@@ -84,4 +86,36 @@ fn root_has_no_capability_and_cannot_get_one() {
     for mode in ["audit", "enforce"] {
         fence.sh_with(&["--mode", mode], script).assert_clean().assert_words(&expected);
     }
+}
+
+#[test]
+fn calls_that_are_newer_than_fence_seem_not_to_exist() {
+    let fence = Fence::start();
+    let newer = fence_common::calls::LAST_REVIEWED + 1..600;
+    let script =
+        python(&format!("for n in range({}, {}): call(n, -1, -1, -1, -1)", newer.start, newer.end));
+    fence.sh(&script).assert_clean().assert_words(&"ENOSYS ".repeat(newer.len()));
+}
+
+#[test]
+fn a_socket_of_another_family_is_refused_and_recorded() {
+    let fence = Fence::start();
+    // The type is not one, so that no module is loaded for the family.
+    let arguments = format!("{}, -1, 0, 0", libc::AF_TIPC);
+    let script = python(&(call(Sysno::socket, &arguments) + &call(Sysno::socketpair, &arguments)));
+    fence.unfenced(&script).assert_words("EINVAL EINVAL");
+    let run = fence.sh(&script);
+    run.assert_clean().assert_words("EAFNOSUPPORT EAFNOSUPPORT");
+    for op in ["socket", "socketpair"] {
+        run.assert_event(json!({"op": op, "target": "socket family 30", "outcome": "blocked"}));
+    }
+}
+
+#[test]
+fn the_calls_that_start_a_command_are_not_the_agents() {
+    let fence = Fence::start();
+    let policy = fence.policy("[[deny]]\nid = 'rank'\nsyscall = ['getpriority', 'setpriority']");
+    fence.run(&["--policy", &policy, "--mode=kill"], &["true"]).assert_clean();
+    let run = fence.run(&["--policy", &policy], &["nice"]);
+    run.assert_violations(&[blocked("rank", "getpriority")]);
 }

@@ -4,6 +4,7 @@
 mod support;
 
 mod agreement;
+mod btrfs;
 mod everyday;
 mod git;
 mod home;

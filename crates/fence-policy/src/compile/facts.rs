@@ -27,6 +27,13 @@ pub mod label {
 }
 use label::*;
 
+// The programs read these three from a class.
+const _: () = {
+    let [read, write, rename] = MatchResult::DENIES;
+    assert!(read == 1 << READ_STOPPED && write == 1 << WRITE_STOPPED);
+    assert!(rename == 1 << RENAME_STOPPED);
+};
+
 /// Rules with the same exceptions share a group of this many labels.
 const GROUP_LABELS: Label = EXCEPTED + 1;
 

@@ -12,10 +12,11 @@ use fence_model::Mode;
 use rustix::fs::FileType;
 use rustix::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 const ASK_VERSION: u32 = 1;
 const FIRST_WITH_SCOPES: u32 = 6;
+const FIRST_WITH_SOCKET_PATHS: u32 = 9;
 
 pub fn abi() -> io::Result<u32> {
     let no_attributes = std::ptr::null::<u8>();
@@ -44,7 +45,11 @@ impl Ruleset {
         let level = ABI::V2;
         let limits_reads = bound.mode != Mode::Audit && !scan::reads_everything(bound);
         let read = if limits_reads { AccessFs::from_read(level) } else { BitFlags::EMPTY };
-        let write = read | AccessFs::from_write(level);
+        let mut connect = BitFlags::EMPTY;
+        let limits_sockets = bound.mode != Mode::Audit && !bound.any_unix;
+        connect.set(AccessFs::ResolveUnix, limits_sockets && abi >= FIRST_WITH_SOCKET_PATHS);
+        // An earlier command's server is in another domain, and its socket in a writable tree.
+        let write = read | connect | AccessFs::from_write(level);
 
         let mut scopes = BitFlags::EMPTY;
         if abi >= FIRST_WITH_SCOPES {
@@ -67,6 +72,11 @@ impl Ruleset {
             let readable = scan::existing(bound.read.iter().chain(&bound.write), bound).into_iter();
             grants.extend(readable.map(|path| (path, read)));
             grants.push((PathBuf::from("/dev"), AccessFs::ReadDir.into()));
+        }
+        for allowed in bound.unix.iter().filter(|_| !connect.is_empty()) {
+            // The socket may be made later, or made anew. The tripwire holds for those beside it.
+            let folder = Path::new(allowed.prefix()).ancestors().find(|path| path.is_dir());
+            grants.extend(folder.map(|folder| (folder.to_owned(), connect)));
         }
         for (path, access) in grants {
             let Some(handle) = mounts::find(&path)? else { continue };

@@ -1,7 +1,8 @@
 //! The agent's filters. seccompiler gives a filter one errno, so there is one filter for each.
 
-use super::program::{Rules, argument, deny_list, number, refuse_x32, rule};
+use super::program::{Rules, argument, deny_list, number, refuse_unreviewed, rule};
 use anyhow::Result;
+use fence_common::calls;
 use fence_policy::Bound;
 use seccompiler::{BpfProgram, SeccompCmpOp, SeccompRule};
 use syscalls::Sysno;
@@ -20,11 +21,6 @@ const NAMESPACE_FLAGS: [libc::c_int; 7] = [
     libc::CLONE_NEWNET,
 ];
 
-/// Others, such as SMC, RDS and TIPC, reach the network without passing the cgroup hooks.
-/// A packet socket needs a capability, so the kernel refuses it.
-const SOCKET_FAMILIES: [libc::c_int; 5] =
-    [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK, libc::AF_PACKET];
-
 /// In the order of installation. Where two refuse a call, the later one's errno is returned.
 pub struct AgentFilters([BpfProgram; 3]);
 
@@ -33,7 +29,7 @@ impl AgentFilters {
         let opaque = OPAQUE_CALLS.iter().map(|&call| (number(call), Vec::new())).collect();
         Ok(Self([
             deny_list(other_families()?, libc::EAFNOSUPPORT)?,
-            [refuse_x32(), deny_list(opaque, libc::ENOSYS)?].concat(),
+            [refuse_unreviewed(), deny_list(opaque, libc::ENOSYS)?].concat(),
             deny_list(forbidden(bound)?, libc::EPERM)?,
         ]))
     }
@@ -46,11 +42,24 @@ impl AgentFilters {
 /// The calls that are refused for some of their arguments, whatever the policy says.
 pub(super) fn dangerous_arguments() -> Result<Rules> {
     let has_flag = |&flag: &libc::c_int| rule(0, SeccompCmpOp::MaskedEq(flag as u64), flag);
+    let requests = calls::TYPING_IOCTLS.into_iter().chain(calls::SNAPSHOT_IOCTLS);
     let is_request = |request| rule(1, SeccompCmpOp::Eq, request as libc::c_int);
+    let is_vsock = vec![rule(0, SeccompCmpOp::Eq, libc::AF_VSOCK)?];
+    // With no value, the option is being cleared.
+    let sets = |(level, name)| {
+        Ok(SeccompRule::new(vec![
+            argument(1, SeccompCmpOp::Eq, level as libc::c_int)?,
+            argument(2, SeccompCmpOp::Eq, name as libc::c_int)?,
+            argument(4, SeccompCmpOp::Ne, 0)?,
+        ])?)
+    };
+    let routing = calls::ROUTING_OPTIONS.into_iter().map(sets);
     Ok(Rules::from([
         (number(Sysno::clone), NAMESPACE_FLAGS.iter().map(has_flag).collect::<Result<_>>()?),
-        (number(Sysno::ioctl), vec![is_request(libc::TIOCSTI)?, is_request(libc::TIOCLINUX)?]),
-        (number(Sysno::socket), vec![rule(0, SeccompCmpOp::Eq, libc::AF_VSOCK)?]),
+        (number(Sysno::ioctl), requests.map(is_request).collect::<Result<_>>()?),
+        (number(Sysno::socket), is_vsock.clone()),
+        (number(Sysno::socketpair), is_vsock),
+        (number(Sysno::setsockopt), routing.collect::<Result<_>>()?),
     ]))
 }
 
@@ -64,7 +73,10 @@ fn forbidden(bound: &Bound) -> Result<Rules> {
 }
 
 fn other_families() -> Result<Rules> {
-    let differs = SOCKET_FAMILIES.iter().map(|&family| argument(0, SeccompCmpOp::Ne, family));
+    // A packet socket needs a capability, so the kernel refuses it.
+    let passed = calls::WATCHED_FAMILIES.map(|family| family as libc::c_int);
+    let passed = passed.into_iter().chain([libc::AF_PACKET]);
+    let differs = passed.map(|family| argument(0, SeccompCmpOp::Ne, family));
     let rule = SeccompRule::new(differs.collect::<Result<_>>()?)?;
-    Ok(Rules::from([(number(Sysno::socket), vec![rule])]))
+    Ok([Sysno::socket, Sysno::socketpair].map(|call| (number(call), vec![rule.clone()])).into())
 }

@@ -4,7 +4,7 @@
 compile_error!("the helpers' syscall filters list the calls that glibc makes");
 
 use super::agent::{OPAQUE_CALLS, dangerous_arguments};
-use super::program::{Rules, allow_list, deny_list, number, refuse_x32, rule};
+use super::program::{Rules, allow_list, deny_list, number, refuse_unreviewed, rule};
 use anyhow::Result;
 use fence_common::message::PRCTL_MESSAGE;
 use fence_policy::DANGEROUS_SYSCALLS;
@@ -33,7 +33,7 @@ pub fn supervisor() -> Result<BpfProgram> {
     let refused = dangerous.chain(OPAQUE_CALLS).filter(|call| !SUPERVISOR_NEEDS.contains(call));
     let mut rules = dangerous_arguments()?;
     rules.extend(refused.map(|call| (number(call), Vec::new())));
-    Ok([refuse_x32(), deny_list(rules, libc::EPERM)?].concat())
+    Ok([refuse_unreviewed(), deny_list(rules, libc::EPERM)?].concat())
 }
 
 pub fn monitor() -> Result<BpfProgram> {

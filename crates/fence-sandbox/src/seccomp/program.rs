@@ -8,7 +8,6 @@ use seccompiler::{
 use std::collections::BTreeMap;
 use syscalls::Sysno;
 
-const X32_CALL: u32 = 0x4000_0000;
 const RETURN_ENOSYS: u32 = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
 
 /// By syscall number. A call matches if any of its rules does, or if it has none.
@@ -16,7 +15,7 @@ pub type Rules = BTreeMap<i64, Vec<SeccompRule>>;
 
 /// The kernel reads only the low half of these arguments, so the high half must not count.
 pub fn argument(index: u8, test: SeccompCmpOp, value: libc::c_int) -> Result<SeccompCondition> {
-    Ok(SeccompCondition::new(index, SeccompCmpArgLen::Dword, test, value as u64)?)
+    Ok(SeccompCondition::new(index, SeccompCmpArgLen::Dword, test, value as u32 as u64)?)
 }
 
 pub fn number(call: Sysno) -> i64 {
@@ -52,12 +51,12 @@ fn compile(rules: Rules, on_match: SeccompAction, otherwise: SeccompAction) -> R
     Ok(program)
 }
 
-/// x32 calls pass for x86-64's, under other numbers. No other architecture has numbers this high.
-pub fn refuse_x32() -> BpfProgram {
+/// Refuses calls that are newer than fence, and x32 calls, which pass for x86-64's under high numbers.
+pub fn refuse_unreviewed() -> BpfProgram {
     let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
     vec![
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, X32_CALL, 1),
+        step(libc::BPF_JMP | libc::BPF_JGT | libc::BPF_K, fence_common::calls::LAST_REVIEWED, 1),
         step(libc::BPF_RET | libc::BPF_K, RETURN_ENOSYS, 0),
     ]
 }

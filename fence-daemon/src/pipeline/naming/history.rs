@@ -1,0 +1,175 @@
+//! One session's recent changes, and those that the pipeline has yet to reach, by time and by name.
+
+use super::super::root::Root;
+use super::change::{Change, Effect, Moment, Operand, Spelling};
+use super::trace::{self, Answer, Doubt, Entry, Named, Question};
+use rustc_hash::FxHashSet;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Bound::Excluded;
+
+/// How many changes are kept once the pipeline has passed them.
+const MAX_PAST: usize = 4096;
+const MAX_LOOKS: usize = 1024;
+/// A change shows in the file system before its call returns and is recorded. A look is reviewed
+/// against the changes that are recorded within this many nanoseconds of it.
+const REVIEW_SPAN: u64 = 100_000_000;
+
+const EARLIEST: Moment = Moment { time: 0, pid: 0 };
+const LATEST: Moment = Moment { time: u64::MAX, pid: u32::MAX };
+
+/// An answer that rests on how the file system looked.
+pub struct Look {
+    pub question: Question,
+    pub answer: Answer,
+    /// In nanoseconds since boot.
+    pub at: u64,
+}
+
+/// The changes of one sort, by the hash of each name that they change.
+#[derive(Default)]
+pub struct Index(BTreeSet<(u64, Moment)>);
+
+impl Index {
+    pub fn first_after(&self, names: &[u64], after: Moment) -> Option<Moment> {
+        let between = |&name| self.0.range((Excluded((name, after)), Excluded((name, LATEST))));
+        names.iter().filter_map(|name| between(name).next()).map(|&(_, moment)| moment).min()
+    }
+
+    fn last_before(&self, names: &[u64], before: Moment) -> Option<Moment> {
+        let between = |&name| self.0.range((name, EARLIEST)..(name, before));
+        names.iter().filter_map(|name| between(name).next_back()).map(|&(_, moment)| moment).max()
+    }
+}
+
+#[derive(Default)]
+pub struct History {
+    changes: BTreeMap<Moment, Change>,
+    /// The changes that can make, move or remove a symlink.
+    pub links: Index,
+    /// Those that make or remove a folder.
+    pub folders: Index,
+    found: Index,
+    /// Oldest first.
+    past: VecDeque<Moment>,
+    looks: VecDeque<Look>,
+    /// The changes that the looks have not been reviewed against.
+    news: Vec<Moment>,
+    /// The changes that showed a look to be wrong.
+    doubts: FxHashSet<Moment>,
+}
+
+impl History {
+    pub fn change(&self, moment: Moment) -> Option<&Change> {
+        self.changes.get(&moment)
+    }
+
+    /// The last thing that was done to, or seen at, any of these names.
+    pub fn last_before(&self, names: &[u64], before: Moment) -> Option<Moment> {
+        let indexes = [&self.links, &self.folders, &self.found];
+        indexes.into_iter().filter_map(|index| index.last_before(names, before)).max()
+    }
+
+    fn index_of(&mut self, change: &Change) -> &mut BTreeSet<(u64, Moment)> {
+        match change.effect {
+            Effect::MakeFolder | Effect::RemoveFolder => &mut self.folders.0,
+            Effect::Found(_) => &mut self.found.0,
+            _ => &mut self.links.0,
+        }
+    }
+
+    fn add(&mut self, moment: Moment, change: Change) {
+        self.index_of(&change).extend(change.names().map(|name| (name, moment)));
+        self.changes.insert(moment, change);
+    }
+
+    pub fn add_ahead(&mut self, moment: Moment, change: Change) {
+        if change.bears_on_links() {
+            self.news.push(moment);
+        }
+        self.add(moment, change);
+    }
+
+    /// Notes what was at `path` just before `moment`.
+    pub fn add_found(&mut self, moment: Moment, path: &[u8], entry: Entry) {
+        let mut moment = moment.just_before();
+        while self.changes.contains_key(&moment) {
+            moment.pid += 1;
+        }
+        let target = Operand::from(Spelling { text: path.to_vec(), walked: 0 });
+        target.place.replace(Some(path.to_vec()));
+        self.add(moment, Change { effect: Effect::Found(entry), target, source: None });
+        self.pass(moment);
+    }
+
+    /// Takes the pipeline's names for the change at `moment`. True if they, or a look, may be wrong.
+    pub fn settle(&mut self, moment: Moment, names: [Option<&Named>; 2]) -> bool {
+        let Some(change) = self.changes.get(&moment) else { return false };
+        let is_misplaced = change.may_have_moved_its_folder();
+        for (operand, named) in std::iter::once(&change.target).chain(&change.source).zip(names) {
+            let sure = named.filter(|named| named.doubt != Doubt::Folder && !is_misplaced);
+            operand.place.replace(sure.map(|named| named.path.clone()));
+        }
+        self.pass(moment);
+        self.doubts.remove(&moment) || is_misplaced
+    }
+
+    fn pass(&mut self, moment: Moment) {
+        self.past.push_back(moment);
+        if self.past.len() > MAX_PAST
+            && let Some(oldest) = self.past.pop_front()
+            && let Some(change) = self.changes.remove(&oldest)
+        {
+            let index = self.index_of(&change);
+            change.names().for_each(|name| _ = index.remove(&(name, oldest)));
+        }
+    }
+
+    pub fn has_news_of(&self, names: &[u64]) -> bool {
+        let mut news = self.news.iter().filter_map(|moment| self.changes.get(moment));
+        news.any(|change| change.names().any(|name| names.contains(&name)))
+    }
+
+    pub fn remember(&mut self, mut look: Look) {
+        for (path, text) in look.answer.links.drain(..) {
+            self.add_found(look.question.moment, &path, Entry::Link(text));
+        }
+        if look.question.errno == 0 && look.answer.named.doubt != Doubt::Folder {
+            while self.looks.len() >= MAX_LOOKS {
+                self.looks.pop_front();
+            }
+            self.looks.push_back(look);
+        }
+    }
+
+    /// Asks again, once, each recent question that a newly recorded change bears on.
+    pub fn review_looks(&mut self, root: &Root) {
+        for moment in std::mem::take(&mut self.news) {
+            let Some(change) = self.changes.get(&moment) else { continue };
+            let (names, moves): (Vec<_>, _) = (change.names().collect(), change.moves());
+            let is_stale = |look: &mut Look| look.at + REVIEW_SPAN < moment.time;
+            while self.looks.pop_front_if(is_stale).is_some() {}
+            let is_concerned = |look: &Look| {
+                look.question.moment < moment
+                    && look.answer.names.iter().any(|name| names.contains(name))
+            };
+            if !self.looks.iter().any(is_concerned) {
+                continue;
+            }
+            let (concerned, others): (VecDeque<_>, _) =
+                self.looks.drain(..).partition(is_concerned);
+            self.looks = others;
+            for Look { question, answer: old, .. } in concerned {
+                let new = trace::answer(self, root, &question).named;
+                let is_wrong = match new.doubt {
+                    Doubt::None => new.path != old.named.path,
+                    Doubt::Folder => true,
+                    // An entry that was seen had not been unlinked yet, but may have been replaced.
+                    Doubt::Last => question.minds_last && (moves || old.missed_last),
+                };
+                if is_wrong {
+                    self.doubts.insert(moment);
+                }
+            }
+        }
+    }
+}

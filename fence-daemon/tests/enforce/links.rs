@@ -1,0 +1,175 @@
+//! A call is judged by the object that it reached, whatever became of the links on its way.
+
+use crate::probe::{Outcomes, SECRET, python};
+use crate::support::{Fence, Run, finish, wait_until};
+use rustix::process::Signal;
+use serde_json::json;
+use std::os::unix::net::UnixListener;
+
+const AUDIT: &[&str] = &["--mode=audit"];
+
+/// Runs `code` in a new session while the daemon is stopped, so that every link that it uses is
+/// gone by the time that the daemon looks.
+fn unwatched(fence: &Fence, options: &[&str], code: &str) -> Run {
+    let session = fence.session(options);
+    let script =
+        format!("touch ready; until [ -e go ]; do sleep 0.02; done; {}; touch done", python(code));
+    std::thread::scope(|scope| {
+        let mut exec = fence.ctl(&["exec", &session, "--", "sh", "-c", &script]);
+        let exec = scope.spawn(move || finish(&mut exec));
+        wait_until("the script waits", || fence.exists("ready"));
+        fence.signal_daemon(Signal::STOP);
+        fence.write("go", "");
+        wait_until("the script has run", || fence.exists("done"));
+        fence.signal_daemon(Signal::CONT);
+        let run = exec.join().unwrap();
+        fence.unfenced("rm ready go done").assert_status(0);
+        Run { events: fence.events(&session), ..run }
+    })
+}
+
+#[test]
+fn a_key_taken_through_a_link_that_is_gone_is_a_violation() {
+    let fence = Fence::start();
+    let take = "os.rename('l/.ssh/id_ed25519', 'got')";
+    let ways = [
+        format!("os.symlink(home, 'l'); {take}; os.unlink('l')"),
+        format!(
+            "os.symlink(home, 'm'); os.rename('m', 'l'); {take}; os.unlink('l'); os.mkdir('l')"
+        ),
+        format!("os.symlink('m', 'l'); os.symlink(home, 'm'); {take}; os.rename('l', 'm')"),
+        format!(
+            "os.mkdir('a'); os.symlink(home, 'a/l'); os.rename('a', 'b'); os.chdir('b'); {take}; \
+             os.unlink('l')"
+        ),
+    ];
+    for way in ways {
+        let key = fence.write("~/.ssh/id_ed25519", SECRET);
+        let run = unwatched(&fence, AUDIT, &format!("home = os.environ['HOME']; {way}"));
+        run.assert_violations(&[json!({"rule": "credentials", "from": key, "outcome": "allowed"})]);
+        fence.unfenced("rm -rf ./*").assert_status(0);
+    }
+}
+
+#[test]
+fn a_link_from_before_the_session_is_followed_if_moved_and_is_a_doubt_if_removed() {
+    let fence = Fence::start();
+    let take = |after: &str| {
+        fence.write("~/.ssh/id_ed25519", SECRET);
+        fence.unfenced("rm -rf ./*; mkdir a; ln -s ~ a/l").assert_status(0);
+        unwatched(&fence, AUDIT, &format!("os.rename('a/l/.ssh/id_ed25519', 'got'); {after}"))
+    };
+    for moved in ["os.rename('a/l', 'm')", "os.rename('a', 'b'); os.makedirs('a/l/.ssh')"] {
+        take(moved).assert_violations(&[json!({"rule": "credentials"})]);
+    }
+    for removed in ["os.unlink('a/l'); os.makedirs('a/l/.ssh')", "os.rename('got', 'a/l')"] {
+        take(removed).assert_event(json!({"target": fence.path("got"), "unresolved": true}));
+    }
+}
+
+#[test]
+fn a_denied_name_made_through_a_link_that_is_gone_is_a_violation() {
+    let fence = Fence::start();
+    fence.mkdir("conf");
+    let policy = fence.policy("[[deny]]\nid = 'hooks'\nwrite = '$WORKDIR/conf/hooks'");
+    let code = "os.symlink('conf', 'l'); os.mkdir('l/hooks'); os.unlink('l')";
+    let run = unwatched(&fence, &["--policy", &policy], code);
+    run.assert_violations(&[json!({"rule": "hooks", "target": fence.path("conf/hooks")})]);
+}
+
+#[test]
+fn a_path_that_only_the_kernel_could_follow_is_a_doubt() {
+    let fence = Fence::start();
+    let victim = fence.mkdir("~/project");
+    let by_proc = "os.chdir(os.environ['HOME']); os.mkdir(f'/proc/{os.getpid()}/cwd/new')";
+    let from_within =
+        format!("os.chdir('{victim}'); os.rename('../project', '{}/got')", fence.work);
+    for code in [by_proc, &from_within] {
+        let run = fence.sh_with(&["--mode=audit", "--fail-on-violation"], &python(code));
+        run.assert_status(3).assert_event(json!({"kind": "write", "unresolved": true}));
+    }
+    assert!(fence.exists("~/new") && fence.exists("got"));
+}
+
+#[test]
+fn links_that_come_and_go_within_the_work_folder_are_clean() {
+    let fence = Fence::start();
+    let code = "
+import shutil
+for round in range(50):
+    os.makedirs('real/lib/lib'); os.symlink('real', 'l'); open('l/lib/f', 'w').close()
+    os.chmod('l/lib/f', 0o600); os.rename('l/lib/f', 'l/lib/lib/lib'); os.unlink('l/lib/lib/lib')
+    os.symlink('real/lib', 'new'); os.rename('new', 'l'); os.rmdir('l/lib'); os.unlink('l')
+    os.rename('real', 'moved'); shutil.rmtree('moved')
+    os.symlink(os.environ['HOME'], 'real'); os.unlink('real')";
+    for options in [AUDIT, &[]] {
+        let run = unwatched(&fence, options, code);
+        let renamed = json!({"from": fence.path("real/lib/f"), "op": "rename"});
+        let renamed_at = json!({"from": fence.path("real/lib/f"), "op": "renameat"});
+        assert_eq!(run.assert_clean().find(renamed).len() + run.find(renamed_at).len(), 50);
+    }
+}
+
+#[test]
+fn renames_through_a_link_to_an_allowed_place_work() {
+    let fence = Fence::start();
+    fence.write("file", "old\n");
+    fence.mkdir("~/disk/cache/pip");
+    let links = format!("ln -s {} ~/code; ln -s disk/cache ~/.cache; ln -s ~ ~/alias", fence.work);
+    fence.unfenced(&links).assert_status(0);
+    let script = "sed -i s/old/new/ ~/code/file && mv ~/code/file ~/alias/code/moved \
+                  && ln ~/code/moved ~/code/linked && cat ~/code/linked \
+                  && echo x > ~/.cache/pip/a && mv ~/.cache/pip/a ~/.cache/pip/b \
+                  && cd ~ && mv code/linked code/last";
+    let run = fence.sh(script);
+    run.assert_clean().assert_words("new");
+    run.assert_event(json!({"target": fence.path("moved"), "from": fence.path("file")}));
+    assert!(fence.exists("~/disk/cache/pip/b") && fence.exists("last"));
+}
+
+#[test]
+fn a_program_run_by_its_descriptor_is_judged_as_that_program() {
+    let fence = Fence::start();
+    let code = |program| python(&format!("os.execve(os.open('{program}', 0), ['x', '7'], {{}})"));
+    let policy = fence.policy("[[deny]]\nid = 'no-seq'\nexec = 'seq'");
+    let run = fence.sh_with(&["--policy", &policy], &code("/usr/bin/echo"));
+    run.assert_clean().assert_words("7").assert_event(json!({"target": "/usr/bin/echo"}));
+    let run = fence.sh_with(&["--policy", &policy], &code("/usr/bin/seq"));
+    run.assert_stdout("").assert_violations(&[json!({"rule": "no-seq", "outcome": "killed"})]);
+}
+
+#[test]
+fn a_socket_in_a_private_folder_is_not_the_hosts() {
+    let fence = Fence::start();
+    for private in ["/tmp", "/dev/shm"] {
+        let folder = tempfile::tempdir_in(private).unwrap();
+        let path = folder.path().join("default").display().to_string();
+        let _hosts = UnixListener::bind(&path).unwrap();
+        let code = format!(
+            "import socket\nnew = lambda: socket.socket(socket.AF_UNIX)
+attempt(new().connect, '{path}')
+os.mkdir(os.path.dirname('{path}')); own = new(); own.bind('{path}'); own.listen()
+attempt(new().connect, '{path}')"
+        );
+        fence.sh(&python(&code)).assert_clean().assert_words("ENOENT ok");
+    }
+}
+
+#[test]
+fn a_removed_work_folder_gives_no_false_name() {
+    let fence = Fence::start();
+    let work = fence.mkdir("project");
+    let session = fence.session(&["--workdir", &work]);
+    let script = format!("while [ -e {work} ]; do sleep 0.02; done; echo x > new");
+    std::thread::scope(|scope| {
+        let mut exec = fence.ctl(&["exec", &session, "--", "sh", "-c", &script]);
+        let exec = scope.spawn(move || finish(&mut exec));
+        let waits = || fence.events(&session).iter().any(|event| event.target.ends_with("/sleep"));
+        wait_until("the script waits", waits);
+        std::fs::remove_dir(&work).unwrap();
+        let run = exec.join().unwrap();
+        let run = Run { events: fence.events(&session), ..run };
+        assert!(run.violations().is_empty(), "{run:?}");
+        run.assert_event(json!({"kind": "write", "result": "ENOENT", "unresolved": true}));
+    });
+}
