@@ -113,8 +113,10 @@ fn the_hosts_sockets_are_closed_unless_allowed() {
     for name in names {
         let mock = Mock::unix(&name);
         let run = fence.sh(&greet(&mock));
-        run.assert_stdout("")
-            .assert_violations(&[json!({"rule": "default-connect", "target": mock.target})]);
+        // The session's /tmp is its own, so there it only misses.
+        let refused = json!({"rule": "default-connect", "target": mock.target});
+        let expected = Vec::from_iter((!name.starts_with("/tmp/")).then_some(refused));
+        run.assert_stdout("").assert_violations(&expected);
         assert_eq!(mock.received(), "");
         assert!(name.starts_with('@') || mock.hits() == 0);
         fence
