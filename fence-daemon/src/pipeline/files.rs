@@ -1,6 +1,6 @@
 //! Records of calls on files.
 
-use super::naming::{Doubt, Moment, Named, Namer, Question, Spelling};
+use super::naming::{Doubt, Moment, Named, Namer, Question, Spelling, needs_name};
 use super::record::{Record, text_for};
 use super::tracker::SessionTracker;
 use fence_common::record::{RecordFlags, Subject};
@@ -38,7 +38,7 @@ impl SessionTracker {
         let (path, from) = (target.path, source.map(|source| source.path));
         let mut judgement = self.judge_file(record, &path, from.as_deref(), role.change());
 
-        let is_in_doubt = record.errno == 0 && (casts_doubt || self.minds(doubt));
+        let is_in_doubt = casts_doubt || (needs_name(record.error()) && self.minds(doubt));
         let climbs = || [0, 1].into_iter().any(|part| Spelling::of(record, part).climbs());
         if record.has(RecordFlags::DETACHED) || (is_in_doubt && climbs()) {
             // The path is a guess, which is no ground for a violation.
@@ -56,7 +56,10 @@ impl SessionTracker {
         }
         if judgement.stops && judgement.outcome == Outcome::Allowed && from.is_some() {
             // By way of a link, which the programs cannot follow, a denied file may have a new name.
-            self.must_kill |= from.as_deref().is_some_and(|from| self.facts(from).is_denied());
+            let exchanges =
+                role.change() == Change::Rename && record.detail & libc::RENAME_EXCHANGE != 0;
+            let mut moved = from.iter().chain(exchanges.then_some(&path));
+            self.must_kill |= moved.any(|moved| self.facts(moved).is_denied());
         }
         event.target = text_for(event, &path);
         if let Some(from) = from {
@@ -103,7 +106,7 @@ impl SessionTracker {
         time: Time,
         namer: &mut Namer,
     ) -> Named {
-        self.root.look_through(record.pid);
+        self.root.look_through(record.pid, record.parent);
         let (moment, errno) = (Moment::of(record), record.error());
         let minds_last = follows && errno == 0 && self.minds(Doubt::Last);
         let question = Question { spelling, follows, minds_last, moment, time, errno };

@@ -50,7 +50,7 @@ impl Root {
 
     pub fn of_attached() -> Self {
         let mut root = Self { borrowed_from: Some(0), ..Self::default() };
-        root.look_through(std::process::id());
+        root.look_through(std::process::id(), 0);
         root
     }
 
@@ -60,10 +60,12 @@ impl Root {
         self.namespace.clone()
     }
 
-    pub(super) fn look_through(&mut self, pid: u32) {
+    /// A process that is gone most likely had its parent's root, or else the last one's.
+    pub(super) fn look_through(&mut self, pid: u32, parent: u32) {
         if self.borrowed_from.is_some_and(|last| last != pid) {
             self.borrowed_from = Some(pid);
-            self.folder = of_process(pid, "root", OFlags::PATH).or(self.folder.take());
+            let root = |pid| of_process(pid, "root", OFlags::PATH);
+            self.folder = root(pid).or_else(|| root(parent)).or(self.folder.take());
         }
     }
 

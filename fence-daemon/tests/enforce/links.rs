@@ -68,6 +68,18 @@ fn a_link_from_before_the_session_is_followed_if_moved_and_is_a_doubt_if_removed
 }
 
 #[test]
+fn a_refusal_by_way_of_a_link_that_is_gone_is_never_clean() {
+    let fence = Fence::start();
+    fence.write("~/notes", "text");
+    for act in ["os.rename, 'l/notes', 'got'", "os.unlink, 'l/notes'", "os.listdir, 'l/.ssh'"] {
+        fence.unfenced("mkdir -p ~/.ssh; ln -s ~ l").assert_status(0);
+        let run = unwatched(&fence, &[], &format!("attempt({act}); os.unlink('l')"));
+        run.assert_event(json!({"unresolved": true}));
+        assert_ne!(run.stdout, "ok\n");
+    }
+}
+
+#[test]
 fn a_denied_name_made_through_a_link_that_is_gone_is_a_violation() {
     let fence = Fence::start();
     fence.mkdir("conf");

@@ -161,3 +161,30 @@ fn a_rule_makes_a_session_of_each_match_from_its_first_process() {
     remove_cgroup(Path::new(&early));
     assert_eq!(fence.wait_for_end(session_of("early")["id"].as_str().unwrap()), "exited");
 }
+
+#[test]
+fn a_syscall_that_fence_does_not_know_is_recorded_if_the_kernel_has_it() {
+    let cgroups = Cgroup::new();
+    let fence = Fence::start();
+    let cgroup = cgroups.child("agent");
+    let mut shell = shell_in(&fence, &cgroup);
+    let id = attach(&fence, &cgroup, &[]);
+    for number in [fence_common::calls::LAST_REVIEWED + 1, 9999] {
+        let call = format!("perl -e 'syscall({number}, 0, 0, 0, 0); exit($! + 0)'");
+        let exists = shell.obey(&call) != libc::ENOSYS;
+        let target = format!("syscall {number}");
+        assert_eq!(fence.events(&id).iter().any(|event| event.target == target), exists);
+    }
+}
+
+#[test]
+fn a_socket_that_fence_cannot_watch_makes_the_run_inconclusive() {
+    let cgroups = Cgroup::new();
+    let fence = Fence::start();
+    let cgroup = cgroups.child("agent");
+    let mut shell = shell_in(&fence, &cgroup);
+    let id = attach(&fence, &cgroup, &[]);
+    let open = format!("perl -e 'socket(S, {}, {}, 0) or die'", libc::AF_PACKET, libc::SOCK_RAW);
+    assert_eq!(shell.obey(&open), 0);
+    assert_eq!(fence.describe(&id)["unresolved"], 1);
+}

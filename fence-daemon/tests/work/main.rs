@@ -8,6 +8,7 @@ mod btrfs;
 mod everyday;
 mod git;
 mod home;
+mod links;
 mod machine;
 mod network;
 mod packages;

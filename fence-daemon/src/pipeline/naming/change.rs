@@ -3,6 +3,7 @@
 use super::super::record::Record;
 use super::trace::Entry;
 use fence_common::record::Subject;
+use fence_policy::NoSymlinks;
 use fence_policy::syscalls::{self, Role};
 use std::cell::RefCell;
 use std::hash::BuildHasher;
@@ -61,6 +62,17 @@ impl Spelling {
         names(&self.text).next_back().unwrap_or_default()
     }
 
+    /// Whether the kernel walked every name that could be a symlink.
+    pub fn is_walked(&self, follows: bool) -> bool {
+        let given = self.given().skip_while(|&name| name == b"..").count();
+        given == 0 || (given == 1 && !follows && !self.text.ends_with(b"/"))
+    }
+
+    /// The path if no name in it is a symlink.
+    pub fn lexical(&self) -> Vec<u8> {
+        fence_policy::resolve(&NoSymlinks, &self.text, false)
+    }
+
     pub fn climbs(&self) -> bool {
         self.given().any(|name| name == b"..")
     }
@@ -73,6 +85,15 @@ pub fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
 /// A collision only makes a trace look at one more change.
 pub fn name_hash(name: &[u8]) -> u64 {
     rustc_hash::FxBuildHasher.hash_one(name)
+}
+
+pub fn hashes(path: &[u8]) -> Vec<u64> {
+    names(path).map(name_hash).collect()
+}
+
+/// What follows `folder` in `path`, if `path` is that folder or lies below it.
+pub fn below<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a [u8]> {
+    path.strip_prefix(folder).filter(|rest| rest.is_empty() || rest.starts_with(b"/"))
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -2,7 +2,8 @@
 
 use super::super::root::Root;
 use super::change::{Change, Effect, Moment, Operand, Spelling};
-use super::trace::{self, Answer, Doubt, Entry, Named, Question};
+use super::question::{Answer, Doubt, Named, Question, answer, needs_name};
+use super::trace::Entry;
 use rustc_hash::FxHashSet;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound::Excluded;
@@ -133,7 +134,7 @@ impl History {
         for (path, text) in look.answer.links.drain(..) {
             self.add_found(look.question.moment, &path, Entry::Link(text));
         }
-        if look.question.errno == 0 && look.answer.named.doubt != Doubt::Folder {
+        if needs_name(look.question.errno) && look.answer.named.doubt != Doubt::Folder {
             while self.looks.len() >= MAX_LOOKS {
                 self.looks.pop_front();
             }
@@ -159,7 +160,7 @@ impl History {
                 self.looks.drain(..).partition(is_concerned);
             self.looks = others;
             for Look { question, answer: old, .. } in concerned {
-                let new = trace::answer(self, root, &question).named;
+                let new = answer(self, root, &question).named;
                 let is_wrong = match new.doubt {
                     Doubt::None => new.path != old.named.path,
                     Doubt::Folder => true,

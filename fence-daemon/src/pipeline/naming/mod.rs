@@ -6,10 +6,12 @@
 
 mod change;
 mod history;
+mod question;
 mod trace;
+mod walk;
 
 pub use change::{Moment, Spelling};
-pub use trace::{Doubt, Named, Question};
+pub use question::{Doubt, Named, Question, needs_name};
 
 use super::record::{self, Record};
 use super::root::Root;
@@ -71,7 +73,7 @@ impl Namer {
         loop {
             let history = self.histories.entry(session).or_default();
             history.review_looks(root);
-            let answer = trace::answer(history, root, &question);
+            let answer = question::answer(history, root, &question);
             // The same error stops the pipeline in its next round.
             let is_current = self.read_ahead().is_ok();
             let history = self.histories.entry(session).or_default();
