@@ -7,6 +7,7 @@ mod support;
 mod fuzz;
 
 mod formats;
+mod handed_files;
 mod inputs;
 mod learning;
 mod lines;

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use clap::Command;
 use clap_complete::Shell;
-use std::fs;
+use fence_policy::host::open_to_write;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
@@ -49,7 +50,6 @@ fn write_pages(folder: &Path, section: &str, command: &Command) -> Result<()> {
 }
 
 fn write(path: &Path, content: &[u8]) -> Result<()> {
-    let folder = path.parent().map_or(Ok(()), fs::create_dir_all);
-    let written = folder.and_then(|()| fs::write(path, content));
+    let written = open_to_write(path, true).and_then(|mut opened| opened.file.write_all(content));
     written.with_context(|| format!("cannot write {}", path.display()))
 }

@@ -1,6 +1,7 @@
 //! Lines from a file or stdin, gzipped or not.
 
 use anyhow::{Context, Result, ensure};
+use fence_policy::host::open_to_read;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 use std::sync::Arc;
@@ -50,7 +51,7 @@ impl Lines {
             return Self::new("stdin".into(), Box::new(Counted(io::stdin(), progress.clone())));
         }
         let name = path.to_string_lossy().into_owned();
-        let file = std::fs::File::open(path).with_context(|| format!("cannot read {name}"))?;
+        let file = open_to_read(path).with_context(|| format!("cannot read {name}"))?.file;
         Self::new(name, Box::new(Counted(file, progress.clone())))
     }
 

@@ -1,7 +1,9 @@
 //! Reading a policy and the files that it extends.
 
+use super::open_to_read;
 use crate::{Policy, Shipped, Source, Sources};
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
@@ -39,14 +41,12 @@ impl Sources for Files {
             Some((below, home)) => home.join(below),
             None => Path::new(from).parent().unwrap_or(Path::new("")).join(entry),
         };
-        let text = match read_text(&path) {
+        let (text, real) = match read(&path) {
             Err(error) if is_absent(&error) && !entry.contains(['/', '.']) => {
                 bail!("no shipped policy or file is called `{entry}`{}", Shipped::suggestion(entry))
             }
-            text => text.with_context(|| format!("cannot read {}", path.display()))?,
+            read => read.with_context(|| format!("cannot read {}", path.display()))?,
         };
-        // A pipe, as from `<(...)`, has no path that a session could write.
-        let real = path.canonicalize().ok().filter(|real| real.is_file());
         let name = real.as_ref().unwrap_or(&path).to_string_lossy().into_owned();
         self.read.extend(real.filter(|real| !self.read.contains(real)));
         Ok(Source { name, text })
@@ -59,8 +59,18 @@ fn is_absent(error: &anyhow::Error) -> bool {
 
 /// A policy or scenario file.
 pub fn read_text(path: &Path) -> Result<String> {
+    text_of(open_to_read(path)?.file)
+}
+
+/// Also gives the real path. A pipe, as from `<(...)`, has none that a session could write.
+fn read(path: &Path) -> Result<(String, Option<PathBuf>)> {
+    let opened = open_to_read(path)?;
+    Ok((text_of(opened.file)?, opened.path))
+}
+
+fn text_of(file: File) -> Result<String> {
     let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {} MiB", MAX_FILE_BYTES >> 20);
     let is_utf16 = bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff");
     ensure!(!is_utf16, "it is UTF-16; save it as UTF-8");

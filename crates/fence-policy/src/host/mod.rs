@@ -1,10 +1,14 @@
 //! The side of policies that touches this machine's files.
 
+mod footprint;
 mod git;
 mod load;
+mod open;
 
+pub use footprint::{mark_writable, set_state_folder};
 pub use git::git_dirs;
 pub use load::{LoadedPolicy, load_policy, read_text};
+pub use open::{Opened, open_to_read, open_to_write};
 
 use crate::{Context, FileKind, Policy, Symlinks};
 use fence_model::Mode;

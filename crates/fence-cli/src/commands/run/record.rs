@@ -2,6 +2,7 @@
 
 use crate::client::Client;
 use anyhow::{Context, Result};
+use fence_policy::host::open_to_write;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
@@ -17,22 +18,13 @@ pub struct EventsFile {
 
 impl EventsFile {
     pub fn create(path: &Path) -> Result<Self> {
-        let is_stream =
-            path.starts_with("/dev") && !path.starts_with("/dev/shm") || path.starts_with("/proc");
-        let is_new = !path.exists();
-        let file = File::options()
-            .create(true)
-            .write(true)
-            .append(is_stream)
-            .truncate(!is_stream)
-            .open(path);
-        let file =
-            file.with_context(|| format!("cannot write the events to {}", path.display()))?;
-        if is_new {
-            give_to_sudo_caller(&file);
+        let opened = open_to_write(path, false)
+            .with_context(|| format!("cannot write the events to {}", path.display()))?;
+        if opened.is_new {
+            give_to_sudo_caller(&opened.file);
         }
-        let place = path.canonicalize().ok().filter(|place| !is_stream && place.is_file());
-        Ok(Self { path: path.to_owned(), file, place })
+        let place = opened.path.filter(|_| !opened.is_stream);
+        Ok(Self { path: path.to_owned(), file: opened.file, place })
     }
 
     pub fn write(mut self, client: &Client, filter: &str) -> Result<()> {
@@ -70,6 +62,7 @@ impl EventsFile {
     }
 }
 
+/// Only for a file that we have just made. If this fails, the file stays ours.
 fn give_to_sudo_caller(file: &File) {
     let id = |name| std::env::var(name).ok()?.parse().ok();
     let _ = std::os::unix::fs::fchown(file, id("SUDO_UID"), id("SUDO_GID"));
