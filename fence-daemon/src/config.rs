@@ -110,8 +110,8 @@ impl Config {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        fence_policy::host::open_to_read(path)
+            .and_then(|opened| opened.file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read the config {}", path.display()))?;
         ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{}: larger than 1 MiB", path.display());
         Self::parse(&bytes, path)

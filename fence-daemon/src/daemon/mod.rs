@@ -74,6 +74,7 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
     prepare_process();
 
     let state = StateFolder::claim(&config.state_dir)?;
+    host::set_state_folder(&state.path);
     let (socket, unix) = SocketFile::claim(&config.socket, config.socket_group.as_deref())?;
     let bind = |address| {
         std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))

@@ -6,8 +6,9 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 /// What a daemon puts in its state folder.
-const OWN_ENTRIES: [&str; 10] = [
+const OWN_ENTRIES: [&str; 11] = [
     "sessions",
+    "footprint",
     "bpf",
     "events.db",
     "events.db-wal",
