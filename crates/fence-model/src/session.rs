@@ -58,6 +58,10 @@ pub struct Session {
     pub name: Option<String>,
     pub state: State,
     pub policy: String,
+    /// `sha256:` and the hash of the merged policy with its `allow_*` entries, as TOML. Empty for
+    /// a session that an older release started.
+    #[serde(default)]
+    pub policy_digest: String,
     pub mode: Mode,
     pub labels: Labels,
     /// The uid of the caller who made it.

@@ -220,6 +220,7 @@ impl Sessions for Arc<Registry> {
         let named = request::policy(&request, caller, &policy_dir).map_err(invalid)?;
         let session =
             new_session(caller, request.name.clone(), request.labels.clone(), &named.name);
+        let session = Session { policy_digest: named.digest(), ..session };
         let id = session.id.clone();
 
         let is_open = self.is_open.read();

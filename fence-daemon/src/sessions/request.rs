@@ -9,6 +9,7 @@ use fence_policy::{Policy, Shipped};
 use fence_sandbox::as_user;
 use fence_sandbox::spec::Account;
 use rustix::fs::{Access, AtFlags, CWD};
+use sha2::{Digest, Sha256};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -67,6 +68,14 @@ pub struct Named {
     pub name: String,
     pub policy: Policy,
     pub files: Vec<String>,
+}
+
+impl Named {
+    /// It does not depend on the session's folders, or on how the policy's files are laid out.
+    pub fn digest(&self) -> String {
+        let hash = Sha256::digest(self.policy.to_toml());
+        hash.iter().fold("sha256:".to_owned(), |text, byte| text + &format!("{byte:02x}"))
+    }
 }
 
 /// The daemon opens a file outside its policy folder only for root.

@@ -23,6 +23,7 @@ pub struct Rule {
     pattern: Pattern,
     labels: Labels,
     policy: String,
+    digest: String,
     installed: InstalledPolicy,
     matcher: AttachMatcher,
 }
@@ -108,7 +109,8 @@ impl Registry {
         let lease = self.kernel.write_dfa_table(&[policy.dfa_table(), &matching].concat())?;
         let matcher = AttachMatcher { table: lease.start + policy.dfa_table().len() as u32, root };
         let installed = InstalledPolicy { policy: policy.into(), lease };
-        Ok(Rule { pattern, labels: rule.labels.clone(), policy: named.name, installed, matcher })
+        let (labels, digest) = (rule.labels.clone(), named.digest());
+        Ok(Rule { pattern, labels, policy: named.name, digest, installed, matcher })
     }
 
     pub fn set_rules(&self, rules: Vec<Rule>) -> Result<()> {
@@ -200,7 +202,8 @@ impl Registry {
                 .filter(|_| self.overlapping(cgroup).is_none())?;
         }
         let labels = rule.labels.clone().into_iter().chain(labels).collect();
-        let session = new_session(Caller::ROOT, None, labels, &rule.policy);
+        let mut session = new_session(Caller::ROOT, None, labels, &rule.policy);
+        session.policy_digest.clone_from(&rule.digest);
         let registered = self.register(key, cgroup, &rule.installed, session, None);
         let watched =
             registered.inspect_err(|error| log::error!("cannot watch {path}: {error:#}")).ok()?;
