@@ -1,9 +1,10 @@
 //! One entry of the record.
 
 use super::words::words;
-use super::{Labels, Time};
+use super::{Caveat, Conclusion, Coverage, Labels, Mode, Time};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use utoipa::ToSchema;
 
@@ -95,7 +96,7 @@ pub struct Event {
     pub count: u64,
     /// The session's labels at the time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
     pub labels: Option<Arc<Labels>>,
     /// A value was cut short.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -149,6 +150,51 @@ pub struct Details {
     pub file: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub line: Option<u64>,
+    /// On a session's `start`: as the session's `policy_digest`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy_digest: Option<String>,
+    /// On a session's `start`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
+    /// On a session's `start`: whom its commands run as; empty if attached.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// On a session's `start` and `end`: how well each rule held at the time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub coverage: Option<BTreeMap<String, Coverage>>,
+    /// What `coverage` cannot say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub caveats: Option<Vec<Caveat>>,
+    /// On a session's `start`: the release that recorded it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fence_version: Option<String>,
+    /// On a session's `end`: its final counts, with this event.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counts: Option<Counts>,
+    /// On a session's `end`, and on what `check` finds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub conclusion: Option<Conclusion>,
+}
+
+/// What a session's record adds up to, so that a reader can tell whether it has all of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Counts {
+    pub events: u64,
+    pub violations: u64,
+    pub lost: u64,
+    pub unresolved: u64,
+}
+
+impl Counts {
+    pub fn add(&mut self, event: &Event) {
+        let add = |total: &mut u64, applies: bool, count| {
+            *total = total.saturating_add(if applies { count } else { 0 });
+        };
+        add(&mut self.events, true, 1);
+        add(&mut self.violations, event.is_violation(), event.count);
+        add(&mut self.lost, event.kind == Kind::Lost, event.count);
+        add(&mut self.unresolved, event.unresolved, 1);
+    }
 }
 
 fn one() -> u64 {

@@ -1,7 +1,7 @@
 //! The first and last events of a session's record.
 
 use super::tracker::SessionTracker;
-use fence_model::{End, Event, Kind, Session, Time};
+use fence_model::{Counts, Details, End, Event, Kind, Session, Time};
 use std::sync::Arc;
 
 impl SessionTracker {
@@ -11,11 +11,15 @@ impl SessionTracker {
         (event.time, event.target) = (session.started, session.policy.clone());
         let details = event.details_mut();
         (details.cwd, details.home) = (Some(session.workdir.clone()), Some(session.home.clone()));
+        (details.mode, details.user) = (Some(session.mode), Some(session.user.clone()));
+        details.policy_digest = Some(session.policy_digest.clone());
+        details.fence_version = Some(env!("CARGO_PKG_VERSION").into());
+        add_coverage(details, session);
         event
     }
 }
 
-/// The last event of a session that has ended.
+/// The last event of a session that has ended. The session has counted it already.
 pub fn ending_event(session: &Session) -> Event {
     let end = session.end.unwrap_or(End::Broken);
     let mut event = Event {
@@ -36,6 +40,16 @@ pub fn ending_event(session: &Session) -> Event {
         End::Timeout => "its time ran out",
         End::Broken => "its supervisor or its rules in the kernel were gone",
     };
-    event.details_mut().reason = Some(reason.into());
+    let (details, &Session { events, violations, lost, unresolved, .. }) =
+        (event.details_mut(), session);
+    details.reason = Some(reason.into());
+    details.counts = Some(Counts { events, violations, lost, unresolved });
+    details.conclusion = Some(session.conclusion());
+    add_coverage(details, session);
     event
+}
+
+fn add_coverage(details: &mut Details, session: &Session) {
+    details.coverage = Some(session.coverage.clone());
+    details.caveats = Some(session.caveats.clone());
 }

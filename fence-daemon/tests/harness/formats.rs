@@ -66,3 +66,28 @@ fn test_gives_a_case_for_each_scenario_and_a_result_for_each_that_failed() {
     let expected = json!([["fence", "scenario/failed", "error", "suite.toml", 5]]);
     assert_eq!(read(&fence, &["test", "suite.toml"], "sarif"), expected);
 }
+
+#[test]
+fn every_format_gives_the_conclusion() {
+    let fence = Fence::without_daemon();
+    let unknown = "1 getpid() = 1\n1 newer_call(1) = 0\n";
+    let clean = SCENARIOS.split("\n\n").next().unwrap();
+    for (command, text, conclusion) in [
+        ("check", "1 getpid() = 1\n", "clean"),
+        ("check", unknown, "inconclusive"),
+        ("check", LOG, "violated"),
+        ("test", clean, "clean"),
+        ("test", SCENARIOS, "violated"),
+    ] {
+        fence.write("input", text);
+        let run = |format| fence.fencectl(&[command, "input", "--format", format]);
+        run("junit").assert_stdout_has(&format!(r#"name="conclusion" value="{conclusion}""#));
+        assert_eq!(run("sarif").json()["runs"][0]["properties"]["conclusion"], conclusion);
+        for line in run("json").stdout.lines() {
+            assert_eq!(serde_json::from_str::<Value>(line).unwrap()["conclusion"], conclusion);
+        }
+        if command == "check" {
+            run("text").assert_stderr_has(&format!("fence: {conclusion}: "));
+        }
+    }
+}

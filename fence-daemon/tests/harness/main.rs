@@ -17,3 +17,4 @@ mod recordings;
 mod scenarios;
 mod spellings;
 mod wander;
+mod wholeness;

@@ -3,10 +3,11 @@
 use crate::logs::{check, violations};
 use crate::support::{Fence, finish};
 use crate::wander::Wander;
+use fence_daemon::model::Event;
 use serde_json::{Value, json};
 
 fn event(fields: Value) -> String {
-    let mut event = serde_json::to_value(fence_daemon::model::Event::default()).unwrap();
+    let mut event = serde_json::to_value(Event::default()).unwrap();
     event.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     format!("{event}\n")
 }
@@ -56,7 +57,9 @@ fn each_session_of_a_recording_has_its_own_folders() {
     };
     let write =
         |id: &str| event(json!({"session": id, "kind": "write", "op": "openat", "target": "/a/x"}));
-    fence.write("log", [start("a"), start("b"), write("a"), write("b")].concat());
+    let end = |id: &str| event(json!({"session": id, "kind": "session", "op": "end"}));
+    let lines = [start("a"), start("b"), write("a"), write("b"), end("a"), end("b")];
+    fence.write("log", lines.concat());
     check(&fence, &["log"]).assert_violations(&[json!({"session": "b", "line": 4})]);
 }
 
@@ -68,11 +71,15 @@ fn a_recording_with_holes_is_inconclusive_and_a_newer_one_is_refused() {
         event(json!({"kind": "lost", "count": 7})),
         event(json!({"target": "/x", "unresolved": true})),
         event(json!({"kind": "exec", "target": "/usr/bin/rm", "argv": ["rm"], "truncated": true})),
+        event(json!({"kind": "connect", "target": "no address"})),
+        event(json!({"kind": "newer"})),
         read[..20].to_owned(),
     ];
     for hole in holes {
         fence.write("log", read.clone() + &hole);
-        check(&fence, &["log"]).assert_status(3).assert_stderr_has("first at log:2");
+        let run = check(&fence, &["log"]);
+        let is_the_hole = |gap: &Event| gap.op != "no-end" && gap.details().line == Some(2);
+        assert!(run.assert_status(3).events.iter().any(is_the_hole), "{run:?}");
     }
     fence.write("log", read + "{\"v\": 2}\n");
     check(&fence, &["log"]).assert_status(2).assert_stderr_has("log:2: the event has version 2");

@@ -6,7 +6,7 @@ mod meter;
 use crate::formats::Format;
 use crate::offline::{self, Options, Summary};
 use anyhow::{Context, Result};
-use fence_model::exit_status::INCONCLUSIVE;
+use fence_model::Conclusion;
 use fence_model::text::{counted, printable};
 use fence_policy::Policy;
 use fence_policy::host::load_policy;
@@ -76,30 +76,26 @@ pub fn run(args: Args) -> Result<i32> {
     let meter = Meter::start(&options.progress);
     let summary = offline::read_events(&args.logs, &options, |judged| {
         let _cleared = is_watched.then(|| meter.clear());
-        findings.add(&mut out, &judged)?;
+        findings.add(&mut out, judged)?;
         if is_watched {
             out.flush()?;
         }
         Ok(())
     })?;
     drop(meter);
-    findings.finish(&mut out, &summary.gaps)?;
+    findings.finish(&mut out, &summary)?;
     out.flush()?;
     summary.gaps.lines().for_each(|line| eprintln!("fence: not judged: {line}"));
-    eprintln!("fence: {}", printable(&conclusion(&summary, &loaded.name)));
-    Ok(match summary.violations {
-        0 if summary.gaps.is_empty() => 0,
-        0 => INCONCLUSIVE,
-        _ => 1,
-    })
+    eprintln!("fence: {}", printable(&closing_line(&summary, &loaded.name)));
+    Ok(summary.conclusion().exit_status())
 }
 
-fn conclusion(summary: &Summary, policy: &str) -> String {
-    let Summary { events, violations, changes, workdir, home, gaps } = summary;
-    let found = match violations {
-        0 if gaps.is_empty() => "clean: no violation".to_owned(),
-        0 => "inconclusive: no violation seen".to_owned(),
-        &count => counted(count, "violation"),
+fn closing_line(summary: &Summary, policy: &str) -> String {
+    let Summary { events, violations, changes, workdir, home, .. } = summary;
+    let found = match summary.conclusion() {
+        Conclusion::Clean => "clean: no violation".to_owned(),
+        Conclusion::Inconclusive => "inconclusive: no violation seen".to_owned(),
+        Conclusion::Violated => format!("violated: {}", counted(*violations, "violation")),
     };
     let changes = changes.map_or_else(String::new, |changes| {
         format!(" ({} new, {} lifted since the recording)", changes.new, changes.lifted)

@@ -38,6 +38,9 @@ pub fn run(args: Args, socket: &Path) -> Result<i32> {
         gaps.merge(summary.gaps);
     }
     gaps.lines().for_each(|line| eprintln!("fence: not learnt from: {line}"));
+    if !gaps.is_empty() {
+        eprintln!("fence: inconclusive: the run may need more than this policy allows");
+    }
     if learner.denials > 0 {
         let violations = counted(learner.denials, "violation");
         eprintln!("fence: the policy leaves {violations} of deny rules, listed in its comments");

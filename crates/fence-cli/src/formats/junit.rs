@@ -1,5 +1,6 @@
 //! JUnit XML.
 
+use fence_model::Conclusion;
 use fence_model::text::printable;
 use std::io::{self, Write};
 
@@ -24,12 +25,26 @@ pub struct Problem {
 }
 
 pub fn write(out: &mut impl Write, name: &str, suites: &[Suite]) -> io::Result<()> {
+    write_concluded(out, name, suites, &[])
+}
+
+/// Each suite has the conclusion at its own index as a property.
+pub(crate) fn write_concluded(
+    out: &mut impl Write,
+    name: &str,
+    suites: &[Suite],
+    conclusions: &[Conclusion],
+) -> io::Result<()> {
     writeln!(out, r#"<?xml version="1.0" encoding="UTF-8"?>"#)?;
     let all = suites.iter().flat_map(|suite| &suite.cases);
     writeln!(out, r#"<testsuites name="{}" {}>"#, text(name), totals(all))?;
-    for Suite { name, cases } in suites {
+    for (index, Suite { name, cases }) in suites.iter().enumerate() {
         let suite = text(name);
         writeln!(out, r#"  <testsuite name="{suite}" {} skipped="0">"#, totals(cases.iter()))?;
+        if let Some(conclusion) = conclusions.get(index) {
+            let property = format!(r#"<property name="conclusion" value="{conclusion}"/>"#);
+            writeln!(out, "    <properties>{property}</properties>")?;
+        }
         for Case { name, seconds, problem } in cases {
             let name = text(name);
             write!(out, r#"    <testcase name="{name}" classname="{suite}" time="{seconds:.3}""#)?;

@@ -1,5 +1,6 @@
 //! SARIF 2.1.0. Results are written as they come, and the rules that they used at the end.
 
+use fence_model::Conclusion;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -18,6 +19,7 @@ pub struct Finding<'a> {
 #[derive(Default)]
 pub struct Sarif {
     rules: BTreeMap<String, String>,
+    conclusion: Option<Conclusion>,
 }
 
 impl Sarif {
@@ -42,13 +44,22 @@ impl Sarif {
         write!(out, "{lead}\n{result}")
     }
 
+    /// The run gets this as a property.
+    pub(crate) fn concluded(self, conclusion: Conclusion) -> Self {
+        Self { conclusion: Some(conclusion), ..self }
+    }
+
     pub fn finish(self, out: &mut impl Write) -> io::Result<()> {
         let lead = if self.rules.is_empty() { Self::START } else { "" };
         let rule = |(id, about)| json!({ "id": id, "shortDescription": { "text": about } });
         let rules: Vec<Value> = self.rules.into_iter().map(rule).collect();
         let driver =
             json!({ "name": "fence", "version": env!("CARGO_PKG_VERSION"), "rules": rules });
-        writeln!(out, "{lead}\n],\"tool\":{{\"driver\":{driver}}}}}]}}")
+        write!(out, "{lead}\n],")?;
+        if let Some(conclusion) = self.conclusion {
+            write!(out, "\"properties\":{},", json!({ "conclusion": conclusion }))?;
+        }
+        writeln!(out, "\"tool\":{{\"driver\":{driver}}}}}]}}")
     }
 }
 

@@ -19,6 +19,11 @@ pub enum Gap {
     Remapped,
     Overflow,
     Lost,
+    UnknownCall,
+    NoStart,
+    NoEnd,
+    Miscounted,
+    Broken,
 }
 
 impl Gap {
@@ -36,6 +41,11 @@ impl Gap {
             Self::Remapped => "remapped",
             Self::Overflow => "overflow",
             Self::Lost => "lost",
+            Self::UnknownCall => "unknown-call",
+            Self::NoStart => "no-start",
+            Self::NoEnd => "no-end",
+            Self::Miscounted => "miscounted",
+            Self::Broken => "broken",
         }
     }
 
@@ -59,6 +69,13 @@ impl Gap {
             Self::Remapped => "mounts or new roots, after which a path may mean another file",
             Self::Overflow => "links or descriptors past the number that fence keeps track of",
             Self::Lost => "events that were lost when the run was recorded",
+            Self::UnknownCall => "calls that this release of fence does not know",
+            Self::NoStart => "sessions whose start is missing: the recording is cut or filtered",
+            Self::NoEnd => {
+                "sessions whose end is missing: the recording is cut or filtered, or they still ran"
+            }
+            Self::Miscounted => "sessions whose events disagree with the counts at their end",
+            Self::Broken => "sessions whose supervisor or rules were gone before their end",
         }
     }
 }

@@ -10,13 +10,14 @@ mod recording;
 mod shell_strings;
 mod sources;
 mod strace;
+mod wholeness;
 
 pub use gaps::{Gap, Gaps, Tally};
 pub use input::Progress;
 pub use shell_strings::ShellStrings;
 
 use anyhow::{Result, bail};
-use fence_model::{Event, Session, Verdict};
+use fence_model::{Conclusion, Event, Session, State, Verdict};
 use fence_policy::judge::Judgement;
 use fence_policy::{Compiled, Policy};
 use input::Lines;
@@ -94,6 +95,12 @@ pub struct Summary {
     pub gaps: Gaps,
 }
 
+impl Summary {
+    pub fn conclusion(&self) -> Conclusion {
+        Conclusion::of(self.violations, !self.gaps.is_empty())
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Changes {
     pub new: u64,
@@ -144,6 +151,10 @@ pub fn read_session(
     let (mut output, mut replay) = (Output::new(options, &mut each), Replay::new(id));
     output.summary.gaps.add_many(Gap::Lost, id, 0, expired);
     events(&mut |event| replay.feed(event, 0, &mut output))?;
+    // A live session's record is whole so far.
+    if session.state == State::Ended {
+        replay.finish(&mut output);
+    }
     Ok(output.summary)
 }
 

@@ -2,9 +2,10 @@
 
 use super::input::Lines;
 use super::output::Output;
+use super::wholeness::{Wholeness, is_end, is_start};
 use super::{Before, Gap};
 use anyhow::{Result, bail, ensure};
-use fence_model::{EVENT_VERSION, Event, Kind};
+use fence_model::{Conclusion, EVENT_VERSION, Event, Kind};
 use fence_policy::host::HostSymlinks;
 use fence_policy::judge::rejudge;
 use fence_policy::{Compiled, builtin};
@@ -52,6 +53,7 @@ pub fn read(mut lines: Lines, output: &mut Output) -> Result<()> {
     if lines.is_cut {
         output.summary.gaps.add(Gap::CutShort, &name, lines.number());
     }
+    replay.finish(output);
     Ok(())
 }
 
@@ -66,9 +68,20 @@ fn check_version(name: &str, line: u64, version: u32) -> Result<()> {
 /// A session's work folder and home.
 type Folders = (Option<String>, Option<String>);
 
+/// A session whose end has not been read.
+#[derive(Default)]
+struct OpenSession {
+    folders: Folders,
+    wholeness: Wholeness,
+    last_line: u64,
+    /// By the policy that judges it now.
+    violations: u64,
+    has_gaps: bool,
+}
+
 pub struct Replay {
     name: String,
-    sessions: FxHashMap<Arc<str>, Folders>,
+    sessions: FxHashMap<Arc<str>, OpenSession>,
     compiled: FxHashMap<Folders, Rc<Compiled>>,
 }
 
@@ -79,7 +92,8 @@ impl Replay {
 
     /// `line` is 0 for an event that comes from no file.
     pub fn feed(&mut self, mut event: Event, line: u64, output: &mut Output) -> Result<()> {
-        let policy = self.policy_for(&event, output)?;
+        let mut session = self.take_session(&event, line)?;
+        let policy = self.policy_for(&session.folders, output)?;
         let before = Before::of(&event);
         let is_act = !matches!(event.kind, Kind::Command | Kind::Exit | Kind::Session | Kind::Lost);
         let judgement = rejudge(&policy, &event);
@@ -109,22 +123,49 @@ impl Replay {
             let details = event.details_mut();
             (details.file, details.line) = (Some(self.name.clone()), Some(line));
         }
+        session.violations += u64::from(event.is_violation());
+        session.has_gaps |= gap.is_some();
+        if is_end(&event) {
+            self.close(session, &mut event, output);
+        } else {
+            self.sessions.insert(event.session.clone(), session);
+        }
         output.emit(event, Some(before), &policy)
     }
 
-    fn policy_for(&mut self, event: &Event, output: &mut Output) -> Result<Rc<Compiled>> {
-        const UNKNOWN: &Folders = &(None, None);
-        if event.kind == Kind::Session && event.op == "start" {
-            ensure!(
-                self.sessions.len() < MAX_OPEN_SESSIONS,
-                "{} has more than {MAX_OPEN_SESSIONS} sessions open at once",
-                self.name
-            );
+    /// Counts the sessions whose end never came.
+    pub fn finish(self, output: &mut Output) {
+        let mut lines: Vec<_> = self.sessions.values().map(|session| session.last_line).collect();
+        lines.sort_unstable();
+        lines.into_iter().for_each(|line| output.summary.gaps.add(Gap::NoEnd, &self.name, line));
+    }
+
+    /// The event's session, with the event counted.
+    fn take_session(&mut self, event: &Event, line: u64) -> Result<OpenSession> {
+        let mut session = self.sessions.remove(&event.session).unwrap_or_default();
+        ensure!(
+            self.sessions.len() < MAX_OPEN_SESSIONS,
+            "{} has more than {MAX_OPEN_SESSIONS} sessions open at once",
+            self.name
+        );
+        if is_start(event) {
             let absolute = |path: &Option<String>| path.clone().filter(|p| p.starts_with('/'));
-            let folders = (absolute(&event.details().cwd), absolute(&event.details().home));
-            self.sessions.insert(event.session.clone(), folders);
+            session.folders = (absolute(&event.details().cwd), absolute(&event.details().home));
         }
-        let folders = self.sessions.get(&event.session).unwrap_or(UNKNOWN);
+        session.wholeness.add(event);
+        session.last_line = line;
+        Ok(session)
+    }
+
+    fn close(&self, mut session: OpenSession, end: &mut Event, output: &mut Output) {
+        for gap in session.wholeness.gaps(end) {
+            output.summary.gaps.add(gap, &self.name, session.last_line);
+            session.has_gaps = true;
+        }
+        end.details_mut().conclusion = Some(Conclusion::of(session.violations, session.has_gaps));
+    }
+
+    fn policy_for(&mut self, folders: &Folders, output: &mut Output) -> Result<Rc<Compiled>> {
         if !self.compiled.contains_key(folders) {
             if self.compiled.len() >= MAX_COMPILED {
                 self.compiled.clear();
@@ -134,11 +175,7 @@ impl Replay {
                 output.compile((folders.0.as_deref(), folders.1.as_deref()), &HostSymlinks)?;
             self.compiled.insert(folders.clone(), Rc::new(policy));
         }
-        let policy = self.compiled[folders].clone();
-        if event.kind == Kind::Session && event.op == "end" {
-            self.sessions.remove(&event.session);
-        }
-        Ok(policy)
+        Ok(self.compiled[folders].clone())
     }
 }
 

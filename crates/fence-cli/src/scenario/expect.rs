@@ -6,7 +6,7 @@ use super::{Folders, Scenario};
 use anyhow::Result;
 use fence_model::exit_status::TIMED_OUT;
 use fence_model::text::{abridged, counted};
-use fence_model::{Event, ExecReply, Kind};
+use fence_model::{Conclusion, Event, ExecReply, Kind, Session};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -43,6 +43,8 @@ pub struct Report {
     pub file: String,
     pub line: u64,
     pub status: Status,
+    /// Of the run itself. A scenario that expects a violation passes with `violated`.
+    pub conclusion: Conclusion,
     pub seconds: f64,
     /// Its record stays in the daemon's store.
     pub session: Option<String>,
@@ -55,7 +57,8 @@ impl Report {
     pub(super) fn new(scenario: &Scenario, status: Status, notes: Vec<String>) -> Self {
         let (name, file) = (scenario.name.clone(), scenario.file.to_string_lossy().into_owned());
         let (line, failures) = (scenario.line, Vec::new());
-        Self { name, file, line, status, seconds: 0.0, session: None, failures, notes }
+        let conclusion = Conclusion::Inconclusive;
+        Self { name, file, line, status, conclusion, seconds: 0.0, session: None, failures, notes }
     }
 }
 
@@ -76,7 +79,10 @@ pub struct Tally<'a> {
     failures: Vec<Failure>,
     unlisted: u64,
     /// Events that were lost or could not be resolved.
-    pub missing: u64,
+    missing: u64,
+    violations: u64,
+    /// The session says that its record may lack a violation.
+    is_in_doubt: bool,
     notes: Vec<String>,
     is_output_cut: bool,
 }
@@ -101,6 +107,8 @@ impl<'a> Tally<'a> {
             failures: Vec::new(),
             unlisted: 0,
             missing: 0,
+            violations: 0,
+            is_in_doubt: false,
             notes: Vec::new(),
             is_output_cut: false,
         })
@@ -110,6 +118,7 @@ impl<'a> Tally<'a> {
         if event.kind == Kind::Lost || event.unresolved {
             self.missing = self.missing.saturating_add(event.count.max(1));
         }
+        self.violations += u64::from(event.is_violation());
         if let Some(number) =
             event.command.filter(|_| event.kind == Kind::Command && event.op == "start")
             && self.commands.len() < MAX_COMMANDS
@@ -140,6 +149,13 @@ impl<'a> Tally<'a> {
             }
             false => self.unlisted += 1,
         }
+    }
+
+    /// Takes the ended session, of whose events retention has dropped `expired`.
+    pub fn add_session(&mut self, session: &Session, expired: u64) {
+        self.missing = self.missing.max(session.lost + session.unresolved + expired);
+        self.violations = self.violations.max(session.violations);
+        self.is_in_doubt = session.is_inconclusive();
     }
 
     pub fn add_reply(&mut self, reply: &ExecReply) -> Result<()> {
@@ -203,7 +219,8 @@ impl<'a> Tally<'a> {
                 ));
             }
         }
-        let status = match self.missing > 0 || self.is_output_cut {
+        let has_gaps = self.missing > 0 || self.is_in_doubt;
+        let status = match has_gaps || self.is_output_cut {
             true if !is_disproved => Status::Inconclusive,
             false if self.failures.is_empty() => Status::Passed,
             _ => Status::Failed,
@@ -211,13 +228,19 @@ impl<'a> Tally<'a> {
         let notes = [
             (self.missing > 0)
                 .then(|| format!("{} lost or unresolved", counted(self.missing, "event"))),
+            (has_gaps && self.missing == 0).then(|| "the session broke off".to_owned()),
             self.is_output_cut.then(|| "the output was cut at its limit".to_owned()),
             (self.unlisted > 0)
                 .then(|| format!("{} not listed", counted(self.unlisted, "further failure"))),
         ];
         let notes =
             notes.into_iter().flatten().chain(self.notes).filter(|_| status != Status::Passed);
-        Report { failures: self.failures, ..Report::new(self.scenario, status, notes.collect()) }
+        let conclusion = Conclusion::of(self.violations, has_gaps);
+        Report {
+            conclusion,
+            failures: self.failures,
+            ..Report::new(self.scenario, status, notes.collect())
+        }
     }
 
     fn failure(&self, expected: String, happened: String, event: Option<Event>) -> Failure {

@@ -131,7 +131,7 @@ impl Runner {
         })?;
         // Asked last, since retention may drop events while they are read.
         let SessionDetail { session, expired } = client.get(&path)?;
-        tally.missing = tally.missing.max(session.lost + session.unresolved + expired);
+        tally.add_session(&session, expired);
         tally.add_reply(&reply)
     }
 

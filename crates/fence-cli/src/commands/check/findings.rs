@@ -3,9 +3,9 @@
 use crate::formats::Format;
 use crate::formats::junit::{self, Case, Problem, Suite};
 use crate::formats::sarif::{Finding, Sarif};
-use crate::offline::{Before, Gaps, Judged};
-use fence_model::Event;
+use crate::offline::{Before, Judged, Summary};
 use fence_model::text::{counted, printable};
+use fence_model::{Conclusion, Event};
 use fence_policy::host::LoadedPolicy;
 use fence_policy::{Action, builtin};
 use std::collections::BTreeMap;
@@ -47,8 +47,12 @@ impl Findings {
         }
     }
 
-    pub fn add(&mut self, out: &mut impl Write, judged: &Judged) -> io::Result<()> {
-        let event = &judged.event;
+    pub fn add(&mut self, out: &mut impl Write, mut judged: Judged) -> io::Result<()> {
+        // One violation settles it, so there is no need to wait for the end.
+        if judged.event.is_violation() {
+            judged.event.details_mut().conclusion = Some(Conclusion::Violated);
+        }
+        let (judged, event) = (&judged, &judged.event);
         let rule = event.rule.as_deref().unwrap_or("-");
         match self {
             Self::Text => writeln!(out, "{}", placed(judged)),
@@ -72,10 +76,12 @@ impl Findings {
         }
     }
 
-    pub fn finish(self, out: &mut impl Write, gaps: &Gaps) -> io::Result<()> {
+    pub fn finish(self, out: &mut impl Write, summary: &Summary) -> io::Result<()> {
+        let (gaps, conclusion) = (&summary.gaps, summary.conclusion());
         match self {
             Self::Text => Ok(()),
-            Self::Json => gaps.events().try_for_each(|event| {
+            Self::Json => gaps.events().try_for_each(|mut event| {
+                event.details_mut().conclusion = Some(conclusion);
                 serde_json::to_writer(&mut *out, &event)?;
                 writeln!(out)
             }),
@@ -86,7 +92,7 @@ impl Findings {
                         &finding(&event, &format!("inconclusive/{}", event.op), &message),
                     )?;
                 }
-                sarif.finish(out)
+                sarif.concluded(conclusion).finish(out)
             }
             Self::Junit { policy, rules } => {
                 let case = |name, problem| Case { name, problem, seconds: 0.0 };
@@ -101,7 +107,8 @@ impl Findings {
                     "the whole log was judged".into(),
                     (!gaps.is_empty()).then_some(problem),
                 ));
-                junit::write(out, "fencectl check", &[Suite { name: policy, cases }])
+                let suite = Suite { name: policy, cases };
+                junit::write_concluded(out, "fencectl check", &[suite], &[conclusion])
             }
         }
     }

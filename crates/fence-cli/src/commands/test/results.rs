@@ -4,6 +4,7 @@ use crate::formats::Format;
 use crate::formats::junit::{self, Case, Problem, Suite};
 use crate::formats::sarif::{Finding, Sarif};
 use crate::scenario::{Failure, Report, Status};
+use fence_model::Conclusion;
 use fence_model::text::printable;
 use serde_json::json;
 use std::io::{self, Write};
@@ -52,7 +53,8 @@ pub fn write_all(out: &mut impl Write, format: Format, reports: &[Report]) -> io
         Format::Json => {
             let all = json!({
                 "v": JSON_VERSION, "passed": passed, "failed": failed,
-                "inconclusive": inconclusive, "errors": errors, "scenarios": reports,
+                "inconclusive": inconclusive, "errors": errors,
+                "conclusion": worst(reports), "scenarios": reports,
             });
             writeln!(out, "{all}")?;
         }
@@ -62,7 +64,9 @@ pub fn write_all(out: &mut impl Write, format: Format, reports: &[Report]) -> io
                 name: reports[0].file.clone(),
                 cases: reports.iter().map(case).collect(),
             };
-            junit::write(out, "fencectl test", &files.map(suite).collect::<Vec<_>>())?;
+            let (suites, conclusions): (Vec<_>, Vec<_>) =
+                files.map(|reports| (suite(reports), worst(reports))).unzip();
+            junit::write_concluded(out, "fencectl test", &suites, &conclusions)?;
         }
         Format::Sarif => {
             let mut sarif = Sarif::default();
@@ -81,7 +85,7 @@ pub fn write_all(out: &mut impl Write, format: Format, reports: &[Report]) -> io
                 };
                 sarif.add(out, &finding)?;
             }
-            sarif.finish(out)?;
+            sarif.concluded(worst(reports)).finish(out)?;
         }
     }
     if let Some(cause) =
@@ -91,6 +95,10 @@ pub fn write_all(out: &mut impl Write, format: Format, reports: &[Report]) -> io
     }
     eprintln!("fence: {passed} passed, {failed} failed, {inconclusive} inconclusive");
     Ok(())
+}
+
+fn worst(reports: &[Report]) -> Conclusion {
+    reports.iter().map(|report| report.conclusion).max().unwrap_or(Conclusion::Clean)
 }
 
 fn case(report: &Report) -> Case {
