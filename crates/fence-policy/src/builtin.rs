@@ -22,6 +22,7 @@ pub const DANGEROUS_SYSCALLS: &[&str] = &[
     "umount2",
     "move_mount",
     "open_tree",
+    "open_tree_attr",
     "mount_setattr",
     "fsopen",
     "fsconfig",
