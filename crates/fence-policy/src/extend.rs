@@ -169,6 +169,11 @@ fn check_drops(file: &File, dropped: &[Spanned<String>], rules: &[Spanned<Rule>]
     let id = entry.get_ref();
     let problem = match builtin::is_reserved(id) {
         true => "it is built in".to_owned(),
+        false if inherited.is_empty() => {
+            "no rule is inherited. If this is a copy of an add-on, put \
+            `extends = \"default\"` above `drop`; only a shipped add-on gets that by itself"
+                .to_owned()
+        }
         false => format!("no such rule is inherited{}", suggestion(id, inherited.into_keys())),
     };
     Err(file.error(entry, format_args!("cannot drop `{id}`: {problem}")))

@@ -82,6 +82,9 @@ fn mistakes_in_extends_and_drop_name_the_file_and_line() {
     assert_error(&cycle, &["q.toml:1", "cycle"]);
     let typo = b"extends = 'default'\ndrop = 'shell_history'";
     assert_error(&[("p.toml", typo)], &["p.toml:2", "mean `shell-history`?"]);
+    let copy = include_bytes!("../../../policies/aider.toml");
+    assert_error(&[("p.toml", copy)], &["p.toml:3", "add-on", "extends = \"default\""]);
+    load(&[("p.toml", &[b"extends = 'default'\n", &copy[..]].concat())]).unwrap();
     assert_error(&[("p.toml", b"drop = 'fence-protected'")], &["built in"]);
     let clash = b"extends = 'default'\n[[deny]]\nid = 'credentials'\nread = '/x'";
     assert_error(&[("p.toml", clash)], &["p.toml:3", "drop = [\"credentials\"]"]);
