@@ -1,5 +1,8 @@
 //! Telling what looks like a secret, so that it is neither passed to an agent nor stored.
 
+mod harmless;
+
+use harmless::{Quoting, is_reference, is_setting};
 use regex::{Captures, Regex};
 use std::borrow::Cow;
 use std::sync::LazyLock;
@@ -17,7 +20,8 @@ const HARMLESS_ENDINGS: [&str; 8] =
 
 /// Tokens that their issuers made easy to recognise.
 const TOKENS: &str = concat!(
-    r"\b(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|[sr]k_(?:live|test)_|npm_|hf_|pypi-|AIza)[\w-]{16,}",
+    r"\b(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|[sr]k_(?:live|test)_|pypi-|AIza)[\w-]{16,}",
+    r"|\b(?:npm|hf)_[0-9A-Za-z]{16}[\w-]*",
     r"|\bA[KS]IA[0-9A-Z]{16}\b",
     r"|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+",
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=:,-]*",
@@ -28,9 +32,9 @@ const PLACES: [&str; 5] = [
     r"https?://([\w.~%-]{16,})@",
     r#"(?i:\b(?:authorization|cookie|[\w-]*(?:token|api-?key|secret))["']?:\s*["']?(?:(?:bearer|basic|token)\s+)?)([^\s'"]+)"#,
     r#"(?i:"[\w-]*password"\s*:\s*")([^"]+)"#,
-    r#"(?:^|\s)(?:-u|--user|--proxy-user)[ =]["']?[^\s:'"]*[^\s:'"0-9][^\s:'"]*:([^\s'"]+)"#,
+    r#"(?:^|\s)(?:-u|--user|--proxy-user)[ =]["']?(?:[^\s:'"+][^\s:'"]*)?[^\s:'"0-9+][^\s:'"]*:([^\s'"]+)"#,
 ];
-const VALUE: &str = r#"'[^']*'|"[^"]*"|[^\s&;'"]+"#;
+const VALUE: &str = r#"\$?'[^']*'|"[^"]*"|[^\s&;'"]+"#;
 
 struct Patterns {
     tokens: Regex,
@@ -58,6 +62,7 @@ static PATTERNS: LazyLock<Patterns> = LazyLock::new(|| {
 /// Builds the patterns now, so that the first event does not wait for that.
 pub fn prepare() {
     LazyLock::force(&PATTERNS);
+    harmless::prepare();
 }
 
 /// Whether a variable, option or parameter of this name is likely to hold a secret.
@@ -66,6 +71,7 @@ pub fn is_secret_name(name: &str) -> bool {
     let words = || name.split(|c: char| !c.is_ascii_alphanumeric());
     let is_harmless = name == "PWD"
         || name.starts_with("GIT_CONFIG_KEY_")
+        || name.starts_with("--NO-")
         || words().next_back().is_some_and(|last| HARMLESS_ENDINGS.contains(&last));
     let is_secret = |word: &str| {
         SECRET_WORDS.contains(&word)
@@ -81,19 +87,32 @@ pub fn is_secret_variable(name: &str, value: &str) -> bool {
 
 /// A command line, or one argument, with its secrets masked.
 pub fn mask(text: &str) -> Cow<'_, str> {
+    mask_within(text, Quoting::None)
+}
+
+/// `quoting` is how a shell would read the start of the text.
+fn mask_within(text: &str, quoting: Quoting) -> Cow<'_, str> {
     let patterns = &*PATTERNS;
-    let mut secrets: Vec<_> = patterns.tokens.find_iter(text).map(|token| token.range()).collect();
     let group = |found: Captures| found.iter().skip(1).flatten().next().map(|group| group.range());
-    secrets.extend(patterns.places.captures_iter(text).filter_map(group));
+    let mut values: Vec<_> = patterns.places.captures_iter(text).filter_map(group).collect();
     for found in patterns.names.find_iter(text) {
-        let (name, rest) = (found.as_str(), &text[found.end()..]);
-        if is_secret_name(name.trim_end_matches(['=', ' ']))
-            && (name.ends_with('=') || !rest.starts_with('-'))
+        let (name, rest) = (found.as_str().trim_end_matches(['=', ' ']), &text[found.end()..]);
+        if is_secret_name(name)
+            && (found.as_str().ends_with('=') || !rest.starts_with('-'))
             && let Some(value) = patterns.value.find(rest)
+            && !is_setting(name, value.as_str())
         {
-            secrets.push(found.end()..found.end() + value.end());
+            values.push(found.end()..found.end() + value.end());
         }
     }
+    values.sort_by_key(|value| value.start);
+    let (mut quoting, mut read) = (quoting, 0);
+    values.retain(|value| {
+        quoting = quoting.after(&text[std::mem::replace(&mut read, value.start)..value.start]);
+        !quoting.ends_word(&text[value.start..]) && !is_reference(&text[value.clone()], quoting)
+    });
+    let mut secrets = values;
+    secrets.extend(patterns.tokens.find_iter(text).map(|token| token.range()));
     if secrets.is_empty() {
         return text.into();
     }
@@ -116,25 +135,32 @@ pub fn mask_arguments(argv: &mut [String]) {
     let mut previous = String::new();
     for argument in argv {
         let is_value = !argument.starts_with('-');
-        let is_named = previous.strip_prefix("--").is_some_and(|name| {
-            name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') && is_secret_name(name)
-        });
-        let is_user = matches!(&*previous, "-u" | "--user" | "--proxy-user");
-        let assigned = argument.split_once('=').map(|(name, _)| name).filter(|name| {
+        // A shell has expanded every argument but a command that is meant for another shell.
+        let is_script = previous.starts_with('-') && previous.ends_with('c');
+        let is_literal = |value: &str| !value.is_empty() && !is_reference(value, Quoting::Expanded);
+        let hides = |name: &str, value: &str| {
             name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
                 && is_secret_name(name)
-        });
+                && is_literal(value)
+                && !is_setting(name, value)
+        };
+        let is_named = previous.starts_with("--") && hides(&previous, argument);
+        let is_user = matches!(&*previous, "-u" | "--user" | "--proxy-user");
+        let assigned = argument.split_once('=').filter(|(name, value)| hides(name, value));
         let masked = match (argument.split_once(':'), assigned) {
             _ if is_value && (is_named || (is_login && previous == "-p")) => MASK.into(),
             _ if takes_p && argument.len() > 2 && argument.starts_with("-p") => format!("-p{MASK}"),
-            (Some((user, _)), _) if is_user && user.parse::<u32>().is_err() => {
+            (Some((user, password)), _)
+                if is_user
+                    && user.parse::<u32>().is_err()
+                    && !user.starts_with('+')
+                    && is_literal(password) =>
+            {
                 format!("{user}:{MASK}")
             }
-            // A value with spaces may as well be a shell's command that starts with a variable.
-            (_, Some(name)) if !previous.starts_with('-') || !previous.ends_with('c') => {
-                format!("{name}={MASK}")
-            }
-            _ => mask(argument).into_owned(),
+            _ if is_script => mask(argument).into_owned(),
+            (_, Some((name, _))) => format!("{name}={MASK}"),
+            _ => mask_within(argument, Quoting::Expanded).into_owned(),
         };
         previous = std::mem::replace(argument, masked);
     }
@@ -188,6 +214,53 @@ mod tests {
     }
 
     #[test]
+    fn text_that_holds_no_secret_stays_as_typed() {
+        for text in [
+            "echo key=$API_KEY; token=$(id); sort --key=2",
+            "sort --key 2,2n --key=1.3 f; date -u +%H:%M",
+            r#"TOKEN="${GH_TOKEN}" PASSWORD="$(cat f)" secret=`cat f` key=$1 KEY=${K:-} x"#,
+            r#"curl -H "Authorization: Bearer $token" -u "$USER:$PASS" https://me:$PW@h/?key=$K&a=1"#,
+            r#"curl -d "{\"password\": \"$PW\"}" --token "$t""#,
+            "sh -c 'API_KEY=$OTHER_KEY run'; docker run -u $(id -u):$(id -g) x",
+            "grep 'password=' f; echo 'done'; PASSWORD= x; TOKEN='' y",
+            "x --key=./tls/a.key --key /etc/tls/a.pem KEY=$HOME/.ssh/id --auth=none USE_AUTH=1",
+            "python3 -c 'sorted(x, key=len); f(key=lambda a: a, token=os.environ[1])'",
+            "psql --no-password db; npm_config_registry_mirror=x npm i",
+        ] {
+            assert_eq!(mask(text), text);
+            let mut argv = ["sh", "-c", text].map(String::from);
+            mask_arguments(&mut argv);
+            assert_eq!(argv[2], text);
+        }
+    }
+
+    #[test]
+    fn a_secret_that_only_resembles_such_text_is_masked() {
+        for text in [
+            "PASSWORD='$hunter'",
+            "PASSWORD='$HUNTER'",
+            "PASSWORD=$'hunter'",
+            "PASSWORD=$2b$10$hunter",
+            "PASSWORD=${A}hunter",
+            "PASSWORD=$(id)hunter",
+            "PASSWORD=\\$hunter",
+            "PASSWORD=./hunter",
+            "TOKEN=${T:-hunter}",
+            "TOKEN=\"$A hunter\"",
+            "KEY=/hunter/abc",
+            "x --key=2hunter",
+            "curl -u 'me:$hunter'",
+            "curl -u me+x:hunter",
+            "x 'password='hunter'' --password 'hunter 2'",
+            "T=$(x --password=hunter)",
+            "KEY=$(echo npm_hunterhunterhunter)",
+        ] {
+            assert!(!mask(text).to_lowercase().contains("hunter"), "{}", mask(text));
+        }
+        assert_eq!(mask("PASSWORD=12 KEY=123456"), "PASSWORD=*** KEY=***");
+    }
+
+    #[test]
     fn an_option_marks_the_next_argument() {
         let masked = |argv: &[&str]| {
             let mut argv: Vec<_> = argv.iter().map(|&word| word.to_owned()).collect();
@@ -199,5 +272,10 @@ mod tests {
         assert_eq!(masked(&["sh", "-c", "PASS=a run it"]), "sh|-c|PASS=*** run it");
         assert_eq!(masked(&["mysql", "-pa", "-u", "me"]), "mysql|-p***|-u|me");
         assert_eq!(masked(&["mkdir", "-p", "a"]), "mkdir|-p|a");
+        assert_eq!(
+            masked(&["sort", "--key=2", "--key", "3n", "key="]),
+            "sort|--key=2|--key|3n|key="
+        );
+        assert_eq!(masked(&["x", "--password", "$hunter", "PASS=$x"]), "x|--password|***|PASS=***");
     }
 }

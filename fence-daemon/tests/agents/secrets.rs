@@ -40,3 +40,13 @@ fn tokens_and_passwords_in_commands_are_masked_before_they_are_stored() {
         assert!(leak.is_none(), "{:.130}", leak.unwrap());
     }
 }
+
+#[test]
+fn a_command_with_no_secret_in_it_is_stored_as_typed() {
+    let fence = Fence::start();
+    let script = "echo key=$API_KEY; token=$(id); sort --key=2";
+    let run = fence.sh(script);
+    run.assert_clean().assert_event(serde_json::json!({"argv": ["sh", "-c", script]}));
+    let record = serde_json::to_string(&run.events).unwrap();
+    assert!(!record.contains("***"), "{record}");
+}
