@@ -181,3 +181,106 @@ fn secrets_in_arguments_are_masked() {
     let act = found.events[0].act();
     assert!(act.contains("--password=") && !act.contains("made-up-value"), "{act}");
 }
+
+#[test]
+fn a_call_that_fence_does_not_know_is_a_gap_unless_the_kernel_lacks_it_too() {
+    let around = |lines: &str| format!("1 getpid() = 1\n{lines}\n1 getpid() = 1");
+    for (lines, gap) in [
+        ("1 syscall_0x1f4(0x1, 0x2) = 0", Gap::Undecoded),
+        ("1 syscall_500(0x1, 0x2) = -1 EPERM (Operation not permitted)", Gap::Undecoded),
+        (r#"1 openat3(AT_FDCWD, "/etc/x", 0) = 3"#, Gap::UnknownCall),
+        ("1 newer(1 <unfinished ...>\n1 <... newer resumed>) = 0", Gap::UnknownCall),
+        ("1 <... newer resumed>) = 0", Gap::UnknownCall),
+        ("1 socketcall(0x3, 0xffd00000) = 0", Gap::UnknownCall),
+    ] {
+        assert_log(&around(lines), &[], &[gap]);
+    }
+    assert_log(&around("1 newer(1) = -1 ENOSYS (Function not implemented)"), &[], &[]);
+    assert_log(&around("1 pread(3, \"\", 1, 0) = 0\n1 syscall_0x1c3(0x3) = 0"), &[], &[]);
+    for call in [r#"open_tree_attr(AT_FDCWD, "/", OPEN_TREE_CLONE, NULL, 0)"#, "syscall_0x1d3(0x1)"]
+    {
+        assert_log(&around(&format!("1 {call} = 3")), &["syscall open_tree_attr"], &[]);
+    }
+}
+
+#[test]
+fn an_old_straces_addresses_read_as_the_usual_ones() {
+    let log = r#"1 socket(PF_FILE, SOCK_STREAM, 0) = 3
+        1 connect(3, {sa_family=AF_FILE, path="/run/a.sock"}, 110) = 0
+        1 connect(3, {sa_family=AF_LOCAL, path=@"b"}, 4) = 0
+        1 bind(3, {sa_family=AF_FILE, NULL}, 2) = 0
+        1 socket(PF_INET, SOCK_RAW, IPPROTO_ICMP) = 4
+        1 socket(PF_PACKET, SOCK_RAW, 768) = 4
+        1 socket(PF_NETLINK, SOCK_RAW, 0) = 4
+        1 bind(4, {sa_family=AF_NETLINK, pid=0, groups=00000000}, 12) = 0
+        1 socket(PF_INET, SOCK_STREAM, IPPROTO_IP) = 5
+        1 listen(5, 1) = 0
+        1 sendmsg(6, {msg_name(16)={sa_family=AF_INET, sin_port=htons(9), sin_addr=inet_addr("192.0.2.1")}, msg_iov(1)=[{"x", 1}], msg_controllen=0, msg_flags=0}, 0) = 1
+        1 sendmmsg(6, {{{msg_name(16)={sa_family=AF_INET, sin_port=htons(53), sin_addr=inet_addr("192.0.2.2")}, msg_iov(1)=[{"ab\1\0\0\1\0\0\0\0\0\0\1a\4test\0\0\1\0\1", 24}], msg_controllen=0, msg_flags=0}, 24}}, 1, 0) = 1"#;
+    let expected = [
+        "connect 192.0.2.1:9",
+        "connect unix:/run/a.sock",
+        "connect unix:@b",
+        "dns a.test",
+        "listen 0.0.0.0:0",
+        "syscall socket",
+        "syscall socket",
+    ];
+    assert_log(log, &expected, &[]);
+}
+
+#[test]
+fn an_address_that_cannot_be_read_is_a_gap() {
+    for call in [
+        r#"connect(4, {sa_family=AF_UNIX, name="/run/a.sock"}, 110)"#,
+        r#"connect(4, {sa_family=AF_UNIX, sun_path="/run/a"...}, 110)"#,
+        r#"connect(4, {sa_family=INET, port=80}, 16)"#,
+        r#"connect(3, {sa_family=AF_INET, sa_data="\0P"}, 16)"#,
+        r#"sendto(3, "x", 1, 0, {sa_family=AF_UNSPEC, sa_data="\0\t\300\0\2\1"}, 16)"#,
+        r#"bind(3, {sa_family=AF_UNSPEC, sa_data="\0P\0\0\0\0"}, 16)"#,
+        "socket(INET, SOCK_RAW, 0)",
+    ] {
+        let log = format!("1 socket(AF_INET, SOCK_DGRAM, 0) = 3\n1 {call} = 0");
+        assert_log(&log, &[], &[Gap::Undecoded]);
+    }
+}
+
+#[test]
+fn an_old_straces_notices_may_break_into_a_line() {
+    let log = r#"Process 7 attached - interrupt to quit
+        chdir("/srv") = 0
+        clone(Process 8 attached (waiting for parent)
+        Process 8 resumed (parent 7 ready)
+        child_stack=0, flags=SIGCHLD) = 8
+        [pid     7] wait4(-1, Process 7 suspended
+         <unfinished ...>
+        [pid     8] creat("child", 0644) = 3
+        [pid     8] exit_group(0) = ?
+        Process 7 resumed
+        Process 8 detached
+        <... wait4 resumed> NULL, 0, NULL) = 8
+        clone(Process 9 attached
+        child_stack=0, flags=SIGCHLD) = 9
+        [pid     9] creat("other", 0644) = 3"#;
+    assert_log(log, &["write /srv/child", "write /srv/other"], &[]);
+    assert_log("strace: Process 7 attached\nfork() = 8", &[], &[Gap::Unfollowed]);
+}
+
+#[test]
+fn argument_names_and_colours_change_nothing() {
+    let plain = r#"1 openat(dirfd=AT_FDCWD, pathname="/etc", flags=O_RDONLY) = 3
+        1 clone(child_stack=NULL, flags=CLONE_FS|SIGCHLD) = 2
+        2 fchdir(fd=3) = 0
+        1 openat(dirfd=AT_FDCWD, pathname="a=b", flags=O_WRONLY <unfinished ...>
+        2 close(fd=3) = 0
+        1 <... openat resumed>) = 4
+        2 unlinkat(dirfd=3, pathname="x", flags=0) = 0
+        1 execve(pathname="/usr/bin/sudo", argv=["sudo"], envp=0x1 /* 1 var */) = 0
+        1 connect(sockfd=5, addr={sa_family=AF_UNIX, sun_path="/run/a.sock"}, addrlen=110) = 0"#;
+    let paint = |text: String, mark: &str| text.replace(mark, &format!("\x1b[0m{mark}\x1b[1;35m"));
+    let coloured = ["=", "(", ")", ", ", "1 "].into_iter().fold(plain.to_owned(), paint);
+    for log in [plain, &coloured] {
+        let expected = ["connect unix:/run/a.sock", "exec /usr/bin/sudo", "write /etc/a=b"];
+        assert_log(log, &expected, &[Gap::Unresolved]);
+    }
+}

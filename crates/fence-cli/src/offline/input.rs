@@ -1,8 +1,9 @@
-//! Lines from a file or stdin, gzipped or not.
+//! Lines from a file or stdin, gzipped or not, without their colours.
 
 use anyhow::{Context, Result, ensure};
 use fence_policy::host::open_to_read;
 use std::io::{self, ErrorKind, Read};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -35,8 +36,8 @@ pub struct Lines {
     name: String,
     source: Box<dyn Read>,
     buffer: Vec<u8>,
-    /// The current line is `buffer[line..next]`, and what is still to come `buffer[next..end]`.
-    line: usize,
+    /// The current line, and what is still to come: `buffer[next..end]`.
+    line: Range<usize>,
     next: usize,
     end: usize,
     number: u64,
@@ -66,7 +67,7 @@ impl Lines {
             false => Box::new(whole),
         };
         let buffer = vec![0; BUFFER_BYTES];
-        let (line, next, end, number) = (0, 0, 0, 0);
+        let (line, next, end, number) = (0..0, 0, 0, 0);
         let mut lines = Self {
             name,
             source,
@@ -108,7 +109,8 @@ impl Lines {
             }
             self.fill()?;
         };
-        (self.line, self.next) = (self.next, self.next + length);
+        let kept = remove_colours(&mut self.buffer[self.next..self.next + length]);
+        (self.line, self.next) = (self.next..self.next + kept, self.next + length);
         self.number += u64::from(length > 0);
         // As one line, such a file would show only its first call.
         let is_unsplit = self.number == 1 && !self.has_ending() && self.text().contains(&b'\r');
@@ -118,7 +120,7 @@ impl Lines {
 
     /// The current line without its ending.
     pub fn text(&self) -> &[u8] {
-        let mut text = &self.buffer[self.line..self.next];
+        let mut text = &self.buffer[self.line.clone()];
         while let [rest @ .., b'\n' | b'\r'] = text {
             text = rest;
         }
@@ -130,13 +132,13 @@ impl Lines {
     }
 
     pub fn has_ending(&self) -> bool {
-        self.buffer[self.line..self.next].ends_with(b"\n")
+        self.buffer[self.line.clone()].ends_with(b"\n")
     }
 
     fn fill(&mut self) -> Result<()> {
         if self.next > 0 {
             self.buffer.copy_within(self.next..self.end, 0);
-            (self.line, self.next, self.end) = (0, 0, self.end - self.next);
+            (self.line, self.next, self.end) = (0..0, 0, self.end - self.next);
         }
         if self.end == self.buffer.len() {
             self.buffer.resize(self.end * 2, 0);
@@ -152,4 +154,23 @@ impl Lines {
         }
         Ok(())
     }
+}
+
+/// Moves up what follows each `ESC [ … m`, and returns the new length. Both strace and JSON spell
+/// out an ESC that is part of a value.
+fn remove_colours(line: &mut [u8]) -> usize {
+    let Some(first) = memchr::memchr(0x1b, line) else { return line.len() };
+    let (mut kept, mut at) = (first, first);
+    while at < line.len() {
+        let colour = line[at..].strip_prefix(b"\x1b[").and_then(|rest| {
+            let length = rest.iter().position(|byte| !byte.is_ascii_digit() && *byte != b';')?;
+            (rest[length] == b'm').then_some(length + 3)
+        });
+        if colour.is_none() {
+            line[kept] = line[at];
+            kept += 1;
+        }
+        at += colour.unwrap_or(1);
+    }
+    kept
 }

@@ -6,14 +6,29 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 pub const UNIX: u64 = 1;
 pub const INET: u64 = 2;
 pub const INET6: u64 = 10;
+pub const PACKET: u64 = 17;
 pub const VSOCK: u64 = 40;
-pub const FAMILIES: &Names = &[
-    ("AF_UNIX", UNIX),
-    ("AF_LOCAL", UNIX),
-    ("AF_INET", INET),
-    ("AF_INET6", INET6),
-    ("AF_VSOCK", VSOCK),
+/// Stands for a family whose number does not matter.
+const UNRULED: u64 = u64::MAX;
+/// Each follows `AF_`, or in an old log `PF_`.
+const FAMILIES: &Names = &[
+    ("UNIX", UNIX),
+    ("LOCAL", UNIX),
+    ("FILE", UNIX),
+    ("INET", INET),
+    ("INET6", INET6),
+    ("PACKET", PACKET),
+    ("VSOCK", VSOCK),
 ];
+
+/// `None` if the value is not an address family.
+pub fn family(value: &[u8]) -> Option<u64> {
+    match value.strip_prefix(b"AF_").or_else(|| value.strip_prefix(b"PF_")) {
+        Some(name) if syntax::word(name).is_empty() => None,
+        Some(name) => Some(syntax::constant(name, FAMILIES).unwrap_or(UNRULED)),
+        None => syntax::constant(value, &[]),
+    }
+}
 
 #[derive(Debug, PartialEq)]
 pub enum Address {
@@ -33,14 +48,18 @@ impl Address {
         if value.is_empty() || value.starts_with(b"NULL") {
             return Some(Self::Absent);
         }
-        let (ip, port) = match syntax::constant(member(value, "sa_family=")?, FAMILIES) {
-            Some(INET) => (ip(member(value, "sin_addr=")?)?, member(value, "sin_port=")?),
-            Some(INET6) => {
+        let (ip, port) = match family(member(value, "sa_family=")?)? {
+            INET => (ip(member(value, "sin_addr=")?)?, member(value, "sin_port=")?),
+            INET6 => {
                 let named =
                     || Values::within(value)?.find(|value| value.starts_with(b"inet_pton("));
                 (ip(member(value, "sin6_addr=").or_else(named)?)?, member(value, "sin6_port=")?)
             }
-            Some(UNIX) => return member(value, "sun_path=").map_or(Some(Self::Other), unix),
+            // A family alone asks the kernel to choose a name. An old strace adds `NULL`.
+            UNIX if Values::within(value)?.skip(1).all(|rest| rest == b"NULL") => {
+                return Some(Self::Other);
+            }
+            UNIX => return unix(member(value, "sun_path=").or_else(|| member(value, "path="))?),
             _ => return Some(Self::Other),
         };
         let port = match port.strip_prefix(b"htons(") {

@@ -102,6 +102,7 @@ impl Machine<'_, '_> {
 
     /// Deals with the commonest calls by their first argument alone.
     fn is_settled_early(&mut self, task: &Task, mark: Mark, syscall: Syscall, text: &[u8]) -> bool {
+        let text = syntax::unnamed(text);
         let (fd, length) = syntax::digits(text, 10);
         let fd =
             if text.starts_with(b"0x") { syntax::number(text).unwrap_or(-1) } else { fd as i64 };

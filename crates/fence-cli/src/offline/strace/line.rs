@@ -159,12 +159,31 @@ fn ended_child(signal: &[u8]) -> Option<u32> {
     (1..=3).contains(&code).then_some(number(member(info, "si_pid=")?)? as u32)
 }
 
-/// Splits off `strace: Process N attached`, which strace writes even in the middle of a line.
-pub fn without_attach_notice(text: &[u8]) -> Option<(&[u8], u32)> {
-    const NOTICE: &[u8] = b"strace: Process ";
-    let text = text.strip_suffix(b" attached")?;
-    let at = memmem::rfind(text, NOTICE)?;
-    Some((&text[..at], number(&text[at + NOTICE.len()..])? as u32))
+/// Splits off a notice such as `strace: Process N attached`, which strace writes even in the middle
+/// of a line, and an old one without its name. Also gives the process, if that was attached.
+pub fn without_notice(text: &[u8]) -> Option<(&[u8], Option<u32>)> {
+    const START: &[u8] = b"Process ";
+    const MAX_BYTES: usize = 80;
+    // Spares nearly every call the search.
+    if !matches!(text.last()?, b'd' | b's' | b't' | b')') {
+        return None;
+    }
+    let from = text.len().saturating_sub(MAX_BYTES);
+    let at = from + memmem::rfind(&text[from..], START)?;
+    let (pid, length) = digits(&text[at + START.len()..], 10);
+    let news = text[at + START.len() + length..].strip_prefix(b" ").filter(|_| length > 0)?;
+    let news = news.strip_suffix(b" - interrupt to quit").unwrap_or(news);
+    let wording: Vec<u8> = news.iter().copied().filter(|byte| !byte.is_ascii_digit()).collect();
+    let attached = match &*wording {
+        b"attached" | b"attached (waiting for parent)" | b"attached with  threads" => {
+            Some(pid as u32)
+        }
+        b"detached" | b"suspended" | b"resumed" | b"resumed (parent  ready)" => None,
+        _ => return None,
+    };
+    let names: [&[u8]; 3] = [b"/usr/local/bin/strace: ", b"/usr/bin/strace: ", b"strace: "];
+    let before = names.iter().find_map(|name| text[..at].strip_suffix(*name));
+    Some((before.unwrap_or(&text[..at]), attached))
 }
 
 /// Whether the line is a stack frame of `-k`, a dump of `-e write=`, or a message of strace's own.
@@ -176,7 +195,8 @@ pub fn is_aside(text: &[u8]) -> bool {
 
 /// Whether the line is the heading of the table that `-c` and `-C` print.
 pub fn is_summary_heading(text: &[u8]) -> bool {
-    let headings = "% time seconds usecs/call calls errors syscall shortest longest";
+    let headings = "% time seconds usecs/call calls errors syscall shortest longest \
+                    wall-total wall-min wall-max wall-avg";
     let is_heading = |word: &[u8]| headings.split(' ').any(|known| known.as_bytes() == word);
     text.split(|&byte| byte == b' ').all(|word| word.is_empty() || is_heading(word))
 }

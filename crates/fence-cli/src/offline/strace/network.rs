@@ -49,12 +49,17 @@ impl Machine<'_, '_> {
 
     pub fn socket(&mut self, origin: &Origin, call: &TracedCall, syscall: Syscall) {
         let kind = syntax::flags(call.args[1], TYPES);
-        let any: IpAddr = match syntax::constant(call.args[0], address::FAMILIES) {
+        let any: IpAddr = match address::family(call.args[0]) {
             Some(address::INET) => Ipv4Addr::UNSPECIFIED.into(),
             Some(address::INET6) => Ipv6Addr::UNSPECIFIED.into(),
             family => {
-                if family == Some(address::VSOCK) {
-                    self.dangerous(origin, syscall);
+                match family {
+                    Some(address::VSOCK) => self.dangerous(origin, syscall),
+                    Some(address::PACKET) if call.succeeded() => {
+                        self.recorder.record(origin, Act::RawSocket);
+                    }
+                    None if call.errno() == 0 => self.recorder.gap(Gap::Undecoded, origin.mark),
+                    _ => {}
                 }
                 return self.keep(origin, call, Some(Opened::Nameless), kind & CLOSE_ON_EXEC != 0);
             }
@@ -195,6 +200,10 @@ impl Machine<'_, '_> {
                     .record(origin, Act::Write { path: &path, from: None, change: Change::Other });
                 path
             }
+            // An IP socket reads `AF_UNSPEC` as any address, on a port that strace does not show.
+            Address::Other if call.succeeded() && self.socket_of(origin, call).is_some() => {
+                return self.recorder.gap(Gap::Undecoded, origin.mark);
+            }
             Address::Absent | Address::Other => return,
         };
         if call.succeeded() && self.network.own_names.len() < MAX_OWN_SOCKETS {
@@ -257,6 +266,10 @@ impl Machine<'_, '_> {
         let addressed = match self.address(origin, to) {
             Address::Ip(peer) => Some(as_the_kernel_reads(peer)),
             Address::Absent => None,
+            // An IP socket reads `AF_UNSPEC` as `AF_INET`, which strace does not.
+            Address::Other if socket.is_some() && call.errno() == 0 => {
+                return self.recorder.gap(Gap::Undecoded, origin.mark);
+            }
             other => return self.reach_unix(origin, other),
         };
         let is_datagram = socket.as_ref().is_none_or(|socket| socket.is_datagram);
@@ -284,7 +297,9 @@ impl Machine<'_, '_> {
             return self.send_message(origin, call, call.args[1]);
         };
         for message in messages {
-            match member(message, "msg_hdr=") {
+            // An old strace does not name the members.
+            let first = || Values::within(message)?.next().filter(|first| first.starts_with(b"{"));
+            match member(message, "msg_hdr=").or_else(first) {
                 Some(header) => self.send_message(origin, call, header),
                 None => self.recorder.gap(Gap::CutArguments, origin.mark),
             }
@@ -319,7 +334,8 @@ impl Machine<'_, '_> {
 fn payload(data: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
     let pieces = Values::within(data).into_iter().flatten();
-    for piece in pieces.filter_map(|piece| member(piece, "iov_base=")).chain([data]) {
+    let bases = pieces.filter_map(|piece| Values::within(piece)?.next().map(syntax::unnamed));
+    for piece in bases.chain([data]) {
         syntax::string(piece, &mut bytes);
     }
     bytes

@@ -159,16 +159,15 @@ impl<'t> Stitcher<'t> {
     }
 
     pub fn feed(&mut self, number: u64, text: &[u8], out: &mut impl FnMut(Item)) {
-        let (text, attached) = match line::without_attach_notice(text) {
-            Some((before, tid)) => (before, Some(tid)),
-            None => (text.trim_ascii_end(), None),
-        };
-        self.style.is_stderr |= attached.is_some();
+        let notice = line::without_notice(text);
+        let (text, attached) = notice.unwrap_or((text.trim_ascii_end(), None));
+        self.style.is_stderr |= notice.is_some();
         if !text.is_empty() && !Line::parse(text).is_some_and(|line| self.take(number, line, out)) {
             self.take_other(number, text, out);
         }
         if let Some(tid) = attached {
-            self.style.has_pids = true;
+            // `-p` announces its own process first, with or without `-f`.
+            self.style.has_pids |= number > 1;
             out(Item { mark: self.mark(tid, number), what: What::Attached, text });
         }
     }
@@ -250,12 +249,8 @@ impl<'t> Stitcher<'t> {
         (rest, ending): (&[u8], Ending),
         out: &mut impl FnMut(Item),
     ) {
-        if let Some(raw) = name.strip_prefix(b"syscall_") {
-            let known = number(raw).and_then(|number| self.table.by_number(number));
-            let is_absent = Returned::at_end(rest) == Some(Returned::Error(libc::ENOSYS));
-            if !is_absent && known.is_none_or(Syscall::matters) {
-                out(Item { mark, what: What::Gap(Gap::Undecoded), text: name });
-            }
+        if syscall.is_none() {
+            self.take_unknown(mark, name, rest, out);
         }
         self.style.calls += u64::from(syscall.is_some() && !matches!(ending, Ending::Open));
         self.style.shows_writes |= syscall.is_some_and(|call| call.role == Role::Write);
@@ -270,9 +265,26 @@ impl<'t> Stitcher<'t> {
         }
     }
 
+    /// A call that strace gives by its number, or by a name that fence does not know.
+    fn take_unknown(&self, mark: Mark, name: &[u8], rest: &[u8], out: &mut impl FnMut(Item)) {
+        let raw = name.strip_prefix(b"syscall_");
+        let what = match raw.and_then(|raw| self.table.by_number(number(raw)?)) {
+            // The rule is on the call itself, so its arguments are not needed.
+            Some(call) if call.is_ruled && call.role == Role::Other => What::Call(call),
+            Some(call) if !call.matters() => return,
+            _ if Returned::at_end(rest) == Some(Returned::Error(libc::ENOSYS)) => return,
+            _ if raw.is_some() => What::Gap(Gap::Undecoded),
+            _ => What::Gap(Gap::UnknownCall),
+        };
+        out(Item { mark, what, text: rest });
+    }
+
     fn resume(&mut self, mark: Mark, name: &[u8], rest: &[u8], out: &mut impl FnMut(Item)) {
         let wanted = |call: &Syscall| call.matters() && !call.is_settled_on_entry();
         let syscall = self.table.get(name).filter(wanted);
+        if self.table.get(name).is_none() && self.waiting.is_empty() {
+            self.take_unknown(mark, name, rest, out);
+        }
         // The pid in front comes and goes with the number of processes, even within a call.
         let started_by = match mark.tid {
             tid if self.waiting.contains_key(&tid) => tid,

@@ -91,9 +91,22 @@ fn note_length(text: &[u8]) -> Option<usize> {
     }
 }
 
-/// The value of `name=` among the members of a structure.
+/// The value of `name=` among the members of a structure. An old strace may write `name(LENGTH)=`.
 pub fn member<'a>(structure: &'a [u8], name: &str) -> Option<&'a [u8]> {
-    Values::within(structure)?.find_map(|member| member.strip_prefix(name.as_bytes()))
+    let name = name.trim_end_matches('=').as_bytes();
+    Values::within(structure)?.find_map(|member| match member.strip_prefix(name)? {
+        [b'=', value @ ..] => Some(value),
+        [b'(', length @ ..] => length[digits(length, 10).1..].strip_prefix(b")="),
+        _ => None,
+    })
+}
+
+/// An argument without the `name=` that `-N` puts in front.
+pub fn unnamed(argument: &[u8]) -> &[u8] {
+    match argument[word(argument).len()..].strip_prefix(b"=") {
+        Some(value) if !argument[0].is_ascii_digit() && !value.starts_with(b">") => value,
+        _ => argument,
+    }
 }
 
 /// How much of a string strace printed.
@@ -268,6 +281,8 @@ pub fn errno(name: &[u8]) -> i32 {
 pub struct TracedCall<'a> {
     /// Empty where the call has fewer.
     pub args: [&'a [u8]; 6],
+    /// The argument called `flags`. `clone` always names it, as its place differs by architecture.
+    pub named_flags: Option<&'a [u8]>,
     pub returned: Returned<'a>,
 }
 
@@ -276,14 +291,16 @@ impl<'a> TracedCall<'a> {
     pub fn parse(text: &'a [u8]) -> Self {
         let mut values = Values { rest: text };
         let mut args: [&[u8]; 6] = [b""; 6];
+        let mut named_flags = None;
         for (index, value) in values.by_ref().enumerate() {
             if let Some(arg) = args.get_mut(index) {
-                *arg = value;
+                *arg = unnamed(value).trim_ascii_end();
             }
+            named_flags = named_flags.or(value.strip_prefix(b"flags="));
         }
         // From the left first, since a file's name in the result can look like a result.
         let returned = Returned::after_arguments(values.rest).or_else(|| Returned::at_end(text));
-        Self { args, returned: returned.unwrap_or(Returned::Unknown) }
+        Self { args, named_flags, returned: returned.unwrap_or(Returned::Unknown) }
     }
 
     /// Zero unless the call is known to have failed.

@@ -3,6 +3,13 @@
 use fence_policy::syscalls::{self as meanings, Role};
 use rustc_hash::FxHashMap;
 
+/// Names from 32-bit architectures and from older releases of strace. None bears on a rule.
+const OTHER_NAMES: &str = "_exit _llseek _newselect arm_fadvise64_64 cacheflush fadvise64_64 \
+    fstat64 fstatat fstatat64 fstatfs64 getegid32 geteuid32 getgid32 getgroups32 getresgid32 getresuid32 \
+    getuid32 lstat64 mmap2 newfstatat nice pread pwrite readdir set_tls setfsgid32 setfsuid32 setgid32 \
+    setgroups32 setregid32 setresgid32 setresuid32 setreuid32 setuid32 sigaction signal sigpending \
+    sigprocmask sigreturn sigsuspend stat64 statfs64 sync_file_range2 ugetrlimit waitpid";
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Syscall {
     pub name: &'static str,
@@ -29,7 +36,7 @@ impl SyscallNames {
     pub fn new(is_ruled: impl Fn(&'static str) -> bool) -> Self {
         let x86 = syscalls::x86_64::Sysno::iter().map(|number| number.name());
         let arm = syscalls::aarch64::Sysno::iter().map(|number| number.name());
-        let plain = x86.chain(arm).map(|name| (name, Role::Other));
+        let plain = x86.chain(arm).chain(OTHER_NAMES.split(' ')).map(|name| (name, Role::Other));
         let roles = meanings::all().map(|(name, meaning)| (name, meaning.role));
         let entry = |(name, role): (&'static str, Role)| {
             (name.as_bytes(), Syscall { name, role, is_ruled: is_ruled(name) })

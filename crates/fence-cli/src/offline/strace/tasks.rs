@@ -104,8 +104,7 @@ impl Sharing {
     ];
 
     pub fn of(call: &TracedCall) -> Self {
-        let flags = syntax::member(call.args[0], "flags=")
-            .or_else(|| call.args.iter().find_map(|argument| argument.strip_prefix(b"flags=")));
+        let flags = syntax::member(call.args[0], "flags=").or(call.named_flags);
         Self(flags.map_or(0, |flags| syntax::flags(flags, Self::FLAGS)))
     }
 
