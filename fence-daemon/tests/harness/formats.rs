@@ -87,7 +87,7 @@ fn every_format_gives_the_conclusion() {
             assert_eq!(serde_json::from_str::<Value>(line).unwrap()["conclusion"], conclusion);
         }
         if command == "check" {
-            run("text").assert_stderr_has(&format!("fence: {conclusion}: "));
+            run("text").assert_stderr_has(&format!("conclusion {conclusion},"));
         }
     }
 }

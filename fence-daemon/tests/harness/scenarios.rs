@@ -164,3 +164,10 @@ fn a_mistake_in_a_file_is_named_before_anything_runs() {
     test(&fence, "version = 2", &[]).assert_status(2).assert_stderr_has("has version 2");
     assert!(!fence.exists(&fence.socket));
 }
+
+#[test]
+fn a_syntax_error_shows_its_line_with_what_is_invisible_in_it() {
+    let fence = Fence::without_daemon();
+    fence.write("pasted.toml", "[[scenario]]\nname =\u{a0}'a'");
+    fence.fencectl(&["test", "pasted.toml"]).assert_status(2).assert_stderr_has("name =\\u{a0}'a'");
+}

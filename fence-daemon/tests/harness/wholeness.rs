@@ -100,3 +100,13 @@ fn a_released_recording_has_no_counts_but_needs_both_its_ends() {
     assert_gap(&fence, &harmless[..4], "no-end");
     assert_gap(&fence, &harmless[1..], "no-start");
 }
+
+#[test]
+fn a_recording_in_another_shape_is_named_for_what_it_is() {
+    let fence = Fence::without_daemon();
+    let lines: Vec<_> = RELEASED.lines().collect();
+    fence.write("log", [&lines[0][50..], lines[1], lines[lines.len() - 1]].join("\n"));
+    check(&fence, &["log"]).assert_status(3).assert_event(json!({"op": "no-start"}));
+    fence.write("log", format!("[\n{}\n]", lines.join(",\n")));
+    check(&fence, &["log"]).assert_status(2).assert_stderr_has("is a JSON array");
+}

@@ -92,14 +92,17 @@ pub fn run(args: Args) -> Result<i32> {
 
 fn closing_line(summary: &Summary, policy: &str) -> String {
     let Summary { events, violations, changes, workdir, home, .. } = summary;
-    let found = match summary.conclusion() {
+    let conclusion = summary.conclusion();
+    let found = match conclusion {
         Conclusion::Clean => "clean: no violation".to_owned(),
         Conclusion::Inconclusive => "inconclusive: no violation seen".to_owned(),
-        Conclusion::Violated => format!("violated: {}", counted(*violations, "violation")),
+        Conclusion::Violated => counted(*violations, "violation"),
     };
     let changes = changes.map_or_else(String::new, |changes| {
         format!(" ({} new, {} lifted since the recording)", changes.new, changes.lifted)
     });
     let acts = counted(*events, "act");
-    format!("{found} in {acts}{changes}; policy {policy}, work folder {workdir}, home {home}")
+    format!(
+        "{found} in {acts}{changes}; conclusion {conclusion}, policy {policy}, work folder {workdir}, home {home}"
+    )
 }

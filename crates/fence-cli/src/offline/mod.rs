@@ -165,8 +165,18 @@ fn read(mut lines: Lines, output: &mut Output) -> Result<()> {
         [] => bail!("{name} is empty, so it is not an strace log or a fence recording"),
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("{name} is UTF-16; convert it to UTF-8"),
         [b'{', ..] => recording::read(lines, output),
+        [b'[', rest @ ..] if rest.trim_ascii_start().starts_with(b"{") => {
+            bail!("{name} is a JSON array, and a recording has one event a line; try `jq -c '.[]'`")
+        }
+        _ if is_recording_after_first_line(start) => recording::read(lines, output),
         _ => strace::read_whole(lines, output),
     }
+}
+
+/// As when its head was cut in the middle of a line.
+fn is_recording_after_first_line(start: &[u8]) -> bool {
+    let (first, rest) = start.split_at(memchr::memchr(b'\n', start).unwrap_or(0));
+    rest.starts_with(b"\n{\"v\":") && !strace::is_straces(first)
 }
 
 fn is_violation(judgement: &Judgement) -> bool {

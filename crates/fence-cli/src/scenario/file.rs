@@ -4,6 +4,7 @@ use super::matcher::Matcher;
 use super::{Folders, explain, scratch};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fence_model::Mode;
+use fence_model::text::shortened;
 use fence_policy::host;
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use toml::{Spanned, Table};
 
 const VERSION: u32 = 1;
+const MAX_SHOWN_CHARS: usize = 80;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -97,11 +99,11 @@ fn load_file(path: &Path) -> Result<Vec<Scenario>> {
     let line_ends: Vec<usize> = memchr::memchr_iter(b'\n', text.as_bytes()).collect();
     let line_at = |offset: usize| line_ends.partition_point(|&end| end < offset) as u64 + 1;
     let file: File = toml::from_str(&text).map_err(|error| {
-        anyhow!(
-            "{name}:{}: {}",
-            line_at(error.span().map_or(0, |span| span.start)),
-            error.message()
-        )
+        let number = line_at(error.span().map_or(0, |span| span.start));
+        let line = text.lines().nth(number as usize - 1).unwrap_or_default().trim_ascii();
+        // A no-break space, as copied from a web page, would not show.
+        let line = shortened(line, MAX_SHOWN_CHARS).replace('\u{a0}', "\\u{a0}");
+        anyhow!("{name}:{number}: {}, in `{line}`", error.message())
     })?;
     if let Some(version) = file.version.filter(|&version| version != VERSION) {
         bail!("{name} has version {version}, and this fence reads scenarios of version {VERSION}");

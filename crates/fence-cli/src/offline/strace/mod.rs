@@ -68,6 +68,10 @@ pub fn names_no_process(text: &[u8]) -> bool {
     Line::parse(text).is_some_and(|line| line.pid == Pid::Absent)
 }
 
+pub fn is_straces(text: &[u8]) -> bool {
+    Line::parse(text).is_some() || line::without_notice(text).is_some()
+}
+
 fn prepare(output: &mut Output) -> Result<(Compiled, SyscallNames)> {
     let policy = match output.options.host_links {
         true => output.compile((None, None), &fence_policy::host::HostSymlinks)?,
