@@ -73,6 +73,7 @@ fn nothing_is_read_through_what_a_session_left() {
             "policy check @/extends.toml",
             "policy check @/pipe.toml",
             "start -w @ --policy @/folder/p.toml",
+            "start -w @/folder",
             "check @/log",
             "check @/ff",
             "learn @/folder/log",
@@ -129,6 +130,7 @@ fn streams_and_an_administrators_links_work() {
     for policy in [fence.path("old/p.toml"), format!("/var/run/../{root}/linked/p.toml")] {
         sudo(&fence, &["policy", "check", &policy]).assert_status(0);
     }
+    sudo(&fence, &["run", "-w", &fence.path("old"), "--", "test", "-f", "p.toml"]).assert_status(0);
     let events = format!("{root}/linked/events");
     let owner = || fs::metadata(&events).unwrap().uid();
     record_to(&fence, &events, "true").assert_status(0);

@@ -154,10 +154,8 @@ fn label(text: &str) -> Result<(String, String)> {
 }
 
 fn folder(path: &Path) -> Result<String> {
-    let real = path
-        .canonicalize()
+    let real = host::real_folder(path)
         .with_context(|| format!("cannot use {} as the work folder", path.display()))?;
-    ensure!(real.is_dir(), "cannot use {} as the work folder: it is not a folder", path.display());
     absolute(&real)
 }
 

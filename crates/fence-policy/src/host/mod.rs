@@ -8,7 +8,7 @@ mod open;
 pub use footprint::{mark_writable, set_state_folder};
 pub use git::git_dirs;
 pub use load::{LoadedPolicy, load_policy, read_text};
-pub use open::{Opened, open_to_read, open_to_write};
+pub use open::{Opened, open_to_read, open_to_write, real_folder};
 
 use crate::{Context, FileKind, Policy, Symlinks};
 use fence_model::Mode;

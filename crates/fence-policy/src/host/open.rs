@@ -31,7 +31,11 @@ pub struct Opened {
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
     Read,
-    Write { makes_folders: bool },
+    /// Only the real path is wanted.
+    Resolve,
+    Write {
+        makes_folders: bool,
+    },
 }
 
 pub fn open_to_read(path: &Path) -> io::Result<Opened> {
@@ -41,6 +45,12 @@ pub fn open_to_read(path: &Path) -> io::Result<Opened> {
 /// Makes or empties the file. A stream is appended to.
 pub fn open_to_write(path: &Path, makes_folders: bool) -> io::Result<Opened> {
     open(path, Purpose::Write { makes_folders })
+}
+
+/// The real path of a folder that a new session is to have. That session gets no rights but its
+/// user's, so only the links that are known to lie in a session's reach are refused.
+pub fn real_folder(path: &Path) -> io::Result<PathBuf> {
+    open(path, Purpose::Resolve)?.path.ok_or_else(|| io::Error::other("it is not a folder"))
 }
 
 fn open(path: &Path, purpose: Purpose) -> io::Result<Opened> {
@@ -60,7 +70,10 @@ fn open(path: &Path, purpose: Purpose) -> io::Result<Opened> {
         };
         let (about, real) = (found.metadata()?, folder.real_path_of(&name));
         if !about.is_symlink() {
-            if names.is_empty() {
+            if names.is_empty() && purpose == Purpose::Resolve {
+                let path = about.is_dir().then_some(real);
+                return Ok(Opened { file: found, path, is_stream: false, is_new: false });
+            } else if names.is_empty() {
                 return folder.open(&name, &about, purpose);
             }
             folder = Folder { handle: found, real };
@@ -72,7 +85,9 @@ fn open(path: &Path, purpose: Purpose) -> io::Result<Opened> {
         }
         // The text of a process's link in /proc may name nothing, so the kernel must follow it.
         if folder.real.starts_with("/proc") && folder.real != Path::new("/proc") {
-            if names.is_empty() {
+            if names.is_empty() && purpose == Purpose::Resolve {
+                names.push(".".into());
+            } else if names.is_empty() {
                 return folder.open_stream(&name, purpose);
             }
             let link = folder.path_to(&name);
@@ -114,11 +129,12 @@ fn doubt(link: &Path, about: &Metadata, purpose: Purpose) -> Option<&'static str
     };
     match link.parent().and_then(Path::to_str) {
         Some("/dev" | "/proc") => None,
+        _ if footprint::covers(link, about) => Some("a session could write its folder"),
+        _ if purpose == Purpose::Resolve => None,
         _ if !is_trusted(about) => Some("it is another user's"),
         _ if !link.ancestors().skip(1).all(is_guarded) => {
             Some("another user can change its folder")
         }
-        _ if footprint::covers(link, about) => Some("a session could write its folder"),
         _ if purpose != Purpose::Read && is_in_work_folder() => Some("it is in the current folder"),
         _ => None,
     }
