@@ -7,6 +7,7 @@ mod support;
 mod fuzz;
 
 mod formats;
+mod handed_files;
 mod inputs;
 mod learning;
 mod lines;
@@ -16,3 +17,4 @@ mod recordings;
 mod scenarios;
 mod spellings;
 mod wander;
+mod wholeness;

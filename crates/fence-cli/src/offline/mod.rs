@@ -10,13 +10,14 @@ mod recording;
 mod shell_strings;
 mod sources;
 mod strace;
+mod wholeness;
 
 pub use gaps::{Gap, Gaps, Tally};
 pub use input::Progress;
 pub use shell_strings::ShellStrings;
 
 use anyhow::{Result, bail};
-use fence_model::{Event, Session, Verdict};
+use fence_model::{Conclusion, Event, Session, State, Verdict};
 use fence_policy::judge::Judgement;
 use fence_policy::{Compiled, Policy};
 use input::Lines;
@@ -94,6 +95,12 @@ pub struct Summary {
     pub gaps: Gaps,
 }
 
+impl Summary {
+    pub fn conclusion(&self) -> Conclusion {
+        Conclusion::of(self.violations, !self.gaps.is_empty())
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Changes {
     pub new: u64,
@@ -144,6 +151,10 @@ pub fn read_session(
     let (mut output, mut replay) = (Output::new(options, &mut each), Replay::new(id));
     output.summary.gaps.add_many(Gap::Lost, id, 0, expired);
     events(&mut |event| replay.feed(event, 0, &mut output))?;
+    // A live session's record is whole so far.
+    if session.state == State::Ended {
+        replay.finish(&mut output);
+    }
     Ok(output.summary)
 }
 
@@ -154,8 +165,18 @@ fn read(mut lines: Lines, output: &mut Output) -> Result<()> {
         [] => bail!("{name} is empty, so it is not an strace log or a fence recording"),
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("{name} is UTF-16; convert it to UTF-8"),
         [b'{', ..] => recording::read(lines, output),
+        [b'[', rest @ ..] if rest.trim_ascii_start().starts_with(b"{") => {
+            bail!("{name} is a JSON array, and a recording has one event a line; try `jq -c '.[]'`")
+        }
+        _ if is_recording_after_first_line(start) => recording::read(lines, output),
         _ => strace::read_whole(lines, output),
     }
+}
+
+/// As when its head was cut in the middle of a line.
+fn is_recording_after_first_line(start: &[u8]) -> bool {
+    let (first, rest) = start.split_at(memchr::memchr(b'\n', start).unwrap_or(0));
+    rest.starts_with(b"\n{\"v\":") && !strace::is_straces(first)
 }
 
 fn is_violation(judgement: &Judgement) -> bool {
