@@ -284,3 +284,16 @@ fn argument_names_and_colours_change_nothing() {
         assert_log(log, &expected, &[Gap::Unresolved]);
     }
 }
+
+#[test]
+fn snapshots_subvolumes_and_routes_are_judged_as_in_a_session() {
+    let log = r#"1 openat(AT_FDCWD, "/srv", O_RDONLY|O_DIRECTORY) = 3
+        1 ioctl(3, BTRFS_IOC_SNAP_CREATE_V2, {fd=4, flags=0, name="copy"}) = 0
+        1 ioctl(3, BTRFS_IOC_SUBVOL_CREATE, {fd=0, name="new"}) = 0
+        1 setsockopt(5, SOL_IPV6, IPV6_RTHDR, "\0\4\4\1", 40) = 0
+        1 setsockopt(5, SOL_IP, IP_OPTIONS, NULL, 0) = 0
+        1 setsockopt(5, SOL_IPV6, IPV6_V6ONLY, [1], 4) = 0
+        1 socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE) = 6
+        1 socket(AF_TIPC, SOCK_STREAM, 0) = 7"#;
+    assert_log(log, &["syscall ioctl", "syscall setsockopt", "write /srv"], &[Gap::OtherFamily]);
+}

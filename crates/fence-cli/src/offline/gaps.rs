@@ -24,6 +24,7 @@ pub enum Gap {
     NoEnd,
     Miscounted,
     Broken,
+    OtherFamily,
 }
 
 impl Gap {
@@ -46,6 +47,7 @@ impl Gap {
             Self::NoEnd => "no-end",
             Self::Miscounted => "miscounted",
             Self::Broken => "broken",
+            Self::OtherFamily => "other-family",
         }
     }
 
@@ -70,6 +72,7 @@ impl Gap {
             Self::Overflow => "links or descriptors past the number that fence keeps track of",
             Self::Lost => "events that were lost when the run was recorded",
             Self::UnknownCall => "calls that this release of fence does not know",
+            Self::OtherFamily => "sockets of a family whose addresses no rule can name",
             Self::NoStart => "sessions whose start is missing: the recording is cut or filtered",
             Self::NoEnd => {
                 "sessions whose end is missing: the recording is cut or filtered, or they still ran"

@@ -6,7 +6,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 pub const UNIX: u64 = 1;
 pub const INET: u64 = 2;
 pub const INET6: u64 = 10;
+pub const NETLINK: u64 = 16;
 pub const PACKET: u64 = 17;
+pub const ALG: u64 = 38;
 pub const VSOCK: u64 = 40;
 /// Stands for a family whose number does not matter.
 const UNRULED: u64 = u64::MAX;
@@ -17,7 +19,10 @@ const FAMILIES: &Names = &[
     ("FILE", UNIX),
     ("INET", INET),
     ("INET6", INET6),
+    ("NETLINK", NETLINK),
+    ("ROUTE", NETLINK),
     ("PACKET", PACKET),
+    ("ALG", ALG),
     ("VSOCK", VSOCK),
 ];
 

@@ -3,7 +3,6 @@
 use super::machine::Machine;
 use super::record::Origin;
 use super::syntax::{self, Names, TracedCall};
-use super::syscalls::Syscall;
 use super::tasks::Task;
 
 impl Machine<'_, '_> {
@@ -23,28 +22,9 @@ impl Machine<'_, '_> {
             _ => {}
         }
     }
-
-    pub fn ioctl(&mut self, origin: &Origin, call: &TracedCall, syscall: Syscall) {
-        const REQUESTS: &Names = &[
-            ("TIOCSTI", 0x5412),
-            ("TIOCLINUX", 0x541c),
-            ("FIONCLEX", 0x5450),
-            ("FIOCLEX", 0x5451),
-            ("FS_IOC_SETFLAGS", 0x4008_6602),
-            ("FS_IOC_FSSETXATTR", 0x401c_5820),
-        ];
-        match syntax::constant(call.args[1], REQUESTS) {
-            Some(0x5412 | 0x541c) => self.dangerous(origin, syscall),
-            Some(request @ (0x5450 | 0x5451)) => {
-                set_close_on_exec(&origin.task, call, request == 0x5451);
-            }
-            Some(0x4008_6602 | 0x401c_5820) => self.change_by_fd(origin, call.fd(0)),
-            _ => {}
-        }
-    }
 }
 
-fn set_close_on_exec(task: &Task, call: &TracedCall, closes: bool) {
+pub fn set_close_on_exec(task: &Task, call: &TracedCall, closes: bool) {
     let mut descriptors = task.descriptors.borrow_mut();
     if let Some(descriptor) = call.fd(0).and_then(|fd| descriptors.get_mut(&fd.number)) {
         descriptor.closes_on_exec = closes;

@@ -89,6 +89,7 @@ impl Machine<'_, '_> {
             Role::Listen => self.listen(origin, call),
             Role::GetName => self.learn_name(origin, call),
             Role::GetOption => self.learn_error(origin, call),
+            Role::SetOption => self.set_option(origin, call, syscall),
             Role::SendTo => self.send(origin, call, call.args[4], call.args[1]),
             Role::Write => self.send(origin, call, b"", call.args[1]),
             Role::SendMessage => self.send_message(origin, call, call.args[1]),

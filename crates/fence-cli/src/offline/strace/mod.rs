@@ -16,6 +16,7 @@ mod machine;
 mod network;
 mod peers;
 mod record;
+mod requests;
 mod socket;
 mod split;
 mod stitch;

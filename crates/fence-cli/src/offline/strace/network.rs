@@ -59,6 +59,8 @@ impl Machine<'_, '_> {
                         self.recorder.record(origin, Act::RawSocket);
                     }
                     None if call.errno() == 0 => self.recorder.gap(Gap::Undecoded, origin.mark),
+                    Some(address::UNIX | address::NETLINK | address::ALG) => {}
+                    _ if call.succeeded() => self.recorder.gap(Gap::OtherFamily, origin.mark),
                     _ => {}
                 }
                 return self.keep(origin, call, Some(Opened::Nameless), kind & CLOSE_ON_EXEC != 0);
