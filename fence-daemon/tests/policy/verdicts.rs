@@ -150,3 +150,14 @@ fn coverage_says_how_each_rule_is_held() {
     assert_eq!(held("enforce"), [Prevented, Killed, Detected, Prevented, Prevented]);
     assert_eq!(held("audit"), [Detected, Detected, Detected, Prevented, Detected]);
 }
+
+#[test]
+fn what_the_kernel_found_denied_is_a_violation_even_if_no_rule_names_it() {
+    use fence_common::command::Finding;
+    use fence_daemon::judge::Act;
+    let finding = Some(Finding { rank: 999, allowed: 1, stopped: 0 });
+    let act = Act::Exec { program: b"/bin/ls", invoked: b"/bin/ls", argv: &[], finding };
+    let judgement = World::denying("read = '/a'").judge(act);
+    assert_eq!((judgement.verdict, judgement.hint), (Violation, None));
+    assert!(judgement.reason.unwrap().contains("cannot tell by which rule"));
+}

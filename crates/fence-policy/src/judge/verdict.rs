@@ -5,6 +5,8 @@ use super::{Act, Attempt, Change, Judgement, PeerKind, hint};
 use crate::{Action, BoundRule, Compiled, Facts};
 use fence_model::{Mode, Outcome, Verdict};
 
+const UNNAMED: &str = "The compiled policy denies this, but fence cannot tell by which rule.";
+
 /// Gives the verdict on one attempt. It allocates nothing if the verdict is `allow`.
 pub fn judge(policy: &Compiled, attempt: &Attempt) -> Judgement {
     let cases = Case::all_of(policy, attempt);
@@ -18,6 +20,7 @@ pub fn judge(policy: &Compiled, attempt: &Attempt) -> Judgement {
     };
     let bound = policy.bound();
     let (default_id, default_reason) = first.question.default_rule();
+    let default_reason = if first.is_unnamed { UNNAMED } else { default_reason };
     let ends_session = |hit: &RuleHit| match hit.action {
         Action::Kill => hit.stops,
         action => action == Action::Block && bound.mode == Mode::Kill,
@@ -29,6 +32,7 @@ pub fn judge(policy: &Compiled, attempt: &Attempt) -> Judgement {
         reason: first.rule.map_or_else(|| Some(default_reason.into()), |rule| rule.reason.clone()),
         hint: match first.rule {
             Some(rule) if first.rank < bound.denies.len() => hint::to_drop(rule),
+            _ if first.is_unnamed => None,
             _ => hint::to_allow(bound, &first.question),
         },
         ends_session: hits.iter().any(ends_session),
@@ -45,6 +49,8 @@ struct RuleHit<'a> {
     action: Action,
     rank: usize,
     stops: bool,
+    /// The table denies the act, and no rule's own patterns do.
+    is_unnamed: bool,
 }
 
 fn add_hits<'a>(
@@ -63,15 +69,26 @@ fn add_hits<'a>(
         Question::Exec { finding, .. } => (Some(usize::from(finding.rank)), finding.stopped != 0),
         _ => (None, false),
     };
-    let mut is_refused = false;
+    let (mut is_refused, earlier_hits) = (false, all.len());
     for (rank, rule) in bound.denies.iter().enumerate().filter(|_| case.denied) {
         if kernel_rank == Some(rank) || question.is_named_by(rule) {
             let stops = rule.stops(bound.mode) || kernel_stops;
-            all.push(RuleHit { question, rule: Some(rule), action: action(rule), rank, stops });
+            all.push(RuleHit {
+                question,
+                rule: Some(rule),
+                action: action(rule),
+                rank,
+                stops,
+                is_unnamed: false,
+            });
             is_refused |= rule.action != Action::Flag;
         }
     }
-    if case.is_unlisted() && !is_refused {
+    if case.denied && all.len() == earlier_hits {
+        let (rank, stops) = (bound.denies.len(), bound.mode != Mode::Audit || kernel_stops);
+        let action = Action::Block;
+        all.push(RuleHit { question, rule: None, action, rank, stops, is_unnamed: true });
+    } else if case.is_unlisted() && !is_refused {
         // To make a cache, a program may first have to make the folders above it.
         let widened = match (attempt.act, question) {
             (Act::Write { change: Change::MakeFolder, .. }, Question::Write(path)) => {
@@ -85,7 +102,14 @@ fn add_hits<'a>(
         });
         let rule = rule.min_by_key(|rule| action(rule));
         let (action, stops) = (rule.map_or(Action::Block, action), bound.mode != Mode::Audit);
-        all.push(RuleHit { question, rule, action, rank: bound.denies.len(), stops });
+        all.push(RuleHit {
+            question,
+            rule,
+            action,
+            rank: bound.denies.len(),
+            stops,
+            is_unnamed: false,
+        });
     }
 }
 
