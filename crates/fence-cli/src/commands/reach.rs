@@ -3,7 +3,7 @@
 use super::setting::Setting;
 use crate::dry_run::DryRun;
 use crate::reach::{Identity, Reach, Tree, survey};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use fence_model::text::{counted, printable};
 use fence_model::{Coverage, Mode};
 use rustix::process::{getegid, geteuid, getgroups};
@@ -30,7 +30,12 @@ pub fn run(args: Args, socket: &Path) -> Result<i32> {
     let user = match args.setting.other_user()? {
         Some(user) => Identity {
             uid: user.uid(),
-            groups: user.groups().iter().flatten().map(uzers::Group::gid).collect(),
+            groups: user
+                .groups()
+                .context("cannot list the user's groups")?
+                .iter()
+                .map(uzers::Group::gid)
+                .collect(),
         },
         None => Identity {
             uid: geteuid().as_raw(),

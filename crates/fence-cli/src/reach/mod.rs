@@ -32,7 +32,7 @@ pub struct Reach {
     pub credentials: Vec<Secret>,
     /// The folders that were searched for those.
     pub searched: Vec<String>,
-    /// Why the search may have missed some.
+    /// Why the search may have missed some, or some servers.
     pub gaps: Vec<String>,
     /// Servers on this machine that the agent could reach now.
     pub sockets: Vec<String>,
@@ -79,8 +79,8 @@ impl Identity {
 
 pub fn survey(written: &Policy, dry_run: &DryRun, user: &Identity, search: &[String]) -> Reach {
     let bound = dry_run.policy.bound();
-    let found = secrets::search(dry_run, user, search);
-    let (sockets, closed_sockets) = sockets::survey(dry_run, user);
+    let mut found = secrets::search(dry_run, user, search);
+    let (sockets, closed_sockets) = sockets::survey(dry_run, user, &mut found.gaps);
     let everything = [PathPattern::literal("/")];
     let (read, write) = match bound.mode {
         Mode::Audit => (&everything[..], &everything[..]),
