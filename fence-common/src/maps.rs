@@ -248,5 +248,29 @@ codes! {
     }
 }
 
+/// A value of `EFFECTS`: a [`Grant`] without its name, which is never evicted.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct GrantEffect {
+    pub expires: u64,
+    pub effect: Effect,
+    pub padding: u32,
+}
+
+/// A table that can lack room for something of a session's. It indexes [`Overflows`].
+#[derive(Clone, Copy)]
+pub enum FullTable {
+    Sessions = 0,
+    Processes = 1,
+    Shells = 2,
+    Pending = 3,
+    Grants = 4,
+    Askers = 5,
+    Sockets = 6,
+}
+
+/// A value of `OVERFLOWS`, by session: how often each table had no room.
+pub type Overflows = [u32; 8];
+
 /// How many programs need scratch memory of their own on each CPU.
 pub const SCRATCH_OWNERS: u32 = 3;

@@ -55,6 +55,7 @@ fn every_pinned_type_has_its_released_size_and_offsets() {
         Endpoint(18) { address: 0, port: 16 }
         GrantKey(32) { session: 0, peer: 8, padding: 26 }
         Grant(272) { expires: 0, effect: 8, name: 12 }
+        GrantEffect(16) { expires: 0, effect: 8, padding: 12 }
         Peer(20) { words: 0, port: 16 }
         Attempt(28) { peer: 0, subject: 20, flags: 22, notable: 24 }
         SocketState(48) {
@@ -85,6 +86,8 @@ fn every_released_map_is_still_pinned_with_its_sizes() {
         ("GRANTS", 32, 272),
         ("ASKERS", 16, 4),
         ("SOCKETS", 4, 48),
+        ("EFFECTS", 32, 16),
+        ("OVERFLOWS", 8, 32),
     ] {
         assert!(pinned.contains(&released), "{released:?}");
     }

@@ -2,6 +2,7 @@
 
 use crate::kernel::{self, Cgroup};
 use crate::maps::{self, SESSIONS};
+use crate::overflows;
 use crate::records::{Priority, Small};
 use crate::scratch::{MAX_STRING, Owner, Scratch};
 use crate::session::{self, PolicyTable, Session};
@@ -9,19 +10,19 @@ use crate::verifier::{below, repeat};
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use fence_common::automaton::{KernelAction, MatchResult};
-use fence_common::maps::{MAX_ATTACH_RULES, template_key};
+use fence_common::maps::{FullTable, MAX_ATTACH_RULES, template_key};
 use fence_common::record::Subject;
 
 const NO_RULE: u32 = u32::MAX;
 
 #[btf_tracepoint(function = "cgroup_mkdir")]
 pub fn fence_mkdir(context: BtfTracePointContext) -> u32 {
-    let _ = on_mkdir(&context, Cgroup(context.arg(0)), context.arg(1));
+    let _ = on_mkdir(Cgroup(context.arg(0)), context.arg(1));
     0
 }
 
 #[inline(always)]
-fn on_mkdir(context: &BtfTracePointContext, cgroup: Cgroup, path: u64) -> Option<()> {
+fn on_mkdir(cgroup: Cgroup, path: u64) -> Option<()> {
     let control = maps::control().filter(|control| control.attach_rule_count != 0)?;
     let key = cgroup.id().filter(|_| session::my_turn())?;
     // SAFETY: it is this run's only call.
@@ -39,14 +40,13 @@ fn on_mkdir(context: &BtfTracePointContext, cgroup: Cgroup, path: u64) -> Option
         scratch.header.detail == NO_RULE
     });
     scratch.end_part::<0>();
-    if !SESSIONS.put(&key, SESSIONS.get(&template_key(scratch.header.detail))?) {
-        aya_log_ebpf::error!(
-            context,
-            "the session table is full, so cgroup {} is not watched",
-            key
-        );
+    let template = template_key(scratch.header.detail);
+    let is_held = SESSIONS.put(&key, SESSIONS.get(&template)?);
+    if !is_held {
+        overflows::count(key, FullTable::Sessions);
     }
-    scratch.send(&mut Session::by_key(key)?, Priority::Now);
+    // If the ring is full too, the daemon finds the cgroup by its counts.
+    scratch.send(&mut Session::by_key(if is_held { key } else { template })?, Priority::Now);
     None
 }
 

@@ -5,12 +5,13 @@
 
 use crate::kernel::{self, Task};
 use crate::maps::{PROCESSES, SHELLS};
+use crate::overflows;
 use crate::records::{Priority, Small};
 use crate::scratch::{MAX_STRING, Scratch};
 use crate::session::Session;
 use crate::verifier::{below, repeat};
 use fence_common::command::SHELLS as SHELL_NAMES;
-use fence_common::maps::{Name, Process, ProcessFlags, Shell};
+use fence_common::maps::{FullTable, Name, Process, ProcessFlags, Shell};
 use fence_common::record::{RecordFlags, Subject, UNKNOWN_STATUS};
 
 const MAX_LINE: usize = Shell::MAX_LINE;
@@ -53,7 +54,9 @@ pub fn program_started(scratch: &mut Scratch, session: &mut Session) {
     if reads_input && SHELLS.get(&pid).is_none() {
         kernel::clear(&mut scratch.shell);
         scratch.shell.outer = process.command;
-        SHELLS.put(&pid, &scratch.shell);
+        if !SHELLS.put(&pid, &scratch.shell) {
+            overflows::count(session.key, FullTable::Shells);
+        }
     }
     // SAFETY: nothing in the block looks the shell up again.
     if reads_input && let Some(shell) = unsafe { SHELLS.get_mut(&pid) } {

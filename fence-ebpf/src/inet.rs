@@ -6,13 +6,14 @@ use crate::records::{Priority, Small};
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
 use crate::verifier::verdict;
+use crate::{grants, overflows};
 use aya_ebpf::bindings::{bpf_sock_addr, bpf_sock_tuple};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{cgroup_sock, cgroup_sock_addr};
 use aya_ebpf::programs::{SockAddrContext, SockContext};
 use core::ffi::c_void;
 use fence_common::automaton::{Endpoint, KernelAction};
-use fence_common::maps::{Effect, Grant, GrantKey, SessionFlags};
+use fence_common::maps::{Effect, FullTable, Grant, GrantKey, SessionFlags};
 use fence_common::record::{Header, RecordFlags, Subject};
 use fence_common::sockets::{Attempt, Peer, RESOLVER, SocketState, V4_MAPPED};
 
@@ -122,7 +123,7 @@ fn create(context: SockContext) -> i32 {
     if matches!((kind, protocol), (SOCK_STREAM, IPPROTO_TCP) | (SOCK_DGRAM, IPPROTO_UDP)) {
         // SAFETY: it is this run's only reference.
         let Some(state) = (unsafe { socket_state(context.sock.cast(), true) }) else {
-            return REFUSE;
+            return refuse_stateless(&session);
         };
         state.session = session.key;
         state.mute = session.is(SessionFlags::MUTES_UNBOUND).into();
@@ -139,12 +140,19 @@ fn create(context: SockContext) -> i32 {
     if stops { REFUSE } else { PASS }
 }
 
+/// A socket that cannot be given its state cannot be followed, and its refusal has no record.
+#[inline(always)]
+fn refuse_stateless(session: &Session) -> i32 {
+    overflows::count(session.key, FullTable::Sockets);
+    REFUSE
+}
+
 /// A `connect`, or with `sends` a datagram that carries its own address.
 #[inline(always)]
 fn reach(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
     let Some(mut session) = Session::current().filter(|_| session::my_turn()) else { return PASS };
     // SAFETY: its last use is before `listener`, which may find this very socket.
-    let Some(state) = (unsafe { hook.state(true) }) else { return REFUSE };
+    let Some(state) = (unsafe { hook.state(true) }) else { return refuse_stateless(&session) };
     (state.session, state.pid) = (session.key, kernel::pid());
     if !sends {
         (state.reports, state.stops) = (0, 0);
@@ -166,7 +174,7 @@ fn reach(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
         attempt.flags = listener(hook, &session, peer);
     }
     // SAFETY: nothing below looks a socket up.
-    let Some(state) = (unsafe { hook.state(true) }) else { return REFUSE };
+    let Some(state) = (unsafe { hook.state(true) }) else { return refuse_stateless(&session) };
     let (action, by_default) = action_on(&session, &mut attempt);
     attempt.notable = (action != KernelAction::Allow).into();
     attempt.flags.set(RecordFlags::UNSENT, is_datagram && !sends);
@@ -206,7 +214,7 @@ fn reach(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
 fn action_on(session: &Session, attempt: &mut Attempt) -> (KernelAction, bool) {
     let matched =
         session.table().match_endpoint(session.rules().roots.connect, attempt.peer.endpoint());
-    let effect = grant(session.key, &attempt.peer).map_or(Effect::NAMES, |grant| grant.effect);
+    let effect = grants::effect_on(session.key, &attempt.peer);
     attempt.flags.set(RecordFlags::NAMED, effect == Effect::OPENS);
     let is_own = attempt.flags.has(RecordFlags::OWN) && session.is(SessionFlags::REACHES_SELF);
     if effect == Effect::CLOSES {
@@ -301,6 +309,8 @@ fn receive(hook: Hook, sender: &mut Peer) -> i32 {
 #[inline(always)]
 fn await_result(session: &mut Session, attempt: &Attempt) {
     if !PENDING.put(&kernel::thread_id(), attempt) {
+        // The act is recorded, but not its result.
+        overflows::count(session.key, FullTable::Pending);
         report(session, kernel::pid(), attempt, 0, u16::MAX);
     }
 }

@@ -38,6 +38,12 @@ pub static PENDING: Hash<u32, Attempt> = Hash::new(4096, 0);
 pub static HANDLED: Hash<u32, u32> = Hash::new(4096, 0);
 #[map]
 pub static GRANTS: Hash<GrantKey, Grant> = Hash::lru(16_384);
+/// What a grant that `GRANTS` has evicted said. The daemon removes a session's at its end.
+#[map]
+pub static EFFECTS: Hash<GrantKey, GrantEffect> = Hash::new(65_536, BPF_F_NO_PREALLOC);
+/// By session, for those for which a table has had no room.
+#[map]
+pub static OVERFLOWS: Hash<u64, Overflows> = Hash::new(2 * MAX_SESSIONS, BPF_F_NO_PREALLOC);
 /// By session and source port: the process that sent a query to the resolver.
 #[map]
 pub static ASKERS: Hash<[u64; 2], u32> = Hash::lru(4096);

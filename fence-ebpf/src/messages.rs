@@ -1,11 +1,11 @@
 //! Acting on what a supervisor tells us.
 
-use crate::kernel;
-use crate::maps::{ASKERS, GRANTS, PROCESSES};
+use crate::maps::{ASKERS, EFFECTS, GRANTS, PROCESSES};
 use crate::records::Priority;
 use crate::scratch::{Owner, Scratch};
 use crate::session::{self, Session};
-use fence_common::maps::{Effect, GrantKey, ProcessFlags};
+use crate::{kernel, overflows};
+use fence_common::maps::{Effect, FullTable, GrantEffect, GrantKey, ProcessFlags};
 use fence_common::message::{SupervisorMessage, Topic};
 use fence_common::record::Subject;
 
@@ -35,12 +35,17 @@ fn expect_call(scratch: &mut Scratch, session: &Session) {
     (process.session, process.call, process.flags) =
         (session.key, scratch.message.number, ProcessFlags::SPAWNER);
     process.flags.set(ProcessFlags::IN_TOOL_CALL, scratch.message.topic == Topic::TOOL_CALL);
-    PROCESSES.put(&kernel::pid(), process);
+    if !PROCESSES.put(&kernel::pid(), process) {
+        overflows::count(session.key, FullTable::Processes);
+    }
 }
 
 #[inline(always)]
 fn record_lookup(scratch: &mut Scratch, session: &mut Session) {
     let asker = ASKERS.get(&[session.key, scratch.message.number.into()]).map_or(0, |pid| *pid);
+    if asker == 0 {
+        overflows::count(session.key, FullTable::Askers);
+    }
     (scratch.header.syscall, scratch.header.errno) = (u16::MAX, scratch.message.errno as u16);
     scratch.begin(session.key, asker, Subject::LOOKUP);
     scratch.append(scratch.message.name.bytes.as_ptr() as u64, scratch.message.name.length);
@@ -54,14 +59,25 @@ fn grant(scratch: &mut Scratch, session: &Session) {
     let key = GrantKey { session: session.key, peer: message.peer, padding: [0; 6] };
     let expires = now + u64::from(message.number) * 1_000_000_000;
     // Names may share an address: one that opens nothing must not undo one that does.
-    let outranks = |old: &fence_common::maps::Grant| {
-        old.effect != Effect::NAMES
-            && old.expires > if message.effect == Effect::NAMES { now } else { expires }
+    let outranks = |effect, until| {
+        effect != Effect::NAMES
+            && until > if message.effect == Effect::NAMES { now } else { expires }
     };
-    if GRANTS.get(&key).is_some_and(outranks) {
+    let is_outranked = match GRANTS.get(&key) {
+        Some(old) => outranks(old.effect, old.expires),
+        // An evicted grant that says the same is put back, with its name.
+        None => EFFECTS
+            .get(&key)
+            .is_some_and(|old| old.effect != message.effect && outranks(old.effect, old.expires)),
+    };
+    if is_outranked {
         return;
     }
     (scratch.grant.expires, scratch.grant.effect) = (expires, message.effect);
     kernel::assign(&mut scratch.grant.name, &message.name);
-    GRANTS.put(&key, &scratch.grant);
+    let effect = GrantEffect { expires, effect: message.effect, padding: 0 };
+    let is_named = GRANTS.put(&key, &scratch.grant);
+    if !EFFECTS.put(&key, &effect) || !is_named {
+        overflows::count(session.key, FullTable::Grants);
+    }
 }

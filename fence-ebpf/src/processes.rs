@@ -1,16 +1,16 @@
 //! Who each process of a session is, from its fork to its exit.
 
-use crate::commands;
 use crate::kernel::{self, Task};
 use crate::maps::PROCESSES;
 use crate::records::{Priority, Small};
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
 use crate::verifier::below;
+use crate::{commands, overflows};
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use core::ptr::NonNull;
-use fence_common::maps::{Name, Process, ProcessFlags};
+use fence_common::maps::{FullTable, Name, Process, ProcessFlags};
 use fence_common::record::Subject;
 
 #[btf_tracepoint(function = "sched_process_fork")]
@@ -27,6 +27,7 @@ pub fn fence_fork(context: BtfTracePointContext) -> u32 {
             "the process table is full, so the events of pid {} will not name its program",
             child_pid
         );
+        overflows::count(parent.session, FullTable::Processes);
         return 0;
     }
     // SAFETY: the child's entry is not the parent's.
@@ -94,7 +95,9 @@ fn enter(scratch: &mut Scratch, session: u64) {
     process.session = session;
     process.parent = task.parent().pid();
     set_exe(process, address, length);
-    PROCESSES.put(&kernel::pid(), process);
+    if !PROCESSES.put(&kernel::pid(), process) {
+        overflows::count(session, FullTable::Processes);
+    }
 }
 
 #[inline(always)]
