@@ -19,7 +19,7 @@ mod time;
 mod words;
 
 pub use api::{DEFAULT_SOCKET, DEFAULT_STATE_DIR, Page, SessionDetail, SessionList, Synced};
-pub use conclusion::Conclusion;
+pub use conclusion::{CallTally, Conclusion};
 pub use event::*;
 pub use filter::{Filter, escape};
 pub use query::{MAX_PAGE_EVENTS, Query, kind_bit};

@@ -1,8 +1,9 @@
 //! Sessions, and the requests that make and drive them.
 
+use super::text::counted;
 use super::words::words;
-use super::{Conclusion, Event, Time};
-use serde::{Deserialize, Serialize};
+use super::{CallTally, Conclusion, Event, Time};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::collections::BTreeMap;
 use utoipa::ToSchema;
 
@@ -53,6 +54,8 @@ pub struct Caveat {
 
 /// One agent's cgroup under one policy.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+// The derived code covers the fields alone. The impls below add `conclusion`.
+#[serde(remote = "Self")]
 pub struct Session {
     pub id: String,
     pub name: Option<String>,
@@ -100,6 +103,48 @@ impl Session {
     /// For a live session, so far.
     pub fn conclusion(&self) -> Conclusion {
         Conclusion::of(self.violations, self.is_inconclusive())
+    }
+
+    /// Why a violation may have gone unrecorded, in words.
+    pub fn doubts(&self) -> Option<String> {
+        let doubts = [
+            (self.lost > 0).then(|| format!("{} lost", counted(self.lost, "event"))),
+            (self.unresolved > 0)
+                .then(|| format!("{} with an unknown target", counted(self.unresolved, "call"))),
+            (self.end == Some(End::Broken)).then(|| "the session broke down".to_owned()),
+        ];
+        let doubts: Vec<_> = doubts.into_iter().flatten().collect();
+        self.is_inconclusive().then(|| doubts.join(", "))
+    }
+
+    /// The session with only what it has counted since it was `earlier`.
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self {
+            events: self.events.saturating_sub(earlier.events),
+            violations: self.violations.saturating_sub(earlier.violations),
+            lost: self.lost.saturating_sub(earlier.lost),
+            unresolved: self.unresolved.saturating_sub(earlier.unresolved),
+            ..self.clone()
+        }
+    }
+}
+
+/// `conclusion` is worked out here and never read back, so it cannot disagree with the counts.
+impl Serialize for Session {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Concluded<'a> {
+            #[serde(flatten, serialize_with = "Session::serialize")]
+            session: &'a Session,
+            conclusion: Conclusion,
+        }
+        Concluded { session: self, conclusion: self.conclusion() }.serialize(to)
+    }
+}
+
+impl<'de> Deserialize<'de> for Session {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        Self::deserialize(from)
     }
 }
 
@@ -188,4 +233,17 @@ pub struct ExecReply {
     pub truncated: bool,
     /// Events were lost meanwhile, so `violations` may lack some.
     pub inconclusive: bool,
+    /// Of this call alone.
+    #[serde(default)]
+    #[schema(required)]
+    pub conclusion: Conclusion,
+}
+
+impl ExecReply {
+    /// Call it once `violations` is set.
+    pub fn conclude(&mut self, tally: &CallTally) {
+        self.inconclusive = tally.has_gaps();
+        self.conclusion =
+            tally.conclusion().max(Conclusion::of(self.violations.len() as u64, false));
+    }
 }

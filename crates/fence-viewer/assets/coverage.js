@@ -13,7 +13,7 @@ const LEVELS = [
  * @param {Session} session
  * @param {Provenance} origin
  */
-export function drawCoverage({ coverage, withheld_env }, origin) {
+export function drawCoverage({ coverage, caveats, withheld_env }, origin) {
   const levels = LEVELS.map(([level, tone, meaning]) => {
     const rules = Object.keys(coverage).filter((rule) => coverage[rule] === level);
     return rules.length > 0 && coverageRow(badge(tone, level), meaning, rules);
@@ -25,6 +25,7 @@ export function drawCoverage({ coverage, withheld_env }, origin) {
       "div",
       "card",
       ...(levels.some(Boolean) ? levels : [el("p", "empty", unknown)]),
+      ...caveats.map(({ rule, text }) => coverageRow(badge("warn", "caveat"), text, [rule])),
       withheld_env.length > 0 &&
         coverageRow(badge("plain", "withheld"), "These variables were kept from the agent.", withheld_env),
     ),

@@ -52,7 +52,7 @@ export function sessionView(origin, controls) {
     redraw(timeline, summary.events, () => drawTimeline(summary, (command) => explorer.showCommand(command)));
     redraw(files, [summary.changed.calls, summary.read.calls], () => drawFiles(summary));
     redraw(hosts, summary.hosts, () => drawHosts(summary.hosts));
-    redraw(coverage, session.coverage, () => drawCoverage(session, origin));
+    redraw(coverage, [session.coverage, session.caveats], () => drawCoverage(session, origin));
     explorer.catchUp();
   }
 

@@ -53,7 +53,9 @@ interface Session {
   violations: number;
   lost: number;
   unresolved: number;
+  conclusion: "clean" | "inconclusive" | "violated";
   coverage: Record<string, Coverage>;
+  caveats: { rule: string; text: string }[];
   withheld_env: string[];
 }
 

@@ -16,10 +16,10 @@ const ENDINGS = {
  * @param {Session} session
  * @returns {{ tone: Tone, title: string }}
  */
-export function verdictOf({ violations, lost, unresolved, state }) {
-  if (violations) return { tone: "bad", title: counted(violations, "violation") };
-  if (lost || unresolved) return { tone: "warn", title: "Inconclusive" };
-  return { tone: "good", title: state === "ended" ? "Clean" : "Clean so far" };
+export function verdictOf({ conclusion, violations, state }) {
+  if (conclusion === "violated") return { tone: "bad", title: counted(violations, "violation") };
+  if (conclusion === "clean") return { tone: "good", title: state === "ended" ? "Clean" : "Clean so far" };
+  return { tone: "warn", title: "Inconclusive" };
 }
 
 /**
@@ -92,6 +92,13 @@ export function drawVerdict(summary, origin) {
         el("strong", "", `${counted(watchedOnly, "rule")} only recorded, not enforced.`),
         " See Coverage below.",
       ),
+    summary.session.caveats.length > 0 &&
+      el(
+        "p",
+        { class: "notice plain", id: "has-caveats" },
+        el("strong", "", `${counted(summary.session.caveats.length, "caveat")} on how the rules held.`),
+        " See Coverage below.",
+      ),
     origin.leftOut > 0 &&
       el(
         "p",
@@ -104,10 +111,8 @@ export function drawVerdict(summary, origin) {
 
 /** @param {Summary} summary */
 function verdictSentence({ session, violations }) {
-  if (!session.violations) {
-    const isWhole = !session.lost && !session.unresolved;
-    return isWhole ? "Nothing that the policy forbids was tried." : "No violation was seen, but one may have been missed.";
-  }
+  if (session.conclusion === "clean") return "Nothing that the policy forbids was tried.";
+  if (session.conclusion === "inconclusive") return "No violation was seen, but one may have been missed.";
   const parts = OUTCOME_ORDER.flatMap((outcome) => {
     const count = sum(violations.rules.map((group) => group.outcomes[outcome] ?? 0));
     const all = count === 1 ? "It" : "All";
@@ -123,13 +128,16 @@ function verdictSentence({ session, violations }) {
  * @param {Provenance} origin
  */
 function gapsInRecord({ session, gaps, expired }, origin) {
-  const causes = gaps.causes.map(({ stage, reason, count }) => `${reason ?? stage}: ${figure(count)}`);
+  // A session's counts include what has expired, which has a line of its own below.
+  const losses = gaps.causes.filter(({ stage }) => origin.file || stage !== "retention");
+  const causes = losses.map(({ stage, reason, count }) => `${reason ?? stage}: ${figure(count)}`);
   const lost = session.lost && `${counted(session.lost, "event")} lost${causes.length ? ` (${causes.join("; ")})` : ""}.`;
   const isListed = gaps.causes.some(({ stage }) => stage === "unresolved");
   return [
     // A log's gaps are mostly lines that could not be judged, rather than lost events.
     ...(origin.file ? causes.map((cause) => `Not judged: ${cause}.`) : [lost]),
     !isListed && session.unresolved && `${counted(session.unresolved, "call")} with a target that fence could not tell.`,
+    session.end === "broken" && "The session broke down, so its last acts may be missing.",
     gaps.truncated && `${counted(gaps.truncated, "event")} with a value cut short.`,
     expired && `${counted(expired, "event")} no longer stored, and so missing from this page.`,
   ].flatMap((gap) => gap || []);

@@ -1,7 +1,9 @@
 //! Whatever an agent writes stays text, and a gap in the record cannot be missed.
 
 use crate::browser::Browser;
-use fence_daemon::model::{Coverage, Details, Event, Kind, Outcome, Session, State, Time, Verdict};
+use fence_daemon::model::{
+    Caveat, Coverage, Details, End, Event, Kind, Outcome, Session, State, Time, Verdict,
+};
 use fence_daemon::viewer::Report;
 
 pub const MARKUP: &str =
@@ -107,6 +109,12 @@ fn a_record_with_a_gap_is_never_shown_as_clean() {
 
     browser.open_report(&page(Event { unresolved: true, ..Event::default() }, &ended, 0));
     assert_eq!(browser.text(".verdict h2"), "Inconclusive");
+
+    let caveats = vec![Caveat { rule: "keys".into(), text: "<b>a search was cut</b>".into() }];
+    let broken = Session { end: Some(End::Broken), caveats, ..ended.clone() };
+    browser.open_report(&page(Event::default(), &broken, 0));
+    browser.assert_shows("#verdict", &["Inconclusive", "broke down", "1 caveat"]);
+    browser.assert_shows("#coverage", &["keys", "<b>a search was cut</b>"]);
 
     let coverage = [("default-write".into(), Coverage::Detected)].into();
     browser.open_report(&page(Event::default(), &Session { violations: 2, coverage, ..ended }, 70));

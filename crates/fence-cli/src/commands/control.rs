@@ -1,13 +1,15 @@
 //! Starting, attaching and acting on long-lived sessions.
 
 use super::session_options::SessionOptions;
-use crate::client::session_path;
+use crate::client::{is_unreachable, session_path, status_of};
 use crate::launch;
 use anyhow::{Context, Result};
-use fence_model::text::printable;
-use fence_model::{NewSession, Session};
+use fence_model::text::{counted, printable};
+use fence_model::{Conclusion, NewSession, Session};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+
+const UNAVAILABLE: u16 = 503;
 
 #[derive(clap::Args)]
 pub struct StartArgs {
@@ -39,6 +41,15 @@ pub struct Target {
     json: bool,
 }
 
+#[derive(clap::Args)]
+pub struct EndArgs {
+    #[command(flatten)]
+    target: Target,
+    /// Exit with 1 if the session had a violation, and with 3 if one may have been missed
+    #[arg(long)]
+    fail_on_violation: bool,
+}
+
 pub fn start(args: StartArgs, socket: &Path) -> Result<i32> {
     create(&args, &args.session.request()?, socket)
 }
@@ -65,10 +76,38 @@ fn create(args: &StartArgs, request: &NewSession, socket: &Path) -> Result<i32> 
 
 /// `action` is the last part of its route.
 pub fn act(target: Target, action: &str, socket: &Path) -> Result<i32> {
+    request(&target, action, socket).map(|_| 0)
+}
+
+/// As [`act`], for an action that ends the session. One that has ended already is judged too.
+pub fn end(args: EndArgs, action: &str, socket: &Path) -> Result<i32> {
+    let ended = request(&args.target, action, socket);
+    if !args.fail_on_violation {
+        return ended.map(|_| 0);
+    }
+    let (conclusion, why) = match ended {
+        Ok(session) => {
+            let doubts = session.doubts().map(|doubts| format!(", {doubts}")).unwrap_or_default();
+            let violations = counted(session.violations, "violation");
+            let why = format!("{violations}{doubts}; see `fencectl show {}`", session.id);
+            (session.conclusion(), why)
+        }
+        Err(error) if is_unreachable(&error) || status_of(&error) == Some(UNAVAILABLE) => {
+            (Conclusion::Inconclusive, format!("the session may not have ended: {error:#}"))
+        }
+        Err(error) => return Err(error),
+    };
+    if conclusion != Conclusion::Clean {
+        eprintln!("fence: {conclusion}: {}", printable(&why));
+    }
+    Ok(conclusion.exit_status())
+}
+
+fn request(target: &Target, action: &str, socket: &Path) -> Result<Session> {
     let route = format!("{}/{action}", session_path(&target.id));
     let session: Session = launch::connect(socket)?.post(&route, &())?;
     if target.json {
         writeln!(std::io::stdout(), "{}", serde_json::to_string(&session)?)?;
     }
-    Ok(0)
+    Ok(session)
 }

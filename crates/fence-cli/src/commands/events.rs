@@ -1,11 +1,12 @@
 //! `fencectl events`: the record of one daemon, or of a fleet.
 
+use crate::client::session_path;
 use crate::launch;
 use anyhow::Result;
 use fence_model::Query;
 use fence_model::text::shortened;
 use fence_model::text::{command_line, counted, printable, printable_json};
-use fence_model::{Event, Kind, Outcome, Session, Verdict};
+use fence_model::{Event, Kind, Outcome, Session, SessionDetail, Verdict};
 use fence_nats::NatsConfig;
 use serde::Serialize;
 use std::io::{self, IsTerminal, Write};
@@ -123,11 +124,14 @@ pub fn run(args: Args, socket: &Path) -> Result<i32> {
 fn print_local(socket: &Path, mut query: Query, only_new: bool, to: &mut Printer) -> Result<()> {
     let client = launch::connect(socket)?;
     // A name may pass to another session between two pages.
-    let session = query.session.map(|key| client.session(&key)).transpose()?;
-    if let Some(Session { lost, unresolved, .. }) = session.as_ref().filter(|s| s.is_inconclusive())
-    {
-        let (lost, blurred) = (counted(*lost, "event"), counted(*unresolved, "call"));
-        eprintln!("fence: this record is inconclusive: {lost} lost, {blurred} unresolved");
+    let detail = query.session.map(|key| client.get::<SessionDetail>(&session_path(&key)));
+    let detail = detail.transpose()?;
+    if let Some(expired) = detail.as_ref().map(|it| it.expired).filter(|&expired| expired > 0) {
+        eprintln!("fence: retention has dropped {} of this record", counted(expired, "event"));
+    }
+    let session = detail.map(|detail| detail.session);
+    if let Some(doubts) = session.as_ref().and_then(Session::doubts) {
+        eprintln!("fence: this record is inconclusive: {doubts}");
     }
     query.session = session.map(|session| session.id);
     if !to.live {

@@ -1,11 +1,12 @@
 //! `fencectl mcp`: one session, offered on stdio as an MCP tool that runs shell commands.
 
+use super::call::Baseline;
 use super::session_options::SessionOptions;
 use crate::client::{Client, session_path};
 use crate::launch;
 use anyhow::{Context, Result, ensure};
 use fence_model::text::counted;
-use fence_model::{ExecReply, Session};
+use fence_model::{CallTally, Conclusion, ExecReply, Session};
 use fence_sandbox::capture::{self, OutputLimits};
 use fence_sandbox::client::SupervisorClient;
 use fence_sandbox::protocol::{Call, Inheritance, TIMED_OUT};
@@ -136,32 +137,43 @@ impl Shell {
         let (cancelled, _wanted) = std::io::pipe()?;
         tokio::task::spawn_blocking(move || {
             let input = call.stdin.unwrap_or_default();
-            let (number, reply) = capture::run(
+            let baseline = Baseline::take(&client, &id);
+            let (number, mut reply) = capture::run(
                 &control,
                 request,
                 input.as_bytes(),
                 OUTPUT_LIMITS,
                 Some(cancelled.as_fd()),
             )?;
-            Ok(with_violations(reply, &client, &id, number))
+            if add_record(&mut reply, &client, &id, baseline.ok(), number).is_err() {
+                reply.inconclusive = true;
+                reply.conclusion = Conclusion::of(reply.violations.len() as u64, true);
+            }
+            Ok(reply)
         })
         .await?
     }
 }
 
-fn with_violations(mut reply: ExecReply, client: &Client, id: &str, call: u32) -> ExecReply {
-    let read = || {
-        let filter = format!("session={id}&call={call}&verdict=violation");
-        anyhow::Ok((client.page(&filter, MAX_VIOLATIONS)?, client.session(id)?))
-    };
-    match read() {
-        Ok((page, session)) => {
-            reply.truncated |= page.next.is_some();
-            (reply.violations, reply.inconclusive) = (page.events, session.is_inconclusive());
-        }
-        Err(_) => reply.inconclusive = true,
-    }
-    reply
+/// There is no `baseline` if the daemon was away when the call began.
+fn add_record(
+    reply: &mut ExecReply,
+    client: &Client,
+    id: &str,
+    baseline: Option<Baseline>,
+    call: u32,
+) -> Result<()> {
+    let page =
+        client.page(&format!("session={id}&call={call}&verdict=violation"), MAX_VIOLATIONS)?;
+    reply.truncated |= page.next.is_some();
+    reply.violations = page.events;
+    let baseline = baseline.context("the session's earlier counts are unknown")?;
+    let after = baseline.session_after(client, reply.exit_code)?;
+    reply.conclude(&match reply.violations.is_empty() {
+        true => baseline.tally(client, call, &after),
+        false => CallTally::new(call, &baseline.session, &after),
+    });
+    Ok(())
 }
 
 /// Text for the model, and the same as data, in the form of the API's `exec` reply.
@@ -177,6 +189,9 @@ fn present(reply: &ExecReply) -> CallToolResult {
         if !part.is_empty() {
             text += &format!("--- {name}\n{}\n", part.strip_suffix('\n').unwrap_or(part));
         }
+    }
+    if reply.conclusion == Conclusion::Violated && reply.violations.is_empty() {
+        text += "fence: a rule was broken, but its event is no longer stored\n";
     }
     if reply.inconclusive {
         text += "fence: the session's record has gaps, so a violation may be missing here\n";

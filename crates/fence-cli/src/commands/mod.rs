@@ -1,5 +1,6 @@
 //! `fencectl`: one file for each command or family of commands.
 
+mod call;
 mod check;
 mod command_list;
 mod control;
@@ -46,17 +47,17 @@ enum Command {
     /// Run a command in a long-lived session
     Exec(run::ExecArgs),
     /// End a session
-    Stop(control::Target),
+    Stop(control::EndArgs),
     /// Tag and watch a cgroup that someone else made, and print the session's id
     Attach(control::AttachArgs),
     /// Stop watching an attached cgroup; its processes go on
-    Detach(control::Target),
+    Detach(control::EndArgs),
     /// Pause every process of a session
     Freeze(control::Target),
     /// Let a frozen session go on
     Thaw(control::Target),
     /// Kill every process of a session, and end it
-    Kill(control::Target),
+    Kill(control::EndArgs),
     /// List sessions
     Sessions(sessions::ListArgs),
     /// Summarise one session
@@ -110,10 +111,10 @@ pub fn main(daemon_usage: fn() -> clap::Command) -> i32 {
         Command::Exec(args) => run::exec(args, socket),
         Command::Start(args) => control::start(args, socket),
         Command::Attach(args) => control::attach(args, socket),
-        Command::Stop(target) | Command::Detach(target) => control::act(target, "stop", socket),
+        Command::Stop(args) | Command::Detach(args) => control::end(args, "stop", socket),
         Command::Freeze(target) => control::act(target, "freeze", socket),
         Command::Thaw(target) => control::act(target, "thaw", socket),
-        Command::Kill(target) => control::act(target, "kill", socket),
+        Command::Kill(args) => control::end(args, "kill", socket),
         Command::Sessions(args) => sessions::list(args, socket),
         Command::Show(args) => sessions::show(args, socket),
         Command::Commands(args) => command_list::run(args, socket),

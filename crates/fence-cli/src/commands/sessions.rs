@@ -5,8 +5,8 @@ use crate::client::{Client, escape, session_path};
 use crate::launch;
 use anyhow::Result;
 use fence_model::SessionDetail;
-use fence_model::text::{counted, printable};
-use fence_model::{Coverage, Session, State, Time, Verdict};
+use fence_model::text::printable;
+use fence_model::{Caveat, Coverage, Session, State, Time, Verdict};
 use fence_model::{Page, Query};
 use std::io::{self, Write};
 use std::path::Path;
@@ -49,10 +49,9 @@ pub fn list(args: ListArgs, socket: &Path) -> Result<i32> {
         return write_json(&sessions).map(|()| 0);
     }
     let mut table = Table::default();
-    let head = "ID,NAME,STATE,POLICY,MODE,STARTED (UTC),LASTED,EVENTS,VIOLATIONS,LABELS";
+    let head = "ID,NAME,STATE,POLICY,MODE,STARTED (UTC),LASTED,EVENTS,VIOLATIONS,CONCLUSION,LABELS";
     table.row(head.split(','));
     for session in &sessions {
-        let doubt = if session.is_inconclusive() { " (inconclusive)" } else { "" };
         table.row([
             session.id.clone(),
             session.name.clone().unwrap_or_else(|| "-".into()),
@@ -62,7 +61,8 @@ pub fn list(args: ListArgs, socket: &Path) -> Result<i32> {
             date_and_time(session.started),
             lasted(session),
             session.events.to_string(),
-            format!("{}{doubt}", session.violations),
+            session.violations.to_string(),
+            session.conclusion().to_string(),
             labels(session),
         ]);
     }
@@ -111,13 +111,15 @@ fn facts(SessionDetail { session, expired }: &SessionDetail) -> Table {
         let rules: Vec<_> = rules.map(|(rule, _)| rule.as_str()).collect();
         fact(&format!("Rules {level}"), &rules.join(", "));
     }
+    for Caveat { rule, text } in &session.caveats {
+        fact("Caveat", &format!("{rule}: {text}"));
+    }
     let dropped = if *expired > 0 { format!(" ({expired} since expired)") } else { String::new() };
     fact("Events", &format!("{}{dropped}", session.events));
     fact("Violations", &session.violations.to_string());
-    if session.is_inconclusive() {
-        let (lost, blurred) = (counted(session.lost, "event"), counted(session.unresolved, "call"));
-        fact("Inconclusive", &format!("{lost} lost, {blurred} unresolved"));
-    }
+    fact("Gaps", &session.doubts().unwrap_or_default());
+    let so_far = if session.state == State::Ended { "" } else { " so far" };
+    fact("Conclusion", &format!("{}{so_far}", session.conclusion()));
     table
 }
 

@@ -4,11 +4,16 @@ use super::budget::clip;
 use fence_model::{Event, Kind};
 use serde::Serialize;
 
+/// The `op` of the loss that retention leaves.
+const EXPIRED: &str = "retention";
 const MAX_CAUSES: usize = 20;
 
 #[derive(Default, Serialize)]
 pub struct Gaps {
     pub lost: u64,
+    /// Of `lost`, those that were counted and judged before retention dropped them.
+    #[serde(skip)]
+    pub expired: u64,
     pub unresolved: u64,
     /// Events with a value that was cut short.
     truncated: u64,
@@ -33,6 +38,9 @@ impl Gaps {
         }
         if event.kind == Kind::Lost {
             super::tally(&mut self.lost, event);
+            if event.op == EXPIRED {
+                super::tally(&mut self.expired, event);
+            }
             self.add_cause(event);
         }
     }

@@ -10,7 +10,7 @@ mod gaps;
 mod hosts;
 mod processes;
 
-use fence_model::{Event, Kind, Outcome, Session, State};
+use fence_model::{End, Event, Kind, Outcome, Session, State};
 use serde::Serialize;
 use std::collections::VecDeque;
 
@@ -23,6 +23,7 @@ pub struct Summary {
     events: u64,
     violations: u64,
     last_seq: u64,
+    has_broken: bool,
     processes: processes::Processes,
     findings: findings::Findings,
     commands: commands::Selection,
@@ -60,6 +61,9 @@ impl Summary {
         if event.kind != Kind::Lost {
             tally(&mut self.events, event);
         }
+        self.has_broken |= event.kind == Kind::Session
+            && event.op == "end"
+            && event.target == End::Broken.as_str();
         let process = self.processes.observe(event);
         if event.is_violation() {
             tally(&mut self.violations, event);
@@ -96,6 +100,9 @@ impl Summary {
             state: State::Ended,
             started: self.activity.start.unwrap_or_default(),
             ended: self.activity.end,
+            end: self.has_broken.then_some(End::Broken),
+            // With no counts to go by, an expired event may have been a violation.
+            lost: self.gaps.lost,
             ..Session::default()
         }
     }
@@ -105,7 +112,7 @@ impl Summary {
         // goes by whichever knows worse.
         let session = Session {
             violations: session.violations.max(self.violations),
-            lost: session.lost.max(self.gaps.lost),
+            lost: session.lost.max(self.gaps.lost - self.gaps.expired),
             unresolved: session.unresolved.max(self.gaps.unresolved),
             cgroup: String::new(),
             control: None,

@@ -10,14 +10,15 @@ mod relay;
 mod terminal;
 mod violations;
 
+use super::call::Baseline;
 use super::session_options::{self, SessionOptions};
 use crate::client::{Client, is_unreachable, session_path};
 use crate::launch;
 use anyhow::{Context, Result, ensure};
 use console::Console;
 use drive::Driver;
-use fence_model::exit_status::{INCONCLUSIVE, NOT_STARTED};
-use fence_model::{NewSession, Session, State};
+use fence_model::exit_status::NOT_STARTED;
+use fence_model::{Conclusion, NewSession, Session, State};
 use fence_sandbox::client::SupervisorClient;
 use fence_sandbox::protocol::{Call, Inheritance};
 use record::EventsFile;
@@ -95,7 +96,7 @@ pub fn run(args: RunArgs, socket: &Path) -> Result<i32> {
     if let Some(session) = ended.as_ref().filter(|_| !args.report.quiet) {
         violations::summary(session).iter().for_each(|line| report.console.say(line));
     }
-    Ok(report.status(status, ended.is_none_or(|session| session.is_inconclusive())))
+    Ok(report.status(status, ended.as_ref().map(Session::conclusion)))
 }
 
 pub fn exec(args: ExecArgs, socket: &Path) -> Result<i32> {
@@ -109,25 +110,25 @@ pub fn exec(args: ExecArgs, socket: &Path) -> Result<i32> {
         ..inheriting()
     };
     let client = launch::connect(socket)?;
-    let before = client.session(&args.id)?;
+    let baseline = Baseline::take(&client, &args.id)?;
+    let before = &baseline.session;
     ensure!(before.state != State::Ended, "session `{}` has ended", args.id);
     ensure!(before.state != State::Frozen, "session `{}` is frozen; thaw it first", args.id);
     let events = args.report.events.as_deref().map(EventsFile::create).transpose()?;
-    let command = start(Driver::new()?, &before, call)?;
+    let command = start(Driver::new()?, before, call)?;
 
-    let filter = format!("session={}&call={}", before.id, command.number());
+    let number = command.number();
+    let filter = format!("session={}&call={number}", before.id);
     let mut report = Report::new(&args.report, &client, &command, filter);
     let status = command.finish()?;
-    let after = report.catch_up(|| client.session(&before.id), &before, events);
-    let doubts = |session: &Session| session.lost + session.unresolved;
+    let after = report.catch_up(|| baseline.session_after(&client, status), before, events);
     if let Some(after) = after.as_ref().filter(|_| !args.report.quiet) {
-        let doubt = violations::doubt(
-            after.lost.saturating_sub(before.lost),
-            after.unresolved.saturating_sub(before.unresolved),
-        );
+        let doubt = violations::doubt(&after.since(before));
         violations::ending(after).iter().chain(&doubt).for_each(|line| report.console.say(line));
     }
-    Ok(report.status(status, after.is_none_or(|after| doubts(&after) > doubts(&before))))
+    let is_open = args.report.fail_on_violation && !report.violations.any();
+    let tally = after.filter(|_| is_open).map(|after| baseline.tally(&client, number, &after));
+    Ok(report.status(status, tally.map(|tally| tally.conclusion())))
 }
 
 fn inheriting() -> Call {
@@ -190,8 +191,14 @@ impl<'a> Report<'a> {
         let deadline = Instant::now() + if is_needed { RECORD_PATIENCE } else { SUMMARY_PATIENCE };
         let read = || {
             let session = settle()?;
-            if session.violations > before.violations {
-                self.violations.catch_up(self.client)?;
+            if session.violations > before.violations
+                && let Err(error) = self.violations.catch_up(self.client)
+            {
+                if is_unreachable(&error) && Instant::now() < deadline {
+                    return Err(error);
+                }
+                // The counts still stand.
+                self.console.say(&format!("cannot list the violations: {error:#}"));
             }
             anyhow::Ok(session)
         };
@@ -217,12 +224,16 @@ impl<'a> Report<'a> {
         Some(session)
     }
 
-    fn status(&self, own: i32, is_inconclusive: bool) -> i32 {
-        match self.options.fail_on_violation {
-            true if self.violations.any() => 1,
-            true if is_inconclusive => INCONCLUSIVE,
-            _ if own == 0 && self.events_unwritten => NOT_STARTED,
-            _ => own,
+    /// `counted` is what the session's counts say, if they could be read.
+    fn status(&self, own: i32, counted: Option<Conclusion>) -> i32 {
+        let seen = Conclusion::of(self.violations.any().into(), counted.is_none());
+        let conclusion = counted.map_or(seen, |counted| counted.max(seen));
+        if self.options.fail_on_violation && conclusion != Conclusion::Clean {
+            conclusion.exit_status()
+        } else if own == 0 && self.events_unwritten {
+            NOT_STARTED
+        } else {
+            own
         }
     }
 }

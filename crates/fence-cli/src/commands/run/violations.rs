@@ -6,7 +6,7 @@ use anyhow::Result;
 use fence_model::text::{command_line, counted};
 use fence_model::{Coverage, End, Event, Mode, Session};
 use parking_lot::Mutex;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
@@ -118,10 +118,8 @@ pub fn ending(session: &Session) -> Option<String> {
     Some(why.to_owned())
 }
 
-pub fn doubt(lost: u64, unresolved: u64) -> Option<String> {
-    let (lost_text, unknown) = (counted(lost, "event"), counted(unresolved, "refused call"));
-    (lost + unresolved > 0)
-        .then(|| format!("inconclusive: {lost_text} lost, {unknown} with an unknown target"))
+pub fn doubt(session: &Session) -> Option<String> {
+    session.doubts().map(|doubts| format!("inconclusive: {doubts}"))
 }
 
 pub fn summary(session: &Session) -> Vec<String> {
@@ -146,12 +144,16 @@ pub fn summary(session: &Session) -> Vec<String> {
             lines.push(format!("coverage: {prevented} prevented, {killed} held by killing"));
         }
     }
+    let qualified: BTreeSet<_> = session.caveats.iter().map(|caveat| &*caveat.rule).collect();
+    if !qualified.is_empty() {
+        lines.push(format!("rules with a caveat: {}", Vec::from_iter(qualified).join(", ")));
+    }
     if session.ephemeral {
         lines.push(format!(
             "its changes are kept apart; see `fencectl diff {id}`, then `apply` or `discard`"
         ));
     }
-    lines.extend(doubt(session.lost, session.unresolved));
+    lines.extend(doubt(session));
     let violations = counted(session.violations, "violation");
     lines.push(format!(
         "{violations} in {}; see `fencectl show {id}`",

@@ -1,0 +1,61 @@
+//! What the daemon's record says of one call, for `exec` and `mcp`.
+
+use crate::client::Client;
+use anyhow::{Result, ensure};
+use fence_model::exit_status::KILLED;
+use fence_model::{CallTally, Conclusion, Session, State, Time};
+use fence_sandbox::client::SupervisorClient;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+/// How long the daemon may take to notice that a supervisor has gone.
+const END_PATIENCE: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
+
+/// A session as it was before a call.
+pub struct Baseline {
+    pub session: Session,
+    time: Time,
+}
+
+impl Baseline {
+    pub fn take(client: &Client, id_or_name: &str) -> Result<Self> {
+        Ok(Self { time: Time::now(), session: client.session(id_or_name)? })
+    }
+
+    /// The session once the call has exited with `status`.
+    pub fn session_after(&self, client: &Client, status: i32) -> Result<Session> {
+        // A supervisor that dies takes its calls with it, before the session is known to be broken.
+        let must_end = status == KILLED && !self.supervisor_answers();
+        let deadline = Instant::now() + END_PATIENCE;
+        loop {
+            let session = client.session(&self.session.id)?;
+            if !must_end || session.state == State::Ended {
+                return Ok(session);
+            }
+            ensure!(Instant::now() < deadline, "the session's supervisor does not answer");
+            std::thread::sleep(RETRY_PAUSE);
+        }
+    }
+
+    fn supervisor_answers(&self) -> bool {
+        let ask = |socket| SupervisorClient::connect(Path::new(socket))?.drain(&[]);
+        self.session.control.as_ref().is_some_and(|socket| ask(socket).is_ok())
+    }
+
+    /// For a call of which no violation can be read.
+    pub fn tally(&self, client: &Client, call: u32, after: &Session) -> CallTally {
+        let mut tally = CallTally::new(call, &self.session, after);
+        if tally.conclusion() == Conclusion::Violated {
+            // What cannot be read stays this call's.
+            let _ =
+                client.each_event(&format!("session={}&verdict=violation", after.id), |event| {
+                    if event.time >= self.time {
+                        tally.attribute(&event);
+                    }
+                    Ok(())
+                });
+        }
+        tally
+    }
+}
