@@ -96,7 +96,9 @@ impl Export {
     ) -> Result<()> {
         self.ensure_stream(broker).await?;
         let skip_allowed_reads = !self.config.allowed_reads;
-        let query = Query { after: self.sent, skip_allowed_reads, ..Query::default() };
+        // A store that cannot be read must not hold up what waits in memory.
+        let after = self.sent.max(self.journal.readable_after());
+        let query = Query { after, skip_allowed_reads, ..Query::default() };
         let mut subscription = self.journal.subscribe(query);
         let mut saved_at = Instant::now();
         let mut events = Vec::new();

@@ -2,7 +2,7 @@
 
 use crate::store::{self, Found, Query, is_notable, weight};
 use fence_model::{Event, Session, State};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -13,6 +13,8 @@ const MAX_SESSIONS: usize = 2000;
 #[derive(Default)]
 pub struct Backlog {
     pub sessions: FxHashMap<String, Session>,
+    /// Those of `sessions` of which the store has nothing.
+    pub only_here: FxHashSet<String>,
     violations: Recent,
     others: Recent,
     /// For each session, one `lost` event for all that was dropped.
@@ -73,14 +75,22 @@ impl Backlog {
         gap.time = gap.time.max(dropped.time);
     }
 
+    /// Takes a `lost` event, which also stands for what was dropped of its session so far.
+    pub fn add_gap(&mut self, mut gap: Event) {
+        gap.count += self.dropped(&gap.session);
+        self.gaps.insert(gap.session.clone(), gap);
+    }
+
     fn forget_oldest_sessions(&mut self) -> u64 {
         let mut dropped = 0;
         while self.sessions.len() > MAX_SESSIONS {
-            // Clean ones go first.
+            // Clean ones go first. One that the store has as live stays, or it would seem live for good.
             let ended = self.sessions.values().filter(|session| session.state == State::Ended);
+            let ended = ended.filter(|session| self.only_here.contains(&session.id));
             let oldest = ended.min_by_key(|session| (session.violations > 0, session.started));
             let Some(id) = oldest.map(|session| session.id.clone()) else { break };
             self.sessions.remove(&id);
+            self.only_here.remove(&id);
             self.gaps.remove(&*id);
             for recent in [&mut self.violations, &mut self.others] {
                 recent.events.retain(|event| {

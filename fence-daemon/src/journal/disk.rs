@@ -2,11 +2,12 @@
 
 use crate::metrics::Metrics;
 use crate::store::{self, Reader, Store};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use parking_lot::{FairMutex, Mutex};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 const MAX_IDLE_READERS: usize = 2;
 
@@ -15,6 +16,8 @@ pub struct Disk {
     /// Fair, so that a run of retention steps lets each commit in.
     store: FairMutex<Option<Store>>,
     state: Mutex<State>,
+    /// How often the store has been taken away, or opened after the start.
+    changes: AtomicU64,
     metrics: Arc<Metrics>,
 }
 
@@ -23,6 +26,8 @@ struct State {
     trouble: Option<String>,
     /// The file that was last opened, or refused.
     inode: Option<u64>,
+    /// Its write-ahead log, while it is open.
+    log_inode: Option<u64>,
     /// That file must not be written.
     damaged: bool,
     readable: bool,
@@ -34,10 +39,17 @@ impl Disk {
         // A failure shows when the store is opened.
         let _ = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(state_dir);
         let path = state_dir.join(store::FILE_NAME);
-        let disk = Self { path, store: FairMutex::new(None), state: Mutex::default(), metrics };
+        let disk = Self {
+            path,
+            store: FairMutex::new(None),
+            state: Mutex::default(),
+            changes: AtomicU64::new(0),
+            metrics,
+        };
         if disk.write(|_| Ok(())).is_some() {
             disk.mark_healthy();
         }
+        disk.changes.store(0, SeqCst);
         disk.measure();
         disk
     }
@@ -49,41 +61,81 @@ impl Disk {
     /// Opens the store if need be. A failure becomes the journal's trouble.
     pub fn write<T>(&self, change: impl FnOnce(&mut Store) -> Result<T>) -> Option<T> {
         let mut store = self.store.lock();
-        let inode = self.inode();
-        {
-            let mut state = self.state.lock();
-            if state.inode.is_some() && state.inode != inode {
-                log::warn!("the store {} was moved or removed", self.path.display());
-                *store = None;
-                *state = State { trouble: state.trouble.take(), ..State::default() };
-            } else if state.damaged {
-                return None;
-            }
+        if self.is_replaced() {
+            self.let_go(&mut store);
+        } else if self.state.lock().damaged {
+            return None;
         }
         let result = match &mut *store {
             Some(store) => change(store),
             None => Store::open(&self.path).and_then(|opened| {
                 let mut state = self.state.lock();
-                (state.readable, state.inode) = (true, self.inode());
+                (state.readable, state.inode) = (true, inode_of(&self.path));
+                state.log_inode = inode_of(&self.log_path());
                 drop(state);
+                self.changes.fetch_add(1, SeqCst);
                 change(store.insert(opened))
             }),
         };
         result.inspect_err(|error| self.mark_failed(error)).ok()
     }
 
-    /// Reads through the writer's connection, if the store is open.
-    pub fn look<T>(&self, read: impl FnOnce(&Store) -> Result<T>) -> Option<T> {
-        read(self.store.lock().as_ref()?).inspect_err(|error| self.note_damage(error)).ok()
+    /// Grows whenever the store may no longer be the one that was written last.
+    pub fn changes(&self) -> u64 {
+        if self.is_replaced() {
+            self.write(|_| Ok(()));
+        }
+        self.changes.load(SeqCst)
     }
 
-    /// Gives the default if there is no store to read.
+    fn is_replaced(&self) -> bool {
+        let state = self.state.lock();
+        let differs = |known: Option<u64>, path: &Path| known.is_some() && known != inode_of(path);
+        differs(state.inode, &self.path) || differs(state.log_inode, &self.log_path())
+    }
+
+    /// Closes a store whose files are no longer at their paths.
+    fn let_go(&self, store: &mut Option<Store>) {
+        log::warn!("the store {} was moved or removed", self.path.display());
+        *store = None;
+        let mut state = self.state.lock();
+        let log_inode = state.log_inode;
+        *state = State { trouble: state.trouble.take(), ..State::default() };
+        // SQLite would apply the old store's log to the file that took its place.
+        if log_inode.is_some()
+            && log_inode == inode_of(&self.log_path())
+            && let Err(error) = store::set_stray_log_aside(&self.path)
+        {
+            log::error!("cannot set the store's old log aside: {error:#}");
+        }
+        self.changes.fetch_add(1, SeqCst);
+    }
+
+    /// Reads through the writer's connection, if the store is open.
+    pub fn look<T>(&self, read: impl FnOnce(&Store) -> Result<T>) -> Option<T> {
+        let noted = |error: &anyhow::Error| {
+            log::error!("cannot read the store {}: {error:#}", self.path.display());
+            self.note_damage(error);
+        };
+        read(self.store.lock().as_ref()?).inspect_err(noted).ok()
+    }
+
+    /// Gives the default if there is no store, and an error if there is one that cannot be read.
     pub fn read<T: Default>(&self, read: impl FnOnce(&mut Reader) -> Result<T>) -> Result<T> {
+        if !self.state.lock().readable {
+            // It may be being opened.
+            let _no_writer = self.store.lock();
+            let state = self.state.lock();
+            if !state.readable {
+                if self.is_absent() {
+                    return Ok(T::default());
+                }
+                let trouble = state.trouble.as_deref().unwrap_or("the store is not open");
+                bail!("the record cannot be read: {trouble}");
+            }
+        }
         let (idle, inode) = {
             let mut state = self.state.lock();
-            if !state.readable {
-                return Ok(T::default());
-            }
             (state.idle_readers.pop(), state.inode)
         };
         let result = idle.map_or_else(|| Reader::open(&self.path), Ok).and_then(|mut reader| {
@@ -109,7 +161,7 @@ impl Disk {
         let mut state = self.state.lock();
         let mut trouble = format!("cannot write the store {}: {error}", self.path.display());
         if store::is_damage(error) {
-            (state.damaged, state.inode) = (true, state.inode.or_else(|| self.inode()));
+            (state.damaged, state.inode) = (true, state.inode.or_else(|| inode_of(&self.path)));
             trouble.push_str("; it is left as it is. Move it and its -wal file away to start anew");
         }
         if state.trouble.is_none() {
@@ -136,10 +188,22 @@ impl Disk {
     }
 
     pub fn log_size(&self) -> u64 {
-        self.path.with_extension("db-wal").metadata().map_or(0, |file| file.len())
+        self.log_path().metadata().map_or(0, |file| file.len())
     }
 
-    fn inode(&self) -> Option<u64> {
-        self.path.metadata().ok().map(|file| file.ino())
+    fn log_path(&self) -> PathBuf {
+        self.path.with_extension("db-wal")
     }
+
+    /// A first start on a full disk leaves an empty file.
+    fn is_absent(&self) -> bool {
+        match self.path.metadata() {
+            Ok(file) => file.len() == 0,
+            Err(error) => error.kind() == std::io::ErrorKind::NotFound,
+        }
+    }
+}
+
+fn inode_of(path: &Path) -> Option<u64> {
+    path.metadata().ok().map(|file| file.ino())
 }

@@ -7,6 +7,7 @@ mod backlog;
 
 mod disk;
 mod reading;
+mod seq_file;
 mod subscription;
 mod upkeep;
 mod writer;
@@ -54,6 +55,8 @@ struct Shared {
     metrics: Arc<Metrics>,
     /// Readers see events up to here.
     last_seq: AtomicU64,
+    /// The store holds no event above this.
+    stored_seq: AtomicU64,
 }
 
 impl Journal {
@@ -66,6 +69,7 @@ impl Journal {
             upkeep: upkeep::Schedule::new(keep),
             metrics,
             last_seq: AtomicU64::new(0),
+            stored_seq: AtomicU64::new(0),
         });
         let (queue, batches) = mpsc::channel();
         let writer = writer::Writer::new(shared.clone(), state_dir);
@@ -120,6 +124,12 @@ impl Journal {
 
     pub fn last_seq(&self) -> u64 {
         self.shared.last_seq.load(Ordering::SeqCst)
+    }
+
+    /// The `seq` after which events can be read: 0, unless the store is unreadable.
+    pub(crate) fn readable_after(&self) -> u64 {
+        let stored_seq = self.shared.stored_seq.load(Ordering::SeqCst);
+        self.shared.disk.read(|_| Ok(0)).unwrap_or(stored_seq)
     }
 
     /// A reader's stored place in the record; 0 if it has none.

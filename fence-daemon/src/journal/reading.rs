@@ -1,10 +1,12 @@
 //! Answers from the store and the backlog together.
 //!
-//! The backlog is read first: its contents move to the store, never the other way.
+//! The backlog is read first: its contents move to the store, never the other way. A store that
+//! cannot be read is an error, unless the backlog has the whole answer.
 
 use super::{Journal, Page, Query, SessionFilter};
 use anyhow::Result;
 use fence_model::Session;
+use std::sync::atomic::Ordering;
 
 impl Journal {
     pub fn events(&self, query: &Query) -> Result<Page> {
@@ -12,8 +14,22 @@ impl Journal {
     }
 
     pub(super) fn events_up_to(&self, query: &Query, horizon: u64) -> Result<Page> {
-        let mut found = self.shared.backlog.lock().find(query, horizon);
-        found.merge(self.shared.disk.read(|reader| reader.events(query, horizon))?);
+        let backlog = self.shared.backlog.lock();
+        let mut found = backlog.find(query, horizon);
+        let is_whole = query.after >= self.shared.stored_seq.load(Ordering::SeqCst)
+            || query.session.as_ref().is_some_and(|id| backlog.only_here.contains(id));
+        drop(backlog);
+        match self.shared.disk.read(|reader| reader.events(query, horizon)) {
+            Ok(stored) => found.merge(stored),
+            Err(_) if is_whole => {}
+            Err(error) => {
+                // A session that was recovered without its store has a `lost` event for all that
+                // it had there. What it has done since can be shown, but not that it did nothing.
+                let page = found.into_page(query);
+                let is_recovered = query.session.is_some() && self.readable_after() > 0;
+                return if is_recovered && !page.events.is_empty() { Ok(page) } else { Err(error) };
+            }
+        }
         Ok(found.into_page(query))
     }
 
@@ -24,6 +40,20 @@ impl Journal {
 
     /// Like [`Journal::session`], among the sessions of `owner` if one is given.
     pub fn find_session(&self, id_or_name: &str, owner: Option<u32>) -> Result<Option<Session>> {
+        self.find_anywhere(id_or_name, owner).or_else(|error| {
+            // One that the store has never had is newer than any of that name in it.
+            let name = Some(id_or_name.to_owned());
+            let named = SessionFilter { name, owner, ..SessionFilter::default() };
+            let backlog = self.shared.backlog.lock();
+            let waiting = backlog.only_here.iter().filter_map(|id| backlog.sessions.get(id));
+            let newest =
+                waiting.filter(|it| named.matches(it)).max_by_key(|it| it.started).cloned();
+            drop(backlog);
+            newest.map(|session| Some(self.with_store_loss(session))).ok_or(error)
+        })
+    }
+
+    fn find_anywhere(&self, id_or_name: &str, owner: Option<u32>) -> Result<Option<Session>> {
         let waiting = self.shared.backlog.lock().sessions.get(id_or_name).cloned();
         let by_id = match waiting {
             Some(session) => Some(self.with_store_loss(session)),
@@ -57,7 +87,7 @@ impl Journal {
         let filter = SessionFilter { unfinished: true, ..SessionFilter::default() };
         let mut sessions = logged(self.sessions(&filter));
         for session in &mut sessions {
-            session.lost = session.lost.saturating_sub(self.unstored(&session.id));
+            session.lost = session.lost.saturating_sub(logged(self.try_unstored(&session.id)));
         }
         sessions
     }
@@ -67,16 +97,24 @@ impl Journal {
         Session { lost: session.lost + self.unstored(&session.id), ..session }
     }
 
-    /// How many of the session's events could not be stored.
+    /// How many of the session's events could not be stored. At least one, if the store cannot say.
     pub fn unstored(&self, id: &str) -> u64 {
+        self.try_unstored(id).unwrap_or_else(|_| self.shared.backlog.lock().dropped(id) + 1)
+    }
+
+    fn try_unstored(&self, id: &str) -> Result<u64> {
         // Held throughout, so that a gap on its way to the store is counted once.
         let backlog = self.shared.backlog.lock();
-        backlog.dropped(id) + logged(self.shared.disk.read(|reader| reader.missing(id))).0
+        if backlog.only_here.contains(id) {
+            return Ok(backlog.dropped(id));
+        }
+        Ok(backlog.dropped(id) + self.shared.disk.read(|reader| reader.missing(id))?.0)
     }
 
     /// How many of the session's events retention has dropped.
     pub fn expired(&self, id: &str) -> u64 {
-        logged(self.shared.disk.read(|reader| reader.missing(id))).1
+        // If the store cannot say, `unstored` has the session as incomplete already.
+        self.shared.disk.read(|reader| reader.missing(id)).map_or(0, |missing| missing.1)
     }
 }
 

@@ -106,6 +106,8 @@ pub struct Subscription {
     query: Query,
     behind: bool,
     until_ended: bool,
+    /// Why it is not known whether the session has ended.
+    failure: Option<anyhow::Error>,
 }
 
 impl Journal {
@@ -117,7 +119,14 @@ impl Journal {
         self.shared.metrics.subscribers.inc();
         // A place beyond the end is from another record, and would hide what comes next in this one.
         query.after = query.after.min(self.last_seq());
-        Subscription { journal: self.clone(), inbox, query, behind: true, until_ended: false }
+        Subscription {
+            journal: self.clone(),
+            inbox,
+            query,
+            behind: true,
+            until_ended: false,
+            failure: None,
+        }
     }
 }
 
@@ -126,11 +135,15 @@ impl Subscription {
     pub fn until_session_ends(mut self) -> Self {
         // One that has only just begun may still be on its way to the store.
         self.journal.flush();
-        let session = self.query.session.as_deref().and_then(|id| self.journal.session(id));
-        if session.is_none_or(|session| session.state == State::Ended) {
-            // Its last commit may be stored, but not yet published.
-            self.journal.flush();
-            self.inbox.mail.lock().session_ended = true;
+        let found = self.query.session.as_deref().map(|id| self.journal.find_session(id, None));
+        match found.unwrap_or(Ok(None)) {
+            Ok(Some(session)) if session.state != State::Ended => {}
+            Ok(_) => {
+                // Its last commit may be stored, but not yet published.
+                self.journal.flush();
+                self.inbox.mail.lock().session_ended = true;
+            }
+            Err(error) => self.failure = Some(error),
         }
         self.until_ended = true;
         self
@@ -163,6 +176,9 @@ impl Subscription {
 
     /// Like [`Subscription::next`], but gives `None` rather than wait for what has yet to happen.
     pub async fn ready(&mut self) -> Result<Option<Vec<Event>>> {
+        if let Some(error) = self.failure.take() {
+            return Err(error);
+        }
         loop {
             let events = if self.behind {
                 self.read_stored().await?

@@ -1,13 +1,12 @@
 //! The thread that numbers, stores, counts and publishes events.
 
 use super::backlog::Backlog;
+use super::seq_file::SeqFile;
 use super::{Batch, Shared};
 use crate::store::{self, Commit, SessionFilter};
 use fence_model::{Event, Kind, Session, State, Time};
 use rustc_hash::FxHashMap;
-use std::fs::File;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -19,6 +18,8 @@ const MAX_COMMIT_BATCHES: usize = 256;
 /// Above agents, or a violation would wait behind the very flood that they make.
 const NICENESS: i32 = -10;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const ROLLED_BACK: &str = "the store lacks the last events that were recorded";
+const REPLACED: &str = "the store was removed or replaced";
 
 pub struct Writer {
     shared: Arc<Shared>,
@@ -26,48 +27,82 @@ pub struct Writer {
     seq_file: SeqFile,
     /// The unfinished sessions.
     sessions: FxHashMap<String, Session>,
+    /// Those that the store has, with how many events.
+    stored: FxHashMap<String, u64>,
+    /// A session that started later has nothing in the store but what this writer put there.
+    opened: Time,
+    /// The last [`super::disk::Disk::changes`] that was dealt with.
+    disk_changes: u64,
     /// When to try the store again; `None` while it works.
     retry_at: Option<Instant>,
 }
 
 impl Writer {
     pub fn new(shared: Arc<Shared>, state_dir: &Path) -> Self {
-        let mut seq_file = SeqFile { path: state_dir.join("seq"), file: None };
+        let mut seq_file = SeqFile::new(state_dir);
         let (stored, numbered) = (shared.disk.look(|store| store.last_seq()), seq_file.read());
         // With no trace of the last number, the clock in microseconds is sure to be above it.
         let last_seq = stored.max(numbered).unwrap_or_else(|| Time::now().0 as u64 / 1000);
         seq_file.write(last_seq);
         shared.last_seq.store(last_seq, Ordering::SeqCst);
-        let unfinished = SessionFilter { unfinished: true, ..SessionFilter::default() };
-        let sessions = shared.disk.read(|reader| reader.sessions(&unfinished)).unwrap_or_default();
+        shared.stored_seq.store(last_seq, Ordering::SeqCst);
+        let sessions = unfinished(&shared);
         let mut writer = Self {
             retry_at: shared.disk.trouble().map(|_| Instant::now() + RETRY_PAUSE),
+            stored: sessions.iter().map(|session| (session.id.clone(), session.events)).collect(),
             sessions: sessions.into_iter().map(|session| (session.id.clone(), session)).collect(),
+            opened: Time::now(),
+            disk_changes: 0,
             shared,
             last_seq,
             seq_file,
         };
-        if let Some(stored) = stored.filter(|&stored| stored < last_seq) {
-            writer.admit_loss(last_seq - stored);
+        // The last daemon ended with events in memory, or this is an older copy of its store. Any
+        // unfinished session may have had some of them.
+        if let Some(missing) = stored.map(|stored| last_seq - stored).filter(|&count| count > 0)
+            && !writer.sessions.is_empty()
+        {
+            writer.shared.metrics.count_lost(store::UNSTORED, missing);
+            let losses = writer.sessions.keys().map(|id| (id.clone(), missing)).collect();
+            writer.admit_losses(losses, ROLLED_BACK);
         }
         writer
     }
 
-    /// The last daemon ended with events in memory. Any unfinished session may have had some.
-    fn admit_loss(&mut self, count: u64) {
-        if self.sessions.is_empty() {
+    /// If another store has taken the place of ours, what ours held of the live sessions is lost.
+    fn notice_new_store(&mut self) {
+        let changes = self.shared.disk.changes();
+        if std::mem::replace(&mut self.disk_changes, changes) == changes {
             return;
         }
-        self.shared.metrics.count_lost(store::UNSTORED, count);
+        let newest = self.shared.disk.look(|store| store.last_seq());
+        self.last_seq = newest.map_or(self.last_seq, |newest| newest.max(self.last_seq));
+        let mut losses: Vec<_> =
+            self.stored.drain().map(|(id, events)| (id, events.max(1))).collect();
+        let found = unfinished(&self.shared);
         let mut backlog = self.shared.backlog.lock();
-        for id in self.sessions.keys().map(|id| Arc::<str>::from(&**id)) {
+        backlog.sessions.extend(self.sessions.clone());
+        // An older copy has sessions as live that have ended since.
+        let stale = found.into_iter().filter(|session| !backlog.sessions.contains_key(&session.id));
+        losses.extend(stale.map(|session| (session.id, 1)));
+        drop(backlog);
+        self.shared.metrics.count_lost(store::UNSTORED, losses.iter().map(|loss| loss.1).sum());
+        self.admit_losses(losses, REPLACED);
+    }
+
+    /// Gives each of these sessions a `lost` event, for that many.
+    fn admit_losses(&mut self, losses: Vec<(String, u64)>, why: &str) {
+        let mut backlog = self.shared.backlog.lock();
+        for (id, count) in losses {
             self.last_seq += 1;
-            let gap = store::gap(id.clone(), store::UNSTORED, self.last_seq, Time::now(), count);
-            backlog.gaps.insert(id, gap);
+            let mut gap = store::gap(id.into(), store::UNSTORED, self.last_seq, Time::now(), count);
+            gap.details_mut().reason = Some(why.into());
+            backlog.add_gap(gap);
         }
         drop(backlog);
-        self.shared.last_seq.store(self.last_seq, Ordering::SeqCst);
+        self.seq_file.write(self.last_seq);
         self.store_backlog();
+        self.shared.last_seq.store(self.last_seq, Ordering::SeqCst);
     }
 
     pub fn run(mut self, batches: &Receiver<Batch>) {
@@ -75,6 +110,9 @@ impl Writer {
         let mut next = None;
         loop {
             if self.retry_at.is_some_and(|at| at <= Instant::now()) {
+                // Opened first, so that it is looked at before anything is added to it.
+                self.shared.disk.write(|_| Ok(()));
+                self.notice_new_store();
                 self.store_backlog();
             }
             let first = match (next.take(), self.retry_at) {
@@ -98,6 +136,7 @@ impl Writer {
     }
 
     fn record(&mut self, group: Vec<Batch>) {
+        self.notice_new_store();
         let (mut events, mut cursor, mut callbacks) = (Vec::new(), None, Vec::new());
         let mut changed = Vec::new();
         for batch in group {
@@ -134,7 +173,9 @@ impl Writer {
             cursor: cursor.as_deref(),
             last_seq: self.last_seq,
         };
-        if self.retry_at.is_some() || !self.commit(&commit) {
+        if self.retry_at.is_none() && self.commit(&commit) {
+            note_stored(&mut self.stored, commit.sessions.into_iter());
+        } else {
             let mut backlog = self.shared.backlog.lock();
             // Unchanged sessions are kept too, since a session's owner decides who may read its events.
             let runs = events.chunk_by(|a, b| a.session == b.session);
@@ -142,6 +183,9 @@ impl Writer {
                 .filter(|run| !backlog.sessions.contains_key(&*run[0].session))
                 .filter_map(|run| self.sessions.get(&*run[0].session));
             let sessions: Vec<_> = others.chain(commit.sessions).collect();
+            let is_only_here =
+                |it: &&&Session| it.started >= self.opened && !self.stored.contains_key(&it.id);
+            backlog.only_here.extend(sessions.iter().filter(is_only_here).map(|it| it.id.clone()));
             let dropped = backlog.keep(sessions.into_iter(), events);
             self.shared.metrics.count_lost(store::UNSTORED, dropped);
             backlog.cursor = cursor.or(backlog.cursor.take());
@@ -160,6 +204,7 @@ impl Writer {
             store.commit(&Commit { sessions, gaps: commit.gaps.clone(), ..*commit })
         });
         if let Some(bytes) = written {
+            self.shared.stored_seq.store(commit.last_seq, Ordering::SeqCst);
             self.shared.disk.mark_healthy();
             self.shared.upkeep.note_written(bytes);
         }
@@ -176,6 +221,7 @@ impl Writer {
             last_seq: self.last_seq,
         });
         if stored {
+            note_stored(&mut self.stored, backlog.sessions.values());
             *backlog = Backlog::default();
         }
         self.retry_at = (!stored).then(|| Instant::now() + RETRY_PAUSE);
@@ -194,6 +240,25 @@ impl Writer {
     }
 }
 
+fn note_stored<'a>(
+    stored: &mut FxHashMap<String, u64>,
+    sessions: impl Iterator<Item = &'a Session>,
+) {
+    for session in sessions {
+        match session.state {
+            State::Ended => stored.remove(&session.id),
+            _ => stored.insert(session.id.clone(), session.events),
+        };
+    }
+}
+
+/// None if the store cannot be read. The pipeline then finds their records missing.
+fn unfinished(shared: &Shared) -> Vec<Session> {
+    let filter = SessionFilter { unfinished: true, ..SessionFilter::default() };
+    let found = shared.disk.read(|reader| reader.sessions(&filter));
+    found.inspect_err(|error| log::warn!("{error:#}")).unwrap_or_default()
+}
+
 /// The batches of one commit, and the first of the next if it had to be taken to see it.
 fn gather(first: Batch, batches: &Receiver<Batch>) -> (Vec<Batch>, Option<Batch>) {
     let (mut events, mut urgent) = (first.events.len(), first.urgent);
@@ -208,29 +273,4 @@ fn gather(first: Batch, batches: &Receiver<Batch>) -> (Vec<Batch>, Option<Batch>
         group.push(batch);
     }
     (group, None)
-}
-
-/// The last number given out, kept beside the store so that it survives the store's loss. It is
-/// overwritten in place, which works on a full disk too.
-struct SeqFile {
-    path: PathBuf,
-    file: Option<File>,
-}
-
-impl SeqFile {
-    fn read(&self) -> Option<u64> {
-        let text = std::fs::read_to_string(&self.path).ok()?;
-        text.strip_prefix("v1 ")?.trim().parse::<i64>().ok()?.try_into().ok()
-    }
-
-    fn write(&mut self, seq: u64) {
-        if self.file.is_none() {
-            let mut options = File::options();
-            self.file = options.write(true).create(true).mode(0o600).open(&self.path).ok();
-        }
-        // A failure here is the store's too, and is reported there.
-        if let Some(file) = &self.file {
-            let _ = file.write_all_at(format!("v1 {seq:020}\n").as_bytes(), 0);
-        }
-    }
 }

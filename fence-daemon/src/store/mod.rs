@@ -13,6 +13,7 @@ mod write;
 pub use fence_model::{MAX_PAGE_EVENTS, Page, Query, kind_bit};
 pub use query::{Found, SessionFilter, weight};
 pub use read::Reader;
+pub(crate) use schema::set_stray_log_aside;
 pub use schema::{Damaged, FILE_NAME, is_damage};
 pub use write::{Checkpointer, Commit, Store};
 

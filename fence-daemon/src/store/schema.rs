@@ -117,7 +117,11 @@ pub fn connect(path: &Path, access: OpenFlags) -> Result<Connection> {
 pub fn open_for_writing(path: &Path) -> Result<(Connection, bool)> {
     const SMALLEST_PAGE_BYTES: u64 = 512;
     // SQLite would take these for a new database, and write over them.
-    match path.metadata().map_or(0, |file| file.len()) {
+    let length = match path.metadata() {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => 0,
+        found => found?.len(),
+    };
+    match length {
         0 => set_stray_log_aside(path)?,
         1..SMALLEST_PAGE_BYTES => bail!(Damaged("it is cut short".into())),
         _ => {}
@@ -146,7 +150,7 @@ pub fn open_for_writing(path: &Path) -> Result<(Connection, bool)> {
 }
 
 /// A log without its database may hold the only copy of recent events.
-fn set_stray_log_aside(path: &Path) -> Result<()> {
+pub fn set_stray_log_aside(path: &Path) -> Result<()> {
     let log = path.with_extension("db-wal");
     if log.metadata().is_ok_and(|log| log.len() > 0) {
         let aside = path.with_extension(format!("db-wal.{}", fence_model::Time::now().0));

@@ -157,6 +157,9 @@ fn put_session(
         Some((key, old)) if *old == bare => *key,
         _ => {
             let key = session_key(db, &session.id)?;
+            // The fields alone: a conclusion without the counts would be wrong.
+            let mut json = Vec::new();
+            Session::serialize(&bare, &mut serde_json::Serializer::new(&mut json))?;
             db.prepare_cached(
                 "UPDATE sessions SET name = ?, owner = ?, state = ?, started = ?, ended = ?,
                  labels = ?, json = ? WHERE key = ?",
@@ -168,7 +171,7 @@ fn put_session(
                 session.started.0,
                 session.ended.map(|time| time.0),
                 serde_json::to_string(&session.labels)?,
-                serde_json::to_string(&bare)?,
+                str::from_utf8(&json)?,
                 key,
             ])?;
             written.insert(session.id.clone(), (key, bare));

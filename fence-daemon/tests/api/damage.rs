@@ -2,7 +2,7 @@
 
 use crate::fixture::{Record, bulky_path, eventually, read, session, violation};
 use fence_daemon::journal::Query;
-use fence_daemon::model::{Kind, Session, Time};
+use fence_daemon::model::{Kind, Session, Time, Verdict};
 use rusqlite::Connection;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
@@ -27,8 +27,10 @@ fn is_left_alone(file: &Path) -> String {
     let record = Record::open(file.parent().unwrap());
     record.describe(session("new"));
     record.add([read("new", "/plain"), violation("new", "/secret")]);
-    let kept = record.violations();
+    let kept = record.all(Query { verdict: Some(Verdict::Violation), ..Query::of_session("new") });
     assert_eq!((kept.len(), &*kept[0].target), (1, "/secret"), "it is served from memory");
+    record.journal.events(&Query::default()).unwrap_err();
+    record.journal.events(&Query::of_session("old")).unwrap_err();
     assert!(kept[0].seq > 500);
     assert_eq!(record.journal.session("new").unwrap().lost, 1);
     assert_eq!(record.metric("fence_store_healthy"), 0.0);
