@@ -52,6 +52,11 @@ pub trait Sessions: Send + Sync {
     /// The sessions that have not ended, with their current counts.
     fn live(&self) -> Vec<Session>;
 
+    /// The sessions that ended last, newest first, even if the store has dropped them.
+    fn lately_ended(&self) -> Vec<Session> {
+        Vec::new()
+    }
+
     /// Returns once the action has taken effect; for an ending, once all its events are stored.
     fn act(&self, id: &str, action: Action) -> Result<Session, Refusal>;
 
@@ -61,6 +66,11 @@ pub trait Sessions: Send + Sync {
 
     /// Returns once everything that has happened so far has reached the journal's readers.
     fn sync(&self);
+
+    /// If the session has begun to end, waits a while for that to be recorded. True if it is.
+    fn await_ending(&self, _id: &str) -> bool {
+        false
+    }
 
     /// Where the session keeps its files. An ephemeral one's changes stay there after its end.
     fn folder(&self, id: &str) -> std::path::PathBuf;

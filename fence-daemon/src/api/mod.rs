@@ -27,7 +27,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{self, Content, Ref, ResponseBuilder};
+use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder, Schema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -72,7 +72,7 @@ pub async fn serve(server: Server, shutdown: impl Future) -> Result<()> {
 #[derive(OpenApi)]
 #[openapi(
     info(title = "fence", description = "Start, drive and watch confined agent sessions."),
-    components(schemas(Problem))
+    components(schemas(Problem, fence_model::Conclusion))
 )]
 struct Document;
 
@@ -97,7 +97,8 @@ fn router(app: Arc<App>) -> Router {
         .routes(routes!(events::stream_events))
         .routes(routes!(events::sync))
         .split_for_parts();
-    let document = with_common_parts(document).to_json().expect("the document is plain data");
+    let document =
+        with_common_parts(with_conclusion(document)).to_json().expect("the document is plain data");
     let document = ([(header::CONTENT_TYPE, "application/json")], bytes::Bytes::from(document));
     router
         .route("/openapi.json", get(|| async { document }))
@@ -110,6 +111,16 @@ fn router(app: Arc<App>) -> Router {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method")
         })
         .layer(axum::middleware::from_fn_with_state(app, access::guard))
+}
+
+/// A session's `conclusion` is not one of its fields, so its derived schema lacks it.
+fn with_conclusion(mut document: openapi::OpenApi) -> openapi::OpenApi {
+    let schemas = &mut document.components.get_or_insert_default().schemas;
+    if let Some(RefOr::T(Schema::Object(session))) = schemas.get_mut("Session") {
+        session.properties.insert("conclusion".into(), Ref::from_schema_name("Conclusion").into());
+        session.required.push("conclusion".into());
+    }
+    document
 }
 
 /// Every route can answer with a problem, and those under `/v1` need the token.

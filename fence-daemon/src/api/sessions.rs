@@ -54,6 +54,15 @@ impl App {
         stored.ok_or_else(|| Problem::new(StatusCode::NOT_FOUND, format!("no session `{key}`")))
     }
 
+    /// A full or removed store can lose a session as it ends, before its caller has heard how it did.
+    fn find_to_end(&self, caller: Caller, key: &str) -> Result<Session, Problem> {
+        self.find(caller, key).or_else(|problem| {
+            let mut ended =
+                self.sessions.lately_ended().into_iter().filter(|it| caller.may_see(it));
+            ended.find(|it| it.id == key || it.name.as_deref() == Some(key)).ok_or(problem)
+        })
+    }
+
     fn find_live(&self, caller: Caller, key: &str) -> Result<Session, Problem> {
         let session = self.find(caller, key)?;
         if session.state == SessionState::Ended {
@@ -64,13 +73,14 @@ impl App {
 
     fn act(&self, caller: Caller, key: &str, action: Action) -> Result<Session, Problem> {
         let ends = matches!(action, Action::Stop | Action::Kill);
-        let session = if ends { self.find(caller, key)? } else { self.find_live(caller, key)? };
+        let session =
+            if ends { self.find_to_end(caller, key)? } else { self.find_live(caller, key)? };
         if session.state == SessionState::Ended {
             return Ok(session);
         }
         match self.sessions.act(&session.id, action) {
             Ok(session) => Ok(self.journal.with_store_loss(session)),
-            Err(refusal) => match self.find(caller, &session.id) {
+            Err(refusal) => match self.find_to_end(caller, &session.id) {
                 Ok(session) if ends && session.state == SessionState::Ended => Ok(session),
                 _ => Err(refusal.into()),
             },
@@ -78,9 +88,19 @@ impl App {
     }
 
     fn list(&self, filter: &SessionFilter, limit: usize) -> Result<SessionList, Problem> {
+        self.sessions.sync();
         self.journal.flush();
         let filter = SessionFilter { limit: Some(limit + 1), ..filter.clone() };
-        let mut sessions = self.journal.sessions(&filter)?;
+        let mut sessions = match self.journal.sessions(&filter) {
+            // Live sessions are all in memory, and must be found even if the store is damaged.
+            Err(_) if filter.state.is_some_and(|state| state != SessionState::Ended) => {
+                let mut live = self.sessions.live();
+                live.retain(|session| filter.matches(session));
+                live.sort_by(|a, b| (b.started, &b.id).cmp(&(a.started, &a.id)));
+                live
+            }
+            stored => stored?,
+        };
         let has_more = sessions.len() > limit;
         sessions.truncate(limit);
         for live in self.sessions.live() {
@@ -154,7 +174,10 @@ pub async fn get_session(
 ) -> Reply<SessionDetail> {
     blocking(move || {
         app.sessions.sync();
-        let session = app.find(caller, &key)?;
+        let mut session = app.find(caller, &key)?;
+        if session.state != SessionState::Ended && app.sessions.await_ending(&session.id) {
+            session = app.find(caller, &session.id)?;
+        }
         Ok(Json(SessionDetail { expired: app.journal.expired(&session.id), session }))
     })
     .await

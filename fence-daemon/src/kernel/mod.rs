@@ -4,6 +4,7 @@ mod bash;
 mod btf;
 mod control;
 mod dfa_tables;
+mod overflows;
 mod pins;
 mod programs;
 mod ring;
@@ -20,7 +21,8 @@ pub use session_maps::rules_of;
 pub use {self::syscalls as calls, ControlMap as Control};
 
 use anyhow::{Context, Result};
-use fence_common::maps::{AttachMatcher, MAX_SYSCALLS, SessionRules};
+use fence_common::maps::{AttachMatcher, MAX_SYSCALLS, Overflows, SessionRules, template_key};
+use overflows::OverflowMaps;
 use parking_lot::Mutex;
 use pins::Pins;
 use programs::Generation;
@@ -46,6 +48,7 @@ pub struct Kernel {
     bpf_links: Mutex<Option<Arc<[OwnedFd]>>>,
     control: ControlMap,
     session_maps: Mutex<SessionMaps>,
+    overflows: OverflowMaps,
 }
 
 impl Kernel {
@@ -70,6 +73,7 @@ impl Kernel {
             session_maps: Mutex::new(
                 SessionMaps::open(&pins).context("cannot open the session table")?,
             ),
+            overflows: OverflowMaps::open(&pins).context("cannot open the overflow maps")?,
             control,
             programs,
             pins,
@@ -94,7 +98,7 @@ impl Kernel {
     /// Whoever adds a session calls [`Self::wake`] afterwards.
     pub fn rest(&self) {
         let mut bpf_links = self.bpf_links.lock();
-        if bpf_links.is_some() && self.keys().is_empty() {
+        if bpf_links.is_some() && self.is_unused() {
             self.programs.detach();
             *bpf_links = None;
         }
@@ -125,8 +129,14 @@ impl Kernel {
     }
 
     /// How often the kernel skipped this generation's programs, for any task on the machine.
+    pub(crate) fn try_misses(&self) -> Result<u64> {
+        let misses: std::io::Result<u64> = self.tracers.iter().map(sys::recursion_misses).sum();
+        misses.context("cannot tell whether the kernel has skipped the programs")
+    }
+
+    /// The most there can be, if the kernel will not say.
     pub fn misses(&self) -> u64 {
-        self.tracers.iter().filter_map(|program| sys::recursion_misses(program).ok()).sum()
+        logged(self.try_misses()).unwrap_or(u64::MAX)
     }
 
     pub fn write_dfa_table(&self, cells: &[u32]) -> Result<Arc<Lease>> {
@@ -134,12 +144,40 @@ impl Kernel {
     }
 
     /// Of the sessions, and of the attach rules' templates.
-    pub fn keys(&self) -> Vec<u64> {
+    pub(crate) fn try_keys(&self) -> Result<Vec<u64>> {
         self.session_maps.lock().keys()
     }
 
-    pub fn session(&self, key: u64) -> Option<SessionRules> {
+    pub(crate) fn try_session(&self, key: u64) -> Result<Option<SessionRules>> {
         self.session_maps.lock().get(key)
+    }
+
+    /// Logs a failure, and gives none.
+    pub fn keys(&self) -> Vec<u64> {
+        logged(self.try_keys()).unwrap_or_default()
+    }
+
+    /// Logs a failure, and gives none.
+    pub fn session(&self, key: u64) -> Option<SessionRules> {
+        logged(self.try_session(key)).flatten()
+    }
+
+    /// Whether it is certain that no session or attach rule needs the programs.
+    pub(crate) fn is_unused(&self) -> bool {
+        logged(self.try_keys()).is_some_and(|keys| keys.is_empty())
+    }
+
+    pub(crate) fn overflows(&self, key: u64) -> Result<Overflows> {
+        self.overflows.of(key)
+    }
+
+    /// The cgroups that the programs know of, if only as having found no room.
+    pub(crate) fn cgroups(&self) -> Result<Vec<u64>> {
+        let mut keys = [self.try_keys()?, self.overflows.keys()?].concat();
+        keys.retain(|&key| key < template_key(0));
+        keys.sort_unstable();
+        keys.dedup();
+        Ok(keys)
     }
 
     pub fn put_session(&self, key: u64, rules: SessionRules) -> Result<()> {
@@ -154,7 +192,9 @@ impl Kernel {
     }
 
     pub fn remove_session(&self, key: u64) {
-        self.session_maps.lock().remove(key);
+        let removed = self.session_maps.lock().remove(key);
+        let removed = removed.and_then(|()| self.overflows.remove(key));
+        logged(removed.context("cannot remove a session from the kernel"));
     }
 
     pub fn set_attach_rules(&self, matchers: &[AttachMatcher]) {
@@ -166,10 +206,12 @@ impl Kernel {
 fn take_over(pins: &Pins, cgroup_root: &Path, ring_size: u32) -> Result<(Generation, ControlMap)> {
     pins.check_layouts()?;
     let open_control = || ControlMap::map(sys::open_pin(&pins.map("CONTROL"))?);
-    let in_force = open_control().map_or(0, |control| {
+    let mut in_force = 0;
+    if pins.map("CONTROL").try_exists()? {
+        let control = open_control().context("cannot map the earlier programs' settings")?;
         control.handover().store(0, SeqCst);
-        control.generation().load(SeqCst)
-    });
+        in_force = control.generation().load(SeqCst);
+    }
     let (build, mut earlier) = (own_build()?, Generation::all(pins)?);
     let next = earlier.iter().map(|old| old.number).fold(in_force, u32::max) + 1;
     let own = match earlier.iter().position(|old| old.number == in_force && old.build == build) {
@@ -190,6 +232,10 @@ fn take_over(pins: &Pins, cgroup_root: &Path, ring_size: u32) -> Result<(Generat
     control.generation().store(own.number, SeqCst);
     earlier.into_iter().try_for_each(Generation::remove)?;
     Ok((own, control))
+}
+
+fn logged<T>(result: Result<T>) -> Option<T> {
+    result.inspect_err(|error| log::error!("{error:#}")).ok()
 }
 
 /// Differs for each installed copy of the daemon.

@@ -63,7 +63,8 @@ impl Generation {
             Some(Self { number: number.parse().ok()?, build: build.to_owned(), folder })
         };
         let entries = std::fs::read_dir(pins.folder()).context("cannot list the pins")?;
-        Ok(entries.flatten().filter_map(|entry| parse(entry.path())).collect())
+        let entries: Vec<_> = entries.collect::<Result<_, _>>().context("cannot list the pins")?;
+        Ok(entries.iter().filter_map(|entry| parse(entry.path())).collect())
     }
 
     /// Makes whichever shared maps do not exist yet.

@@ -3,20 +3,21 @@
 use super::dfa_tables::{DfaTables, Lease};
 use super::pins::Pins;
 use super::{bash, sys, syscalls};
-use anyhow::{Context, Result};
-use aya::maps::{HashMap, Map, MapData};
+use anyhow::{Context, Result, bail};
+use aya::maps::{HashMap, Map, MapData, MapError};
 use bytemuck::Zeroable;
 use fence_common::automaton::KernelAction;
 use fence_common::maps::{Process, SessionFlags, SessionRules};
 use fence_model::Mode;
 use fence_policy::Compiled;
 use rustc_hash::FxHashMap;
+use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 #[repr(transparent)]
 #[derive(Clone, Copy)]
-struct Plain<T>(T);
+pub struct Plain<T>(pub T);
 
 // SAFETY: `bytemuck::Pod` promises all that aya's trait asks for.
 unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
@@ -38,7 +39,8 @@ impl SessionMaps {
             dfa_tables: DfaTables::new(sys::open_pin(&pins.map("CELLS"))?),
             leases: FxHashMap::default(),
         };
-        for (key, Plain(rules)) in session_maps.sessions.iter().flatten() {
+        for entry in session_maps.sessions.iter() {
+            let (key, Plain(rules)) = entry?;
             session_maps
                 .leases
                 .insert(key, session_maps.dfa_tables.claim(rules.table, rules.table_length));
@@ -46,16 +48,23 @@ impl SessionMaps {
         Ok(session_maps)
     }
 
-    pub fn keys(&self) -> Vec<u64> {
-        self.sessions.keys().flatten().collect()
+    pub fn keys(&self) -> Result<Vec<u64>> {
+        self.sessions.keys().collect::<Result<_, _>>().context("cannot list the kernel's sessions")
     }
 
-    pub fn get(&self, key: u64) -> Option<SessionRules> {
-        self.sessions.get(&key, 0).ok().map(|rules| rules.0)
+    pub fn get(&self, key: u64) -> Result<Option<SessionRules>> {
+        let rules =
+            found(self.sessions.get(&key, 0)).context("cannot read the kernel's sessions")?;
+        Ok(rules.map(|rules| rules.0))
     }
 
     pub fn put(&mut self, key: u64, rules: SessionRules) -> Result<()> {
-        self.sessions.insert(key, Plain(rules), 0).context("cannot give the kernel the session")?;
+        match self.sessions.insert(key, Plain(rules), 0) {
+            Err(error) if failed_with(&error, ErrorKind::ArgumentListTooLong) => {
+                bail!("the kernel's table of sessions is full; end some sessions")
+            }
+            put => put.context("cannot give the kernel the session")?,
+        }
         self.keep(key, &rules);
         Ok(())
     }
@@ -65,17 +74,32 @@ impl SessionMaps {
         self.leases.insert(key, self.dfa_tables.claim(rules.table, rules.table_length));
     }
 
-    pub fn remove(&mut self, key: u64) {
-        let was_attached = self.get(key).is_some_and(|rules| rules.supervisor == 0);
-        let _ = self.sessions.remove(&key);
+    pub fn remove(&mut self, key: u64) -> Result<()> {
+        let was_attached = self.get(key)?.is_some_and(|rules| rules.supervisor == 0);
+        found(self.sessions.remove(&key))?;
         self.leases.remove(&key);
         if was_attached {
             // Its processes may live on, and their children would inherit these entries.
-            let own = self.processes.iter().flatten().filter(|(_, entry)| entry.0.session == key);
-            let pids: Vec<_> = own.map(|(pid, _)| pid).collect();
-            pids.iter().for_each(|pid| drop(self.processes.remove(pid)));
+            let all: Vec<_> = self.processes.iter().collect::<Result<_, _>>()?;
+            for (pid, _) in all.iter().filter(|(_, process)| process.0.session == key) {
+                found(self.processes.remove(pid))?;
+            }
         }
+        Ok(())
     }
+}
+
+/// Tells a key that is not there from a failure.
+pub fn found<T>(result: Result<T, MapError>) -> Result<Option<T>, MapError> {
+    match result {
+        Err(MapError::KeyNotFound) => Ok(None),
+        Err(error) if failed_with(&error, ErrorKind::NotFound) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn failed_with(error: &MapError, kind: ErrorKind) -> bool {
+    matches!(error, MapError::SyscallError(call) if call.io_error.kind() == kind)
 }
 
 /// The kernel's view of a session. `supervisor` is a cgroup's id, or 0 for an attached session.

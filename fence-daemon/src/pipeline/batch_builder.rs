@@ -2,6 +2,7 @@
 
 use super::cursor::Cursor;
 use super::feedback::StderrHandle;
+use super::losses::Losses;
 use super::record::{self, Record};
 use super::session_events::ending_event;
 use super::tracker::{SessionTracker, Watched};
@@ -10,7 +11,7 @@ use crate::journal::Batch;
 use crate::kernel::Kernel;
 use crate::metrics::Metrics;
 use fence_common::record::Subject;
-use fence_model::{End, Event, Kind, State, Time};
+use fence_model::{End, Event, Kind, Session, State, Time};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
@@ -18,8 +19,8 @@ pub struct BatchBuilder {
     pub kernel: Arc<Kernel>,
     pub metrics: Arc<Metrics>,
     pub trackers: FxHashMap<u64, SessionTracker>,
-    cursor: Cursor,
-    losses_seen: Option<u64>,
+    pub cursor: Cursor,
+    pub losses: Losses,
     batch: Batch,
     changed: Vec<u64>,
     when_stored: Vec<Box<dyn FnOnce() + Send>>,
@@ -32,7 +33,7 @@ impl BatchBuilder {
             metrics,
             trackers: FxHashMap::default(),
             cursor,
-            losses_seen: None,
+            losses: Losses::default(),
             batch: Batch::default(),
             changed: Vec::new(),
             when_stored: Vec::new(),
@@ -43,12 +44,11 @@ impl BatchBuilder {
         let (key, is_new) = (watched.key, watched.is_new);
         let tracker =
             self.trackers.entry(key).insert_entry(SessionTracker::new(watched)).into_mut();
-        // It may have lost records before it was known.
-        self.losses_seen = None;
         if is_new {
             let event = tracker.starting_event();
             self.add(key, event);
         }
+        self.claim_losses(key);
     }
 
     /// `booted` is the wall clock's time at boot.
@@ -60,20 +60,20 @@ impl BatchBuilder {
         owner: &dyn Owner,
     ) {
         let Some(header) = record::header(bytes) else {
-            return self.metrics.count_lost("decode", 1);
+            return self.lose_for_all("decode", 1, "a record did not say which session it was of");
         };
         let key = header.session;
-        let Some(record) = Record::parse(header, bytes) else {
+        let record = Record::parse(header, bytes);
+        if !self.trackers.contains_key(&key) {
+            self.meet_stranger(key, record.as_ref(), owner);
+        }
+        let Some(tracker) = self.trackers.get_mut(&key) else { return };
+        let Some(record) = record else {
             return self.lose(key, "decode", 1, "a record could not be understood");
         };
-        let Some(tracker) = self.trackers.get_mut(&key) else {
-            if record.subject == Subject::ADOPTED
-                && let Some(watched) = owner.adopt(key, &String::from_utf8_lossy(record.parts[0]))
-            {
-                self.admit(watched);
-            }
+        if record.subject == Subject::ADOPTED {
             return;
-        };
+        }
         if record.subject == Subject::REMOVED {
             return owner.must_end(key, End::Exited);
         }
@@ -90,7 +90,7 @@ impl BatchBuilder {
         }
     }
 
-    fn add(&mut self, key: u64, event: Event) {
+    pub fn add(&mut self, key: u64, event: Event) {
         if let Some(tracker) = self.change(key) {
             tracker.count(&event);
             self.batch.urgent |= event.is_violation();
@@ -104,36 +104,6 @@ impl BatchBuilder {
             self.changed.push(key);
         }
         Some(tracker)
-    }
-
-    fn lose(&mut self, key: u64, stage: &'static str, count: u64, why: &str) {
-        if let Some(tracker) = self.trackers.get(&key).filter(|_| count > 0) {
-            let mut event = Event { count, ..tracker.own_event(Kind::Lost, stage) };
-            event.details_mut().reason = Some(why.into());
-            self.add(key, event);
-        }
-    }
-
-    pub fn count_losses(&mut self) {
-        let losses = self.kernel.control().losses();
-        let keys =
-            |batch_builder: &Self| batch_builder.trackers.keys().copied().collect::<Vec<_>>();
-        if losses > 0 && self.losses_seen.replace(losses) != Some(losses) {
-            for key in keys(self) {
-                let lost = self.kernel.session(key).map_or(0, |rules| rules.lost);
-                if lost > 0 {
-                    let seen = self.cursor.lost.insert(key, lost).unwrap_or(0);
-                    self.lose(key, "ring", lost.saturating_sub(seen), "the kernel's ring was full");
-                }
-            }
-        }
-        let misses = (self.kernel.generation(), self.kernel.misses());
-        let (generation, seen) = std::mem::replace(&mut self.cursor.misses, misses);
-        let missed = misses.1.saturating_sub(if generation == misses.0 { seen } else { 0 });
-        if missed > 0 {
-            let why = "the kernel passed over fence's programs, for this session or another task";
-            keys(self).into_iter().for_each(|key| self.lose(key, "kernel", missed, why));
-        }
     }
 
     pub fn handle(&mut self, command: ReaderCommand) -> Option<()> {
@@ -157,15 +127,19 @@ impl BatchBuilder {
                     self.add(key, Event { session, labels, time, ..event });
                 }
             }
-            ReaderCommand::Finish(key, end) => {
+            ReaderCommand::Share(key, tell) => {
+                tell.send(self.trackers.get(&key)?.shared.clone()).ok()?
+            }
+            ReaderCommand::Finish(key, end, unstored) => {
+                self.close_losses(key);
                 let SessionTracker { mut session, shared, must_kill, .. } =
                     self.trackers.remove(&key)?;
-                self.cursor.lost.remove(&key);
                 session.end = Some(if must_kill { End::Violation } else { end });
                 (session.state, session.ended, session.control) =
                     (State::Ended, Some(Time::now()), None);
                 session.events += 1;
-                self.batch.events.push(ending_event(&session));
+                let lost = session.lost + unstored;
+                self.batch.events.push(ending_event(&Session { lost, ..session.clone() }));
                 self.batch.sessions.push(session.clone());
                 // Whoever sees that it has ended must find all its events.
                 self.once_stored(move || *shared.lock() = session);
@@ -193,10 +167,10 @@ impl BatchBuilder {
                 self.batch.sessions.push(tracker.session.clone());
             }
         }
-        if !self.batch.sessions.is_empty() {
+        if has_moved || !self.batch.sessions.is_empty() {
             self.batch.cursor = Some(self.cursor.to_bytes());
         }
-        if !has_moved && self.batch.cursor.is_none() && self.when_stored.is_empty() {
+        if self.batch.cursor.is_none() && self.when_stored.is_empty() {
             return None;
         }
         let then = std::mem::take(&mut self.when_stored);

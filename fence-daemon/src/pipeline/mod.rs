@@ -7,6 +7,7 @@ mod batch_builder;
 mod cursor;
 mod feedback;
 mod files;
+mod losses;
 mod network;
 mod processes;
 mod reader;
@@ -30,16 +31,28 @@ use crate::kernel::Kernel;
 use crate::metrics::Metrics;
 use anyhow::Result;
 use fence_model::{End, Event, Labels, Session, State};
+use parking_lot::Mutex;
 use rustix::event::EventfdFlags;
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 
-/// What the pipeline asks of whoever keeps the sessions. Neither method may wait for the pipeline.
+const MAX_ENDED: usize = 256;
+
+/// What the pipeline asks of whoever keeps the sessions. No method may wait for the pipeline.
 pub trait Owner: Send {
     /// Makes a session of a cgroup that the programs matched to an attach rule.
     fn adopt(&self, key: u64, cgroup: &str) -> Option<Watched>;
 
+    /// As [`Self::adopt`], for a cgroup whose announcement may have found the ring full.
+    fn adopt_unannounced(&self, _key: u64) -> Option<Watched> {
+        None
+    }
+
     fn must_end(&self, key: u64, end: End);
+
+    /// Ends an attached session if its cgroup is gone, since the record of that may be lost.
+    fn check_cgroup(&self, _key: u64) {}
 }
 
 type Update = Box<dyn FnOnce(&mut Session) -> Vec<Event> + Send>;
@@ -49,7 +62,9 @@ enum ReaderCommand {
     Relabel(u64, Labels),
     SetState(u64, State),
     Update(u64, Update),
-    Finish(u64, End),
+    Share(u64, mpsc::Sender<Arc<Mutex<Session>>>),
+    /// With how many of its events the store could not take.
+    Finish(u64, End, u64),
     Stop,
 }
 
@@ -59,6 +74,9 @@ pub struct Pipeline {
     arrivals: mpsc::Sender<Watched>,
     commands: mpsc::Sender<(ReaderCommand, mpsc::Sender<()>)>,
     eventfd: Arc<OwnedFd>,
+    journal: Arc<Journal>,
+    /// The sessions that ended last, newest first.
+    ended: Mutex<VecDeque<Session>>,
 }
 
 impl Pipeline {
@@ -72,8 +90,8 @@ impl Pipeline {
             Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let ((arrivals, arrived), (commands, commanded)) = (mpsc::channel(), mpsc::channel());
         let reader =
-            RingReader::new(kernel, journal, metrics, arrived, commanded, eventfd.clone())?;
-        Ok((Self { arrivals, commands, eventfd }, reader))
+            RingReader::new(kernel, journal.clone(), metrics, arrived, commanded, eventfd.clone())?;
+        Ok((Self { arrivals, commands, eventfd, journal, ended: Mutex::default() }, reader))
     }
 
     /// Call it before the session's first process starts.
@@ -107,7 +125,27 @@ impl Pipeline {
 
     /// False if the pipeline has stopped, which leaves the session to the next daemon.
     pub fn finish(&self, key: u64, end: End) -> bool {
-        self.command(ReaderCommand::Finish(key, end))
+        // The last event has the conclusion, so it must count what the store has missed. That is
+        // read here, since the pipeline's thread never waits for the disk.
+        let (tell, told) = mpsc::channel();
+        let is_running = self.command(ReaderCommand::Share(key, tell));
+        let Ok(shared) = told.try_recv() else { return is_running };
+        let id = shared.lock().id.clone();
+        let unstored = self.journal.unstored(&id);
+        if !self.command(ReaderCommand::Finish(key, end, unstored)) {
+            return false;
+        }
+        let mut session = shared.lock().clone();
+        session.lost += unstored;
+        let mut ended = self.ended.lock();
+        ended.truncate(MAX_ENDED - 1);
+        ended.push_front(session);
+        true
+    }
+
+    /// The sessions that ended last, newest first, whether or not the store still has them.
+    pub(crate) fn lately_ended(&self) -> Vec<Session> {
+        self.ended.lock().iter().cloned().collect()
     }
 
     pub fn stop(&self) {

@@ -57,7 +57,8 @@ impl RingReader {
         eventfd: Arc<OwnedFd>,
     ) -> Result<Self> {
         let mut rings = kernel.rings()?;
-        let cursor = Cursor::resume(journal.cursor(), rings.each_ref().map(Ring::id));
+        let (ids, freed) = (rings.each_ref().map(Ring::id), rings.each_ref().map(Ring::position));
+        let cursor = Cursor::resume(journal.cursor(), ids, freed)?;
         rings.iter_mut().zip(cursor.positions).for_each(|(ring, at)| ring.resume_at(at));
         let [mut ahead, _] = kernel.rings()?;
         ahead.resume_at(rings[URGENT].position());
@@ -85,6 +86,7 @@ impl RingReader {
     pub fn run(mut self, owner: &dyn Owner) -> Result<()> {
         let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS);
         fence_model::secrets::prepare();
+        self.arrivals.try_iter().for_each(|watched| self.batch_builder.admit_recovered(watched));
         let mut last_release = Instant::now();
         loop {
             // In this order: a session arrives before its records, and those before its commands.
@@ -94,7 +96,10 @@ impl RingReader {
             self.arrivals.try_iter().for_each(|watched| self.batch_builder.admit(watched));
 
             let read = self.read(ends, owner)?;
-            self.batch_builder.count_losses();
+            if self.rings[URGENT].position() >= ends[URGENT] {
+                self.batch_builder.adopt_unannounced(owner)?;
+            }
+            self.batch_builder.count_losses(owner)?;
             let goes_on = self.handle();
             self.hand_over();
             if !goes_on {

@@ -4,6 +4,7 @@ use super::feedback::Feedback;
 use super::recent_peers::RecentPeers;
 use super::record::{Record, text_for};
 use super::root::Root;
+use fence_common::automaton::Endpoint;
 use fence_common::record::{RecordFlags, Subject};
 use fence_model::{Event, Kind, Labels, Mode, Outcome, Session, Time, Verdict, result_name};
 use fence_policy::Compiled;
@@ -76,6 +77,13 @@ impl SessionTracker {
         Event { time: Time::now(), session, labels, kind, op: op.into(), ..Event::default() }
     }
 
+    /// Stands for `count` events that the record lacks.
+    pub fn loss(&self, stage: &'static str, count: u64, why: &str) -> Event {
+        let mut event = Event { count, ..self.own_event(Kind::Lost, stage) };
+        event.details_mut().reason = Some(why.into());
+        event
+    }
+
     pub fn count(&mut self, event: &Event) {
         let session = &mut self.session;
         session.events += 1;
@@ -104,6 +112,11 @@ impl SessionTracker {
             Subject::READ | Subject::WRITE | Subject::FAILED_EXEC => self.file(record, &mut event),
             Subject::UNIX_BIND => self.unix_bind(record, &mut event),
             Subject::UNIX_CONNECT => self.unix_connect(record, &mut event),
+            Subject::CONNECT | Subject::LISTEN
+                if record.parts[0].len() != size_of::<Endpoint>() =>
+            {
+                return Some(self.loss("decode", 1, "a record's address could not be read"));
+            }
             Subject::CONNECT => self.connect(record, &mut event)?,
             Subject::LISTEN => self.listen(record, &mut event)?,
             Subject::LOOKUP => self.lookup(record, &mut event)?,
@@ -115,7 +128,7 @@ impl SessionTracker {
             Subject::COMMAND_START | Subject::COMMAND_MORE | Subject::COMMAND_END => {
                 self.command(record, &mut event)
             }
-            _ => return None,
+            _ => return Some(self.loss("decode", 1, "a record was of an unknown kind")),
         }
         if event.is_violation() {
             self.feedback.tell(&event);

@@ -71,7 +71,7 @@ impl Registry {
         in_force: Result<()>,
     ) -> Result<(), Refusal> {
         use fence_model::End;
-        let is_gone = cgroup.id().ok() != Some(key);
+        let is_gone = cgroup.is_gone(key);
         if let Some(live) = self.by_key(key).filter(|_| is_gone || in_force.is_err()) {
             live.ask_to_end(if is_gone { End::Exited } else { End::Broken });
         }
@@ -94,8 +94,9 @@ impl Registry {
                 "it lies more than {MAX_CGROUP_DEPTH} deep"
             );
             ensure!(!cgroup.0.starts_with(&self.base.0), "it is one of fence's own");
-            let own = cgroup::of_process(std::process::id());
-            ensure!(!own.is_some_and(|own| own.starts_with(below)), "the daemon itself is in it");
+            let own =
+                cgroup::of_process(std::process::id()).context("the daemon's own is unknown")?;
+            ensure!(!own.starts_with(below), "the daemon itself is in it");
             Ok(cgroup)
         };
         check().with_context(|| format!("cannot attach to {folder}"))
@@ -105,8 +106,7 @@ impl Registry {
         let overlaps = |live: &&Arc<Live>| {
             let (own, other) = (&cgroup.0, &live.agent.0);
             // A cgroup of the same name may have been removed a moment ago.
-            (own.starts_with(other) || other.starts_with(own))
-                && live.agent.id().ok() == Some(live.key)
+            (own.starts_with(other) || other.starts_with(own)) && !live.agent.is_gone(live.key)
         };
         self.live.lock().values().find(overlaps).cloned()
     }

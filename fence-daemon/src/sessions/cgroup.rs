@@ -41,6 +41,11 @@ impl Cgroup {
         Ok(std::fs::metadata(&self.0)?.ino())
     }
 
+    /// Whether it is certain that the cgroup with this id has been removed.
+    pub(super) fn is_gone(&self, id: u64) -> bool {
+        self.id().map_or_else(|error| means_gone(&error), |found| found != id)
+    }
+
     pub fn make(&self) -> Result<()> {
         match std::fs::create_dir(&self.0) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
@@ -70,8 +75,11 @@ impl Cgroup {
     }
 
     pub fn kill(&self) {
-        // A cgroup that is gone has no processes.
-        let _ = self.write("cgroup.kill", "1");
+        if let Err(error) = self.write("cgroup.kill", "1")
+            && !error.downcast_ref().is_some_and(means_gone)
+        {
+            log::error!("{error:#}");
+        }
     }
 
     /// Kills every process, and waits until they are gone.
@@ -128,7 +136,13 @@ impl Cgroup {
     }
 
     fn read(&self, file: &str) -> String {
-        std::fs::read_to_string(self.0.join(file)).unwrap_or_default()
+        let path = self.0.join(file);
+        std::fs::read_to_string(&path).unwrap_or_else(|error| {
+            if !means_gone(&error) {
+                log::error!("cannot read {}: {error}", path.display());
+            }
+            String::new()
+        })
     }
 
     fn write(&self, file: &str, value: &str) -> Result<()> {
@@ -142,22 +156,34 @@ impl Cgroup {
 
     /// A cgroup that is gone has reached every state.
     fn wait_for(&self, state: &str) -> Result<()> {
-        let Ok(events) = File::open(self.0.join("cgroup.events")) else { return Ok(()) };
+        match self.watch_events(state) {
+            Err(error) if error.downcast_ref().is_some_and(means_gone) => Ok(()),
+            waited => waited.with_context(|| format!("cannot wait for {}", self.0.display())),
+        }
+    }
+
+    fn watch_events(&self, state: &str) -> Result<()> {
+        let events = File::open(self.0.join("cgroup.events"))?;
         let (began, mut text) = (Instant::now(), [0; 128]);
         // The kernel sends a change's notice at most every 10 ms, which is longer than most take.
         let mut pause = Duration::from_micros(100);
-        while let Ok(length) = events.read_at(&mut text, 0) {
+        loop {
+            let length = events.read_at(&mut text, 0)?;
             if memchr::memmem::find(&text[..length], state.as_bytes()).is_some() {
-                break;
+                return Ok(());
             } else if began.elapsed() > PATIENCE {
-                bail!("{} has not reached `{state}` after {PATIENCE:?}", self.0.display());
+                bail!("it has not reached `{state}` after {PATIENCE:?}");
             }
             let changed = &mut [PollFd::new(&events, PollFlags::PRI)];
             let _ = rustix::event::poll(changed, Some(&Timespec::try_from(pause)?));
             pause = (pause * 2).min(Duration::from_secs(1));
         }
-        Ok(())
     }
+}
+
+/// A file of a removed cgroup gives ENODEV if it was open already.
+fn means_gone(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV))
 }
 
 /// A process's cgroup, as a path from the root of the hierarchy.

@@ -1,11 +1,12 @@
 //! Running one tool call for the API, and gathering what it printed and what it was refused.
 
-use super::live::Live;
-use super::{Registry, invalid, request, unavailable};
+use super::live::{Live, Phase};
+use super::{ENDING_PATIENCE, Registry, invalid, request, unavailable};
 use crate::journal::Query;
 use crate::service::Refusal;
 use anyhow::Result;
-use fence_model::{ExecReply, ExecRequest, State, Verdict};
+use fence_model::exit_status::KILLED;
+use fence_model::{CallTally, Conclusion, ExecReply, ExecRequest, State, Verdict};
 use fence_sandbox::capture::{self, OutputLimits};
 use fence_sandbox::protocol::Call;
 
@@ -15,7 +16,8 @@ const MAX_FEEDBACK_LINES: usize = 20;
 
 impl Registry {
     pub(super) fn run(&self, live: &Live, request: ExecRequest) -> Result<ExecReply, Refusal> {
-        let before = live.snapshot();
+        let after = self.journal.last_seq();
+        let before = self.journal.with_store_loss(live.snapshot());
         let conflict = |why: &str| Err(Refusal::Conflict(format!("session {} {why}", live.id)));
         if live.is_attached {
             return conflict("is attached, so fence cannot start commands in it");
@@ -35,8 +37,6 @@ impl Registry {
             tool_call: !request.agent,
             ..Call::default()
         };
-        let after = self.journal.last_seq();
-        let unstored = self.journal.unstored(&live.id);
         let (number, mut reply) = capture::run(
             &live.control_socket(),
             call,
@@ -52,7 +52,11 @@ impl Registry {
             }
         })?;
 
-        let is_synced = self.pipeline.sync();
+        // A supervisor that dies takes its calls with it, before the session is known to be broken.
+        let is_orphaned =
+            reply.exit_code == KILLED && live.control().and_then(|mut it| it.drain(&[])).is_err();
+        let is_settled = !is_orphaned || live.wait_for(Phase::Recorded, ENDING_PATIENCE);
+        let is_synced = self.pipeline.sync() && is_settled;
         let query = Query {
             verdict: Some(Verdict::Violation),
             call: Some(number),
@@ -66,12 +70,28 @@ impl Registry {
                 if reply.stderr.is_empty() || reply.stderr.ends_with('\n') { "" } else { "\n" };
             reply.stderr += &format!("{parting}fence: {}\n", violation.refusal());
         }
-        let now = live.snapshot();
-        reply.inconclusive = !is_synced
-            || (now.lost, now.unresolved, self.journal.unstored(&live.id))
-                != (before.lost, before.unresolved, unstored);
         reply.truncated |= page.next.is_some();
         reply.violations = page.events;
+
+        let mut now = self.journal.with_store_loss(live.snapshot());
+        now.lost += u64::from(!is_synced);
+        let mut tally = CallTally::new(number, &before, &now);
+        if reply.violations.is_empty() && tally.conclusion() == Conclusion::Violated {
+            self.attribute(&mut tally, Query { call: None, ..query }).map_err(unavailable)?;
+        }
+        reply.conclude(&tally);
         Ok(reply)
+    }
+
+    /// Shows `tally` the violations that `query` selects.
+    fn attribute(&self, tally: &mut CallTally, mut query: Query) -> Result<()> {
+        self.pipeline.sync();
+        let end = self.journal.last_seq();
+        while query.after < end {
+            let page = self.journal.events(&query)?;
+            page.events.iter().for_each(|violation| tally.attribute(violation));
+            query.after = page.next.unwrap_or(end);
+        }
+        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! The live sessions: starting, attaching, driving, ending, and taking them back after a restart.
 
+mod adopt;
 mod attach;
 mod cgroup;
 mod exec;
@@ -32,7 +33,7 @@ use std::time::{Duration, Instant};
 
 const MAX_SESSIONS: usize = 4000;
 const MAX_SESSIONS_FOR_A_USER: usize = 512;
-/// How long a daemon that is stopping waits for each session that is ending.
+/// How long to wait for a session that is ending.
 const ENDING_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Registry {
@@ -110,7 +111,7 @@ impl Registry {
 
     /// For a daemon that fails before it has read the rings, where adopted cgroups may wait.
     pub fn leave_unstarted(&self) {
-        if self.kernel.keys().is_empty() {
+        if self.kernel.is_unused() {
             let _ = self.remove_traces();
         }
     }
@@ -245,6 +246,10 @@ impl Sessions for Arc<Registry> {
             .collect()
     }
 
+    fn lately_ended(&self) -> Vec<Session> {
+        self.pipeline.lately_ended()
+    }
+
     fn act(&self, id: &str, action: Action) -> Result<Session, Refusal> {
         let live = self.by_id(id)?;
         let set = |state| {
@@ -280,6 +285,11 @@ impl Sessions for Arc<Registry> {
         self.pipeline.sync();
     }
 
+    fn await_ending(&self, id: &str) -> bool {
+        let Ok(live) = self.by_id(id) else { return true };
+        live.is_ending() && live.wait_for(Phase::Recorded, ENDING_PATIENCE)
+    }
+
     fn holds_process(&self, pid: u32) -> bool {
         let Some(below) = cgroup::of_process(pid) else { return true };
         let path = self.cgroup_root.0.join(below);
@@ -302,6 +312,16 @@ impl Sessions for Arc<Registry> {
 impl Owner for Arc<Registry> {
     fn adopt(&self, key: u64, cgroup: &str) -> Option<Watched> {
         self.adopt_match(key, cgroup)
+    }
+
+    fn adopt_unannounced(&self, key: u64) -> Option<Watched> {
+        self.adopt_by_losses(key)
+    }
+
+    fn check_cgroup(&self, key: u64) {
+        if self.by_key(key).is_some_and(|live| live.is_attached && live.agent.is_gone(key)) {
+            self.must_end(key, End::Exited);
+        }
     }
 
     fn must_end(&self, key: u64, end: End) {

@@ -6,7 +6,6 @@ use super::saved::Saved;
 use crate::journal::Batch;
 use crate::pipeline::{Root, ending_event};
 use anyhow::{Context, Result};
-use fence_common::maps::template_key;
 use fence_model::{End, Event, Kind, Session, State, Time};
 use fence_policy::Compiled;
 use rustc_hash::FxHashMap;
@@ -19,27 +18,24 @@ impl Registry {
         let unfinished = self.journal.unfinished_sessions().into_iter();
         let mut unfinished: FxHashMap<_, _> = unfinished.map(|it| (it.id.clone(), it)).collect();
         let mut policies = Vec::new();
-        let folders = std::fs::read_dir(self.folder_of("")).into_iter().flatten().flatten();
-        for id in folders.filter_map(|entry| entry.file_name().into_string().ok()) {
+        let ids = self.saved_ids().inspect_err(|error| log::error!("{error:#}"));
+        for id in ids.unwrap_or_default() {
             let stored = unfinished.remove(&id);
             let finished = stored.is_none().then(|| self.journal.session(&id)).flatten();
-            let taken = match Saved::read(&self.folder_of(&id)) {
-                Ok(Some(saved)) if finished.is_none() => {
-                    self.recover_one(saved, stored.clone(), &mut policies).map(|()| true)
-                }
-                other => other.map(|_| false),
-            };
-            if !taken
-                .inspect_err(|error| log::warn!("cannot take session {id} back: {error:#}"))
-                .unwrap_or(false)
-            {
-                let known = stored.as_ref().or(finished.as_ref());
+            let warn = |error: &anyhow::Error| log::warn!("cannot recover session {id}: {error:#}");
+            let saved = Saved::read(&self.folder_of(&id)).inspect_err(warn).unwrap_or_default();
+            let saved = saved.filter(|_| finished.is_none());
+            let unended =
+                stored.clone().or(saved.as_ref().map(|it| it.session.clone().into_owned()));
+            let recovered = saved.map(|saved| self.recover_one(saved, stored, &mut policies));
+            if recovered.is_none_or(|recovered| recovered.inspect_err(warn).is_err()) {
+                let known = unended.as_ref().or(finished.as_ref());
                 // With a damaged store, nothing says whether a folder holds changes.
                 self.clean_up(
                     &id,
                     known.map_or(self.journal.trouble().is_some(), |it| it.ephemeral),
                 );
-                stored.into_iter().for_each(|session| self.mark_broken(session));
+                unended.into_iter().for_each(|session| self.mark_broken(session));
             }
         }
         unfinished.into_values().for_each(|session| self.mark_broken(session));
@@ -50,6 +46,14 @@ impl Registry {
         }
     }
 
+    /// The sessions that have a folder.
+    fn saved_ids(&self) -> Result<Vec<String>> {
+        let folder = self.folder_of("");
+        let name = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        let ids = std::fs::read_dir(&folder).and_then(|all| all.map(|it| it.map(name)).collect());
+        ids.with_context(|| format!("cannot list {}", folder.display()))
+    }
+
     fn recover_one(
         self: &Arc<Self>,
         saved: Saved,
@@ -57,7 +61,7 @@ impl Registry {
         policies: &mut Vec<Arc<Compiled>>,
     ) -> Result<()> {
         let Saved { key, session, bound, account, deadline, .. } = saved;
-        self.kernel.session(key).context("its rules in the kernel are gone")?;
+        self.kernel.try_session(key)?.context("its rules in the kernel are gone")?;
         let policy = match policies.iter().find(|policy| *policy.bound() == *bound) {
             Some(policy) => policy.clone(),
             None => policies.push_mut(Compiled::new(bound.into_owned())?.into()).clone(),
@@ -75,19 +79,23 @@ impl Registry {
         };
         if let Ok(mut control) = live.control() {
             // This replaces the BPF links that it holds. A supervisor that is gone is noticed by `keep`.
-            let _ = control.hold(&self.kernel.wake()?.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+            let bpf_links = self.kernel.wake()?;
+            if let Err(error) = control.hold(&bpf_links.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+            {
+                log::warn!("session {} does not hold the current programs: {error:#}", live.id);
+            }
         }
         let namespace = root.namespace();
-        self.pipeline.watch(self.watched(&live, policy, root, uid, is_new));
         self.keep(&live, namespace)?;
-        if live.is_attached && live.agent.id().ok() != Some(key) {
+        self.pipeline.watch(self.watched(&live, policy, root, uid, is_new));
+        if live.is_attached && live.agent.is_gone(key) {
             live.ask_to_end(End::Exited);
         }
         Ok(())
     }
 
     /// Whatever it did after its last stored event is unknown.
-    fn mark_broken(&self, mut session: Session) {
+    pub(super) fn mark_broken(&self, mut session: Session) {
         (session.state, session.end) = (State::Ended, Some(End::Broken));
         (session.ended, session.control) = (Some(Time::now()), None);
         session.events += 2;
@@ -96,7 +104,7 @@ impl Registry {
         let mut gap =
             Event { kind: Kind::Lost, op: "kernel".into(), target: String::new(), ..end.clone() };
         gap.details_mut().reason =
-            Some("the session could not be taken back, so its last events are missing".into());
+            Some("the session could not be followed, so its last events are missing".into());
         self.journal.append(Batch {
             events: vec![gap, end],
             sessions: vec![session],
@@ -106,13 +114,17 @@ impl Registry {
 
     /// Removes the kernel's entries that no session owns. The pipeline must be running, since
     /// some may only be waiting for it to adopt them.
-    pub fn remove_strays(&self) {
-        let keys = self.kernel.keys();
+    pub fn remove_strays(self: &Arc<Self>) {
+        let keys = self.kernel.cgroups().inspect_err(|error| log::error!("{error:#}"));
         self.pipeline.sync();
-        for key in
-            keys.into_iter().filter(|&key| key < template_key(0) && self.by_key(key).is_none())
-        {
-            self.kernel.remove_session(key);
+        for key in keys.unwrap_or_default() {
+            if let Some(watched) = self.adopt_by_losses(key) {
+                self.pipeline.watch(watched);
+            }
+            let _alone = self.attaching.lock();
+            if self.by_key(key).is_none() {
+                self.kernel.remove_session(key);
+            }
         }
     }
 }

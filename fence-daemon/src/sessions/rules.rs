@@ -3,13 +3,11 @@
 //! The programs do the matching as the cgroup is made, and start it from the rule's template, so
 //! that its first process is already held. The daemon then gives it an id and labels.
 
-use super::cgroup::Cgroup;
+use super::Registry;
 use super::policy_cache::InstalledPolicy;
 use super::request::{self, User};
-use super::{Registry, new_session};
 use crate::config::AttachRule;
 use crate::kernel::rules_of;
-use crate::pipeline::Watched;
 use crate::service::Caller;
 use anyhow::{Context, Result, ensure};
 use fence_common::maps::{AttachMatcher, MAX_ATTACH_RULES, template_key};
@@ -17,14 +15,26 @@ use fence_model::{Labels, NewSession};
 use fence_policy::{Compiled, Limits};
 use regex::Regex;
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 pub struct Rule {
     pattern: Pattern,
-    labels: Labels,
-    policy: String,
-    installed: InstalledPolicy,
+    pub(super) labels: Labels,
+    pub(super) policy: String,
+    pub(super) installed: InstalledPolicy,
     matcher: AttachMatcher,
+}
+
+impl Rule {
+    /// The labels of a session in the cgroup at `path`, if the rule matches it.
+    pub(super) fn labels_for(&self, path: &str) -> Option<Labels> {
+        Some(self.labels.clone().into_iter().chain(self.pattern.labels(path)?).collect())
+    }
+
+    /// How deep a match can lie.
+    pub(super) fn depth(&self) -> usize {
+        self.pattern.depth.unwrap_or(usize::MAX)
+    }
 }
 
 /// A cgroup's path from the root, in which `*`, `**` and `{label}` stand for parts.
@@ -130,81 +140,6 @@ impl Registry {
             self.kernel.wake()?;
         }
         Ok(())
-    }
-
-    /// For the cgroups that were there before their rule. The pipeline must be running.
-    pub fn attach_matches(self: &Arc<Self>) {
-        self.pipeline.sync();
-        let rules = self.rules.lock().clone();
-        let depth =
-            rules.iter().map(|rule| rule.pattern.depth.unwrap_or(usize::MAX)).max().unwrap_or(0);
-        let walk = walkdir::WalkDir::new(&self.cgroup_root.0).min_depth(1).max_depth(depth);
-        for entry in
-            walk.into_iter().flatten().filter(|entry| depth > 0 && entry.file_type().is_dir())
-        {
-            let cgroup = Cgroup(entry.path().into());
-            let _alone = self.attaching.lock();
-            if let Ok(key) = cgroup.id()
-                && self.kernel.session(key).is_none()
-                && let Some((watched, installed)) = self.match_rule(key, &cgroup)
-            {
-                self.pipeline.watch(watched);
-                let in_force =
-                    self.kernel.put_session(key, rules_of(&installed.policy, &installed.lease, 0));
-                let _ = self.confirm(key, &cgroup, in_force);
-            }
-        }
-    }
-
-    /// `path` is from the root of the hierarchy.
-    pub(super) fn adopt_match(self: &Arc<Self>, key: u64, path: &str) -> Option<Watched> {
-        let _alone = self.attaching.lock();
-        let found = self.kernel.session(key).filter(|_| self.by_key(key).is_none())?;
-        let Some((watched, installed)) =
-            self.match_rule(key, &self.cgroup_root.child(path.trim_start_matches('/')))
-        else {
-            self.kernel.remove_session(key);
-            return None;
-        };
-        if found.table == installed.lease.start {
-            self.kernel.keep_session(key, &found);
-        } else {
-            // It was matched under the config before this one.
-            let current = rules_of(&installed.policy, &installed.lease, 0);
-            let current = fence_common::maps::SessionRules {
-                lost: found.lost,
-                commands: found.commands,
-                ..current
-            };
-            let _ =
-                self.kernel.put_session(key, current).inspect_err(|error| log::error!("{error:#}"));
-        }
-        Some(watched)
-    }
-
-    fn match_rule(
-        self: &Arc<Self>,
-        key: u64,
-        cgroup: &Cgroup,
-    ) -> Option<(Watched, InstalledPolicy)> {
-        let path = format!("/{}", cgroup.0.strip_prefix(&self.cgroup_root.0).ok()?.display());
-        let rules = self.rules.lock().clone();
-        let (rule, labels) =
-            rules.iter().find_map(|rule| Some((rule, rule.pattern.labels(&path)?)))?;
-        // A cgroup that is already removed still becomes a session, so that its records are kept.
-        if cgroup.id().ok() == Some(key) {
-            let usable = self.foreign_cgroup(&cgroup.0.to_string_lossy());
-            usable
-                .inspect_err(|error| log::warn!("{error:#}"))
-                .ok()
-                .filter(|_| self.overlapping(cgroup).is_none())?;
-        }
-        let labels = rule.labels.clone().into_iter().chain(labels).collect();
-        let session = new_session(Caller::ROOT, None, labels, &rule.policy);
-        let registered = self.register(key, cgroup, &rule.installed, session, None);
-        let watched =
-            registered.inspect_err(|error| log::error!("cannot watch {path}: {error:#}")).ok()?;
-        Some((watched, rule.installed.clone()))
     }
 }
 

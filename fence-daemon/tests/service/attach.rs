@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use std::fs;
 use std::path::Path;
 
-fn shell_in(fence: &Fence, cgroup: &str) -> Talker {
+pub fn shell_in(fence: &Fence, cgroup: &str) -> Talker {
     let mut shell = Talker::spawn(fence.command("bash").args(["-c", OBEY]));
     assert_eq!(shell.obey("true"), 0);
     fs::write(format!("{cgroup}/cgroup.procs"), shell.child.id().to_string()).unwrap();
@@ -18,7 +18,7 @@ fn attach(fence: &Fence, cgroup: &str, options: &[&str]) -> String {
     run.assert_status(0).stdout.trim().to_owned()
 }
 
-fn connect_to(mock: &Mock) -> String {
+pub fn connect_to(mock: &Mock) -> String {
     format!("true < /dev/tcp/127.0.0.1/{}", mock.port)
 }
 

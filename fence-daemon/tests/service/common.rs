@@ -1,6 +1,6 @@
 //! What the service's tests share.
 
-use crate::support::{Fence, PATIENCE, Response, free_port, wait_for};
+use crate::support::{Cgroup, Fence, PATIENCE, Response, free_port, wait_for};
 use fence_daemon::model::Event;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::mount::MountPropagationFlags;
@@ -174,6 +174,37 @@ impl Fence {
     pub fn wait_for_end(&self, id: &str) -> Value {
         let ended = || Some(self.describe(id)).filter(|session| session["state"] == "ended");
         wait_for("the session to end", ended)["end"].take()
+    }
+
+    /// Ends the session, which must then be inconclusive for a loss at this stage, for this reason.
+    #[track_caller]
+    pub fn assert_lost(&self, id: &str, stage: &str, reason: &str) {
+        self.fencectl(&["stop", id, "--fail-on-violation"]).assert_status(3);
+        assert_eq!(self.describe(id)["conclusion"], "inconclusive");
+        let losses = self.record(&format!("session={id}&kind=lost"));
+        let says_why = |loss: &Event| loss.details().reason.as_ref().unwrap().contains(reason);
+        assert!(losses.iter().any(|loss| loss.op == stage && says_why(loss)), "{losses:#?}");
+        assert!(self.metric(&format!("fence_events_lost_total{{stage=\"{stage}\"}}")) > 0.0);
+    }
+
+    /// Starts the daemon with these settings, and a rule that attaches `job-*` below `cgroups`.
+    pub fn attaching(cgroups: &Cgroup, settings: &str) -> Self {
+        let fence = Self::without_daemon();
+        let (name, home, work) = (cgroups.name(), &fence.home, &fence.work);
+        let config = format!(
+            "{settings}\n[[attach]]\ncgroup = '{name}/job-{{job}}'\nhome = '{home}'\nworkdir = '{work}'"
+        );
+        fence.start_daemon(&["--config", &fence.write(&fence.fresh("config", "toml"), config)]);
+        fence
+    }
+
+    /// The id of the newest session that such a rule has made for this job.
+    #[track_caller]
+    pub fn job(&self, job: &str) -> String {
+        wait_for("the rule to match", || {
+            let listed = self.get(&format!("/v1/sessions?label=job={job}")).ok();
+            listed["sessions"][0]["id"].as_str().map(str::to_owned)
+        })
     }
 
     /// Every match of a query string, through the API's pages.

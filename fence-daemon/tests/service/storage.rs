@@ -15,6 +15,7 @@ fn on_a_full_disk_rules_hold_and_violations_are_stored_once_there_is_room() {
     fence.start_daemon(&[]);
     let history = fence.write("~/.bash_history", "decoy");
     let mut agent = fence.agent(&["--name=agent"]);
+    let innocent = fence.session(&[]);
     let filler = format!("{}/filler", fence.state);
     fs::write(&filler, vec![0; 17 << 20]).unwrap_err();
     wait_until("the store to fill", || {
@@ -31,11 +32,15 @@ fn on_a_full_disk_rules_hold_and_violations_are_stored_once_there_is_room() {
     let run = fence.sh("cat ~/.bash_history");
     assert!(matches!(run.assert_stdout("").status, 1 | 125), "{run:?}");
 
+    assert_eq!(fence.call(&innocent, "true")["conclusion"], "inconclusive");
+    fence.assert_lost(&innocent, "store", "could not be written");
+
     fs::remove_file(filler).unwrap();
     wait_until("the store to recover", || fence.is_ready());
     fence.restart();
     assert_eq!(fence.violated("agent"), [history]);
     assert_ne!(fence.describe("agent")["lost"], 0);
+    assert_eq!(fence.describe(&innocent)["conclusion"], "inconclusive");
     agent.say("exit 0");
     assert_eq!(agent.status(), 0);
     fence.stop_daemon();
