@@ -28,7 +28,9 @@ pub use bind::Context;
 pub use bound::{Bound, BoundRule, Excuse};
 pub use builtin::DANGEROUS_SYSCALLS;
 pub use compile::{Compiled, Facts, matcher};
-pub use coverage::{FileKind, coverage};
+pub use coverage::{
+    Assessment, FileKind, Ground, Mask, Spot, Walls, assess, assess_attached, coverage,
+};
 pub use extend::{Source, Sources, shipped};
 pub use hosts::{HostDecision, HostRules};
 pub use language::{Action, Allow, Limits, Policy, Rule, check_syscall, suggestion};

@@ -1,6 +1,8 @@
 //! Things that a valid policy says, but that its author is unlikely to mean.
 
+use super::coverage::reachable_by_address;
 use super::language::Policy;
+use super::pattern::{PeerPattern, WrittenPeer};
 
 impl Policy {
     pub fn warnings(&self) -> Vec<String> {
@@ -25,6 +27,26 @@ impl Policy {
                 )
             }));
         }
+        let open = peers(&allow.connect);
+        for rule in self.denies.iter().filter(|rule| !rule.unless_allowed) {
+            if let Some((name, open)) = reachable_by_address(&peers(&rule.connect), &open) {
+                warnings.push(format!(
+                    "the rule `{}` holds `{name}` only at its lookup: `{open}` is allowed, so a \
+                     program that knows the address can connect; deny the addresses too, or allow \
+                     hosts by name",
+                    rule.id
+                ));
+            }
+        }
         warnings
     }
+}
+
+/// The addresses and names among `entries`, which the parser has checked.
+fn peers(entries: &[String]) -> Vec<PeerPattern> {
+    let network = |entry: &String| match WrittenPeer::parse(entry) {
+        Ok(WrittenPeer::Network(patterns)) => patterns,
+        _ => Vec::new(),
+    };
+    entries.iter().flat_map(network).collect()
 }

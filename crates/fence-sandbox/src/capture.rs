@@ -56,7 +56,11 @@ pub fn run(
         let _ = SupervisorClient::connect(socket).and_then(|mut client| client.drain(&open));
     }
     let truncated = outputs.iter().any(|output| output.skipped > 0);
-    let [stdout, stderr] = outputs.map(Output::into_text);
+    let [stdout, mut stderr] = outputs.map(Output::into_text);
+    for notice in running.notices() {
+        let parting = if stderr.is_empty() || stderr.ends_with('\n') { "" } else { "\n" };
+        stderr += &format!("{parting}fence: {notice}\n");
+    }
     Ok((running.call, ExecReply { exit_code, stdout, stderr, truncated, ..ExecReply::default() }))
 }
 

@@ -1,6 +1,7 @@
 //! A blocking client of a supervisor.
 
 use super::protocol::{Call, Channel, END_NAME, KILLED, Reply, Request, short_path};
+use super::status::Status;
 use anyhow::{Context, Result, anyhow, bail};
 use fence_model::End;
 use rustix::fs::{Mode, OFlags};
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// A connection to a supervisor. A call, a watch or an ending uses it up.
 pub struct SupervisorClient(Channel);
@@ -28,16 +29,16 @@ impl SupervisorClient {
 
     /// Starts a command with this stdin, stdout and stderr.
     pub fn call(mut self, call: Call, streams: [BorrowedFd; 3]) -> Result<Running> {
-        match self.ask(&Request::Call(Box::new(call)), &streams)? {
-            (Reply::Started { call }, mut attached) => {
-                Ok(Running { channel: self.0, call, terminal: attached.pop(), status: None })
-            }
+        let call = Request::Call(Box::new(Call { takes_notices: true, ..call }));
+        let (reply, mut attached) = self.ask(&call, &streams)?;
+        let (call, status, notices) = match reply {
+            Reply::Started { call } => (call, None, Vec::new()),
             // The session ended first.
-            (Reply::Exited(status), _) => {
-                Ok(Running { channel: self.0, call: 0, terminal: None, status: Some(status) })
-            }
-            (other, _) => Err(unexpected(&other)),
-        }
+            Reply::Exited(status) => (0, Some(status), Vec::new()),
+            Reply::Notices(notices) => (0, None, notices),
+            other => return Err(unexpected(&other)),
+        };
+        Ok(Running { channel: self.0, call, terminal: attached.pop(), status, notices })
     }
 
     /// Blocks until the session has ended.
@@ -106,6 +107,52 @@ impl AsFd for EndWaiter {
     }
 }
 
+/// The daemon's connection to a supervisor, for as long as the session lasts. Its descriptor turns
+/// readable when `receive` would return.
+pub struct Follower {
+    channel: Channel,
+    /// Where to ask again if the supervisor does not know `Follow`.
+    socket: Option<PathBuf>,
+}
+
+impl Follower {
+    pub fn connect(socket: &Path) -> Result<Self> {
+        Ok(Self { channel: Self::open(socket, &Request::Follow)?, socket: Some(socket.into()) })
+    }
+
+    fn open(socket: &Path, request: &Request) -> Result<Channel> {
+        let SupervisorClient(channel) = SupervisorClient::connect(socket)?;
+        channel.send(request, &[]).context("cannot write to the supervisor")?;
+        Ok(channel)
+    }
+
+    /// The next status. A supervisor of the first release reports nothing but its end.
+    pub fn receive(&mut self) -> Result<Status> {
+        let (reply, _) = self.channel.receive().context("cannot hear from the supervisor")?;
+        match (reply, self.socket.take()) {
+            (Reply::Status(status), _) => Ok(*status),
+            (Reply::Ended(end), _) => Ok(Status { end: Some(end), ..Status::default() }),
+            (Reply::Refused(_), Some(socket)) => {
+                self.channel = Self::open(&socket, &Request::Watch)?;
+                Ok(Status::default())
+            }
+            (other, _) => Err(unexpected(&other)),
+        }
+    }
+
+    /// Lets the supervisor forget the faults up to this number.
+    pub fn acknowledge(&self, number: u32) {
+        // If it has gone, `receive` says so.
+        let _ = self.channel.send(&Request::Acknowledge(number), &[]);
+    }
+}
+
+impl AsFd for Follower {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
 /// A command that has started. Dropping it kills the command and all that it started.
 /// Its descriptor turns readable when `progress` would return.
 pub struct Running {
@@ -115,6 +162,7 @@ pub struct Running {
     /// The master side of its terminal, on which the caller also sets the window's size.
     pub terminal: Option<OwnedFd>,
     status: Option<i32>,
+    notices: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,6 +181,10 @@ impl Running {
         match self.channel.receive() {
             Ok((Reply::Stopped(signal), _)) => Ok(Progress::Stopped(signal)),
             Ok((Reply::Exited(status), _)) => Ok(Progress::Exited(status)),
+            Ok((Reply::Notices(notices), _)) => {
+                self.notices = notices;
+                self.progress()
+            }
             Ok((Reply::Refused(why), _)) => bail!(why),
             Ok((other, _)) => Err(unexpected(&other)),
             // The kernel kills a PID namespace along with its first process.
@@ -146,6 +198,11 @@ impl Running {
             }
             Err(error) => Err(error).context("cannot read from the supervisor"),
         }
+    }
+
+    /// What the supervisor had to say when the command ended, such as a change that it could not save.
+    pub fn notices(&self) -> &[String] {
+        &self.notices
     }
 
     /// Blocks until the command has ended, and gives its exit status.

@@ -59,21 +59,26 @@ impl HostHandles {
     pub fn await_empty_cgroup(&self, deadline: Option<Instant>) -> io::Result<()> {
         let events = open_in(&self.agent_cgroup, "cgroup.events", OFlags::RDONLY)?;
         let mut text = [0; 256];
-        while !process::has_passed(deadline) {
+        loop {
             let length = events.read_at(&mut text, 0)?;
             if text[..length].split(|&byte| byte == b'\n').any(|line| line == b"populated 0") {
-                break;
+                return Ok(());
+            } else if process::has_passed(deadline) {
+                return Err(io::ErrorKind::TimedOut.into());
             }
             process::poll_until(&mut [PollFd::new(&events, PollFlags::PRI)], deadline)?;
         }
-        Ok(())
     }
 
     pub fn record(&self, end: End) -> io::Result<()> {
-        const DRAFT: &str = "end.draft";
-        let record = serde_json::to_vec(&EndRecord { version: 1, end })?;
+        self.replace(END_NAME, &serde_json::to_vec(&EndRecord { version: 1, end })?)
+    }
+
+    /// Writes a file in the session's folder, whole or not at all.
+    pub fn replace(&self, name: &str, text: &[u8]) -> io::Result<()> {
+        const DRAFT: &str = "draft";
         open_in(&self.folder, DRAFT, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?
-            .write_all(&record)?;
-        Ok(rustix::fs::renameat(&self.folder, DRAFT, &self.folder, END_NAME)?)
+            .write_all(text)?;
+        Ok(rustix::fs::renameat(&self.folder, DRAFT, &self.folder, name)?)
     }
 }

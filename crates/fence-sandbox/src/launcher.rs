@@ -86,10 +86,9 @@ fn become_supervisor(
 
     let confinement = confine::enter(&spec)?;
     privileges::restrict_supervisor()?;
-    let ready = Ready {
-        pid: 0,
-        resolver_port: resolver.port(),
-        abstract_sockets_scoped: confinement.abstract_sockets_scoped(),
-    };
-    Ok((Supervisor::new(spec, host, resolver, confinement)?, ready))
+    let (resolver_port, abstract_sockets_scoped) =
+        (resolver.port(), confinement.abstract_sockets_scoped());
+    let supervisor = Supervisor::new(spec, host, resolver, confinement)?;
+    let status = supervisor.status().clone();
+    Ok((supervisor, Ready { pid: 0, resolver_port, abstract_sockets_scoped, status }))
 }

@@ -21,9 +21,11 @@ mod privileges;
 pub mod proc;
 pub mod process;
 pub mod protocol;
+mod publisher;
 mod seccomp;
 mod serve;
 pub mod spec;
+pub mod status;
 pub mod streams;
 mod tool_env;
 

@@ -1,8 +1,9 @@
 //! What is said on a supervisor's control socket.
 //!
 //! A message is a version and a length, both little-endian `u32`, and then that much JSON. Its
-//! descriptors travel with its first byte. A connection serves one call or one watch.
+//! descriptors travel with its first byte. A connection serves one call, one watch or one follower.
 
+use crate::status::Status;
 use fence_model::End;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -44,10 +45,16 @@ pub enum Request {
     End(End),
     /// End the session when this connection closes.
     Tie,
-    /// With descriptors to keep open, in place of those held so far. For root only.
+    /// With descriptors to keep open, in place of those held so far. For root only. No command
+    /// starts before the first, by which the daemon says that it records the session.
     Hold,
     /// With descriptors to read and discard, so that their writers do not get SIGPIPE.
     Drain,
+    /// Answered by `Status`, at once and after each change. For root only. A supervisor of the first
+    /// release refuses it.
+    Follow,
+    /// From a follower: the faults up to this number are in the record.
+    Acknowledge(u32),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,6 +69,9 @@ pub enum Reply {
     Ended(End),
     Done,
     Refused(String),
+    Status(Box<Status>),
+    /// Lines for the caller of a command, just before `Exited`, if the call asked for them.
+    Notices(Vec<String>),
 }
 
 /// One command to run. Each of its streams must be an unnamed pipe, `/dev/null` or the terminal.
@@ -79,6 +89,8 @@ pub struct Call {
     pub tool_call: bool,
     /// Without it, the command starts as from a fresh login.
     pub inheritance: Option<Inheritance>,
+    /// The caller understands [`Reply::Notices`].
+    pub takes_notices: bool,
 }
 
 /// A new terminal for a command, set up like the caller's.
@@ -160,11 +172,7 @@ impl Channel {
     }
 
     pub fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd]) -> io::Result<()> {
-        let mut bytes = [VERSION.to_le_bytes(), [0; 4]].concat();
-        serde_json::to_writer(&mut bytes, message)?;
-        let length = checked_length(bytes.len() - HEADER_BYTES)? as u32;
-        bytes[4..HEADER_BYTES].copy_from_slice(&length.to_le_bytes());
-
+        let bytes = encode(message)?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut attached = SendAncillaryBuffer::new(&mut space);
         if !descriptors.is_empty() && !attached.push(SendAncillaryMessage::ScmRights(descriptors)) {
@@ -234,6 +242,14 @@ impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }
+}
+
+pub(crate) fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut bytes = [VERSION.to_le_bytes(), [0; 4]].concat();
+    serde_json::to_writer(&mut bytes, message)?;
+    let length = checked_length(bytes.len() - HEADER_BYTES)? as u32;
+    bytes[4..HEADER_BYTES].copy_from_slice(&length.to_le_bytes());
+    Ok(bytes)
 }
 
 fn checked_length(length: usize) -> io::Result<usize> {

@@ -6,11 +6,13 @@ use super::monitor::Monitor;
 use super::name_server::{self, NameServer};
 use super::process::{self, Signals};
 use super::protocol::{Call, Channel, KILLED, Reply, Request, TIMED_OUT};
+use super::publisher::Publisher;
 use super::spec::Spec;
+use super::status::{FaultKind, Status};
 use super::streams;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fence_model::End;
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, WaitOptions};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
@@ -25,6 +27,8 @@ const KILL_TIME: Duration = Duration::from_secs(30);
 const LINGER_TIME: Duration = Duration::from_secs(24 * 3600);
 const MAX_CONNECTIONS: usize = 1024;
 const MAX_DRAINS: usize = 1024;
+/// A resolver that has died this often would only die again.
+const MAX_RESOLVER_DEATHS: u32 = 16;
 
 pub struct Supervisor {
     spec: Spec,
@@ -33,8 +37,12 @@ pub struct Supervisor {
     resolver: Box<dyn NameServer>,
     /// The process that answers lookups, once there has been one.
     resolver_pid: Option<Pid>,
+    resolver_deaths: u32,
     /// A helper could not be started safely, so the session must end.
     is_broken: bool,
+    /// The daemon records the session, so commands may start.
+    is_recorded: bool,
+    publisher: Publisher,
     signals: Signals,
     callers: Vec<Connection>,
     commands: Vec<MonitoredCall>,
@@ -60,6 +68,17 @@ struct MonitoredCall {
     number: u32,
     channel: Channel,
     status: Option<i32>,
+    takes_notices: bool,
+}
+
+impl MonitoredCall {
+    /// A caller that has gone needs no answer.
+    fn conclude(self, notices: &[String], unless_known: i32) {
+        if self.takes_notices && !notices.is_empty() {
+            let _ = self.channel.send(&Reply::Notices(notices.to_vec()), &[]);
+        }
+        let _ = self.channel.send(&Reply::Exited(self.status.unwrap_or(unless_known)), &[]);
+    }
 }
 
 impl Supervisor {
@@ -69,13 +88,18 @@ impl Supervisor {
         resolver: Box<dyn NameServer>,
         confinement: Confinement,
     ) -> Result<Self> {
+        let mut publisher = Publisher::default();
+        publisher.note_masks(&confinement);
         Ok(Self {
             spec,
             host,
             confinement,
             resolver,
             resolver_pid: None,
+            resolver_deaths: 0,
             is_broken: false,
+            is_recorded: false,
+            publisher,
             signals: Signals::new(&[libc::SIGCHLD, libc::SIGTERM])?,
             callers: Vec::new(),
             commands: Vec::new(),
@@ -85,6 +109,10 @@ impl Supervisor {
             since: Instant::now(),
             end: None,
         })
+    }
+
+    pub fn status(&self) -> &Status {
+        self.publisher.status()
     }
 
     pub fn serve(mut self) -> ! {
@@ -113,11 +141,14 @@ impl Supervisor {
     }
 
     fn turn(&mut self) -> io::Result<()> {
+        self.publisher.publish(&self.host);
         let ready = self.wait()?;
         let is_ready = |fd: &dyn AsFd| ready.contains(&fd.as_fd().as_raw_fd());
         if self.confinement.watch_fd().is_some_and(|fd| is_ready(&fd)) {
             self.confinement.refresh_masks();
+            self.publisher.note_masks(&self.confinement);
         }
+        self.publisher.listen(is_ready);
         self.drains.retain(|fd| !is_ready(fd) || streams::discard(fd.as_fd()));
         if self.resolver.sockets().into_iter().any(|fd| is_ready(&fd)) {
             // SAFETY: the supervisor never starts a thread.
@@ -162,6 +193,7 @@ impl Supervisor {
             .chain(self.callers.iter().map(|caller| caller.channel.as_fd()))
             .chain(self.drains.iter().map(AsFd::as_fd))
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+            .chain(self.publisher.poll_fds())
             .collect();
         process::poll_until(&mut fds, self.deadline().map(|(deadline, _)| deadline))?;
         let ready = fds.iter().filter(|fd| !fd.revents().is_empty());
@@ -169,7 +201,12 @@ impl Supervisor {
     }
 
     fn accept(&mut self) -> io::Result<()> {
-        let Ok((stream, _)) = self.host.listener.accept() else { return Ok(()) };
+        let accepted = self.host.listener.accept().inspect_err(|error| {
+            if error.kind() != ErrorKind::WouldBlock {
+                log::warn!("cannot accept a caller: {error}");
+            }
+        });
+        let Ok((stream, _)) = accepted else { return Ok(()) };
         stream.set_nonblocking(true)?;
         let admitted = self.admit(&stream);
         let channel = Channel::new(stream);
@@ -205,10 +242,14 @@ impl Supervisor {
                         number,
                         channel,
                         status: None,
+                        takes_notices: call.takes_notices,
                     });
                 }
                 Err(error) => Err(error),
             },
+            Ok((Request::Follow, _)) if caller.is_root => {
+                return self.publisher.add_follower(caller.channel);
+            }
             Ok((request, descriptors)) => self.answer(&mut caller, request, descriptors),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
             Err(error) => Err(error.into()),
@@ -237,6 +278,7 @@ impl Supervisor {
             Request::Hold => {
                 ensure!(caller.is_root, "only root may have descriptors held");
                 self.held = if self.end.is_none() { descriptors } else { Vec::new() };
+                self.is_recorded = true;
                 return Ok(Some(Reply::Done));
             }
             Request::Drain => {
@@ -245,6 +287,7 @@ impl Supervisor {
                 self.drains.extend(drainable.take(room));
                 return Ok(Some(Reply::Done));
             }
+            Request::Follow | Request::Acknowledge(_) => bail!("only root may follow a session"),
             Request::Call(_) | Request::Signal(_) => bail!("no command runs on this connection"),
         }
         Ok(self.end.map(Reply::Ended))
@@ -259,6 +302,7 @@ impl Supervisor {
         if let Some(end) = self.end {
             bail!("the session has ended ({end})");
         }
+        ensure!(self.is_recorded, "the session is still starting");
         let streams = streams.try_into().map_err(|_| anyhow!("a call needs three streams"))?;
         self.resolver.before_command();
         let number =
@@ -274,6 +318,7 @@ impl Supervisor {
         self.commands.clear();
         self.drains.clear();
         self.held.clear();
+        self.publisher.drop_followers();
         let monitor = Monitor {
             spec: &self.spec,
             confinement: &self.confinement,
@@ -295,11 +340,33 @@ impl Supervisor {
                 none => return none.is_ok(),
             };
             if self.resolver_pid.take_if(|resolver_pid| *resolver_pid == pid).is_some() {
-                self.is_broken |= status.exit_status() == Some(name_server::CANNOT_START);
+                self.note_resolver_exit(process::exit_status(status));
             }
             if let Some(command) = self.commands.iter_mut().find(|command| command.monitor == pid) {
                 command.status = status.exit_status().or(self.end.is_none().then_some(KILLED));
             }
+        }
+    }
+
+    /// The next lookup starts another resolver.
+    fn note_resolver_exit(&mut self, status: i32) {
+        if self.end.is_some() && status == KILLED {
+            return;
+        }
+        self.resolver_deaths += 1;
+        self.is_broken |=
+            status == name_server::CANNOT_START || self.resolver_deaths >= MAX_RESOLVER_DEATHS;
+        let why = format!("the resolver died with status {status}, so a lookup may be missing");
+        self.publisher.note_fault(FaultKind::Resolver, why);
+    }
+
+    /// Once the resolver is gone for good.
+    fn note_unread_lookups(&mut self) {
+        let sockets = self.resolver.sockets();
+        let mut fds: Vec<_> = sockets.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        if rustix::event::poll(&mut fds, Some(&Timespec::default())) != Ok(0) {
+            let why = "the session ended before the resolver had read its last lookup";
+            self.publisher.note_fault(FaultKind::Resolver, why.into());
         }
     }
 
@@ -314,9 +381,10 @@ impl Supervisor {
         }
         if self.commands.iter().any(is_done) {
             self.confinement.sync_back();
-        }
-        for command in self.commands.extract_if(.., |command| is_done(command)) {
-            let _ = command.channel.send(&Reply::Exited(command.status.unwrap_or(KILLED)), &[]);
+            let notices = self.publisher.note_unsaved(self.confinement.unsaved());
+            self.publisher.publish(&self.host);
+            let done = self.commands.extract_if(.., |command| is_done(command));
+            done.for_each(|command| command.conclude(&notices, KILLED));
         }
     }
 
@@ -325,6 +393,8 @@ impl Supervisor {
         if self.end.is_some() {
             return;
         }
+        // A resolver that is dead already did not die of what follows.
+        self.reap();
         (self.end, self.since) = (Some(end), Instant::now());
         let deadline = Some(self.since + KILL_TIME);
         // SAFETY: it has no precondition. From PID 1 it reaches only the rest of the namespace.
@@ -337,14 +407,17 @@ impl Supervisor {
         }
         logged("wait for the session's processes", self.host.await_empty_cgroup(deadline));
         self.confinement.finish();
+        let notices = self.publisher.note_unsaved(self.confinement.unsaved());
+        self.note_unread_lookups();
+        self.publisher.publish(&self.host);
         logged("record how the session ended", self.host.record(end));
         self.held.clear();
         self.drains.clear();
         let cut_short = if end == End::Timeout { TIMED_OUT } else { KILLED };
-        for command in self.commands.drain(..) {
-            let _ = command.channel.send(&Reply::Exited(command.status.unwrap_or(cut_short)), &[]);
-        }
+        self.commands.drain(..).for_each(|command| command.conclude(&notices, cut_short));
         // Last, since the daemon kills us once it has heard.
+        self.publisher.note_end(end);
+        self.publisher.publish(&self.host);
         for watcher in self.callers.iter().filter(|caller| caller.watches) {
             let _ = watcher.channel.send(&Reply::Ended(end), &[]);
         }

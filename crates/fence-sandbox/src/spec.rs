@@ -1,5 +1,6 @@
 //! What the daemon hands a new supervisor, and what it hears back.
 
+use crate::status::Status;
 use fence_policy::Bound;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -47,4 +48,6 @@ pub struct Ready {
     pub resolver_port: u16,
     /// Landlock keeps the session from the host's abstract sockets.
     pub abstract_sockets_scoped: bool,
+    #[serde(default)]
+    pub status: Status,
 }

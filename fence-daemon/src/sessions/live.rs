@@ -2,7 +2,9 @@
 
 use super::Registry;
 use super::cgroup::Cgroup;
+use super::follow::StatusRecorder;
 use super::saved::Saved;
+use crate::pipeline::Pipeline;
 use anyhow::Result;
 use fence_model::text::printable;
 use fence_model::{End, Session, State, Time};
@@ -11,13 +13,14 @@ use fence_sandbox::log_file;
 use fence_sandbox::protocol::SOCKET_NAME;
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 /// How long a supervisor may take to end its session before it is killed.
 const SUPERVISOR_PATIENCE: Duration = Duration::from_secs(30);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Live {
     pub id: String,
@@ -26,7 +29,7 @@ pub struct Live {
     /// Where the agent's processes are.
     pub agent: Cgroup,
     pub is_attached: bool,
-    folder: PathBuf,
+    pub folder: PathBuf,
     deadline: Option<Time>,
     reason: OnceLock<End>,
     eventfd: OwnedFd,
@@ -108,44 +111,49 @@ impl Live {
     }
 
     /// Blocks until the session's processes are no longer fence's to watch.
-    fn wait_for_end(&self) -> End {
-        if self.is_attached {
-            self.wait_for_wakeup_or(None);
-            let end = *self.reason.get_or_init(|| End::Timeout);
-            if matches!(end, End::Killed | End::Violation | End::Timeout) {
-                logged(self.agent.empty());
-            } else if self.session.lock().state == State::Frozen {
-                logged(self.agent.set_frozen(false));
-            }
+    fn wait_for_end(&self, pipeline: &Pipeline) -> End {
+        if !self.is_attached {
+            let end = StatusRecorder::new(self, pipeline).record_until_end();
+            let _ = self.reason.set(end);
+            self.kill_all();
             return end;
         }
-        let told = self.control().map(|control| {
-            let watch = control.start_watch();
-            self.wait_for_wakeup_or(Some(watch.as_fd()));
-            if let Some(&reason) = self.reason.get() {
-                // If this fails, `watch` reports the session as broken.
-                let _ = self.control().and_then(|control| control.end(reason));
-            }
-            watch.wait()
-        });
-        let told =
-            told.ok().filter(|&end| end != End::Broken).or_else(|| recorded_end(&self.folder));
-        let end = told.or(self.reason.get().copied()).unwrap_or(End::Broken);
-        let _ = self.reason.set(end);
-        logged(self.agent.empty());
+        self.wait_for_reason_or(None);
+        let end = *self.reason.get_or_init(|| End::Timeout);
+        if matches!(end, End::Killed | End::Violation | End::Timeout) {
+            self.kill_all();
+        } else if self.session.lock().state == State::Frozen {
+            logged(self.agent.set_frozen(false));
+        }
         end
     }
 
-    fn wait_for_wakeup_or(&self, other: Option<std::os::fd::BorrowedFd>) {
+    /// A process that outlived the session's rules would be free, so this never gives up.
+    fn kill_all(&self) {
+        // A cgroup of the same name may have been made since, and is not the session's.
+        while !self.agent.id().is_ok_and(|id| id != self.key)
+            && let Err(error) = self.agent.empty()
+        {
+            log::warn!("session {} keeps its rules until its processes die: {error:#}", self.id);
+            std::thread::sleep(RETRY_PAUSE);
+        }
+    }
+
+    /// Blocks until it is asked to end, its deadline passes or `other` turns readable.
+    pub fn wait_for_reason_or(&self, other: Option<BorrowedFd>) -> Option<End> {
         let sources = std::iter::once(self.eventfd.as_fd()).chain(other);
         let mut sources: Vec<_> =
             sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let left =
             |deadline: Time| Duration::from_nanos((deadline.0 - Time::now().0).max(0) as u64);
-        let _ = rustix::io::retry_on_intr(|| {
+        while let Err(error) = rustix::io::retry_on_intr(|| {
             let left = self.deadline.and_then(|deadline| Timespec::try_from(left(deadline)).ok());
             rustix::event::poll(&mut sources, left.as_ref())
-        });
+        }) {
+            log::warn!("cannot wait for session {}: {error}", self.id);
+            std::thread::sleep(RETRY_PAUSE);
+        }
+        self.reason.get().copied()
     }
 }
 
@@ -159,7 +167,7 @@ impl Registry {
         self.change_live(|all| drop(all.insert(live.key, live.clone())));
         let (registry, own) = (self.clone(), live.clone());
         let tear_down = move || {
-            let end = own.wait_for_end();
+            let end = own.wait_for_end(&registry.pipeline);
             if registry.pipeline.finish(own.key, end) {
                 own.reach(Phase::Recorded);
                 registry.kernel.remove_session(own.key);
@@ -211,7 +219,11 @@ impl Registry {
 fn forward_log(id: &str, folder: &Path) {
     const MAX_FORWARDED_LINES: usize = 200;
     let path = folder.join(log_file::NAME);
-    let Ok(text) = std::fs::read(&path) else { return };
+    let text = match std::fs::read(&path) {
+        Ok(text) => text,
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return,
+        Err(error) => return log::warn!("cannot read {}: {error}", path.display()),
+    };
     let text = String::from_utf8_lossy(&text);
     // The last lines say why a session ended.
     let left_out = text.lines().count().saturating_sub(MAX_FORWARDED_LINES);

@@ -3,6 +3,7 @@
 mod attach;
 mod cgroup;
 mod exec;
+mod follow;
 mod launcher;
 mod live;
 mod policy_cache;

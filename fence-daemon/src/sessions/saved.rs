@@ -6,7 +6,7 @@ use fence_policy::Bound;
 use fence_sandbox::spec::Account;
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -54,18 +54,25 @@ impl<'a> Saved<'a> {
 
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(FILE_NAME);
-        let read = || {
-            let saved: Self = serde_json::from_slice(&std::fs::read(&path)?)?;
-            ensure!(saved.version == VERSION, "it has version {}", saved.version);
-            Ok(saved)
+        let read = || match std::fs::read(&path) {
+            Err(error) if is_absent(&error) => Ok(None),
+            text => {
+                let saved: Self = serde_json::from_slice(&text?)?;
+                ensure!(saved.version == VERSION, "it has version {}", saved.version);
+                Ok(Some(saved))
+            }
         };
-        path.exists()
-            .then(read)
-            .transpose()
-            .with_context(|| format!("cannot read {}", path.display()))
+        read().with_context(|| format!("cannot read {}", path.display()))
     }
 
     pub fn remove(folder: &Path) {
-        let _ = std::fs::remove_file(folder.join(FILE_NAME));
+        let path = folder.join(FILE_NAME);
+        if let Some(error) = std::fs::remove_file(&path).err().filter(|error| !is_absent(error)) {
+            log::warn!("cannot remove {}: {error}", path.display());
+        }
     }
+}
+
+fn is_absent(error: &std::io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
 }

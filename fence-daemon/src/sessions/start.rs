@@ -11,9 +11,9 @@ use crate::kernel::rules_of;
 use crate::pipeline::{Root, Watched};
 use crate::service::{Caller, Refusal};
 use anyhow::{Context, Result};
-use fence_model::{NewSession, Session};
-use fence_policy::host::{self, HostSymlinks};
-use fence_policy::{Bound, Limits};
+use fence_model::{End, NewSession, Session};
+use fence_policy::host::HostSymlinks;
+use fence_policy::{Assessment, Bound, Limits};
 use fence_sandbox::protocol::SOCKET_NAME;
 use fence_sandbox::spec::Spec;
 use std::os::fd::AsFd;
@@ -101,8 +101,10 @@ impl Registry {
         make_folder(&spec.folder)?;
         let supervisor = own.child("supervisor").id()?;
         self.run_supervisor(launcher, &spec, installed, supervisor, session).inspect_err(|_| {
-            let _ = own.empty();
-            self.kernel.remove_session(spec.key);
+            match own.empty() {
+                Ok(()) => self.kernel.remove_session(spec.key),
+                Err(error) => log::warn!("session {} keeps its rules: {error:#}", spec.id),
+            }
         })
     }
 
@@ -121,15 +123,10 @@ impl Registry {
         let ready = launcher.launch(spec)?;
         rules.resolver_port = ready.resolver_port.to_be().into();
         self.kernel.put_session(spec.key, rules)?;
-        session.coverage = fence_policy::coverage(
-            &spec.bound,
-            host::file_kind,
-            ready.abstract_sockets_scoped,
-            false,
-        );
+        let Assessment { coverage, caveats } = ready.status.assessment;
+        (session.coverage, session.caveats) = (coverage, caveats);
 
         let live = Live::new(spec.key, session.clone(), spec.folder.clone(), None)?;
-        live.control()?.hold(&bpf_links.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
         Saved::new(spec.key, &session, &spec.bound, spec.account.clone(), None).write(&spec.folder);
         let root = Root::of_supervisor(ready.pid, (spec.owner != 0).then(|| spec.account.clone()));
         let namespace = root.namespace();
@@ -140,7 +137,12 @@ impl Registry {
             spec.account.uid,
             true,
         ));
-        self.keep(&live, namespace)?;
+        // This lets commands start, so it comes after the pipeline knows the session.
+        let links: Vec<_> = bpf_links.iter().map(AsFd::as_fd).collect();
+        let held = live.control().and_then(|mut control| control.hold(&links));
+        held.and_then(|()| self.keep(&live, namespace)).inspect_err(|_| {
+            self.pipeline.finish(spec.key, End::Broken);
+        })?;
         Ok(session)
     }
 

@@ -38,7 +38,7 @@ impl Resolver {
         upstream: Option<SocketAddr>,
         reporter: Box<dyn Reporter>,
     ) -> io::Result<Self> {
-        let answerer = Answerer::new(rules, system::System::read(upstream), reporter);
+        let answerer = Answerer::new(rules, system::System::read(upstream)?, reporter);
         Ok(Self { sockets: bind()?, answerer, workers: AtomicUsize::new(0) })
     }
 
@@ -60,11 +60,14 @@ impl Resolver {
     pub fn serve(&self) -> io::Result<()> {
         let Some((udp, tcp)) = &self.sockets else { return Ok(()) };
         std::thread::scope(|scope| {
-            self.work(scope, move || {
+            let takes_streams = self.work(scope, move || {
                 for stream in tcp.incoming().flatten() {
                     self.work(scope, move || drop(self.serve_stream(stream)));
                 }
             });
+            if !takes_streams {
+                return Err(io::Error::other("cannot start the thread for lookups over TCP"));
+            }
             let mut packet = [0; 4096];
             loop {
                 if let Ok((length, asker)) = udp.recv_from(&mut packet) {

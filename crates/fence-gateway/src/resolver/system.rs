@@ -1,5 +1,6 @@
 //! How the host resolves names: its `resolv.conf` and its `hosts`.
 
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 const DNS_PORT: u16 = 53;
@@ -15,17 +16,14 @@ pub struct System {
 
 impl System {
     /// The host's suffixes belong to its own servers, so they go when those are overridden.
-    pub fn read(server: Option<SocketAddr>) -> Self {
-        let text = |path| {
-            String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).to_ascii_lowercase()
-        };
+    pub fn read(server: Option<SocketAddr>) -> io::Result<Self> {
         let mut system = match server {
             Some(server) => Self { servers: vec![server], ..Self::default() },
-            None => Self::from_resolv_conf(&text("/etc/resolv.conf")),
+            None => Self::from_resolv_conf(&read_lowercase("/etc/resolv.conf")?),
         };
-        system.hosts = parse_hosts(&text("/etc/hosts"));
+        system.hosts = parse_hosts(&read_lowercase("/etc/hosts")?);
         system.own_name = rustix::system::uname().nodename().to_string_lossy().to_ascii_lowercase();
-        system
+        Ok(system)
     }
 
     fn from_resolv_conf(text: &str) -> Self {
@@ -48,6 +46,15 @@ impl System {
 
     pub fn listed(&self, name: &str) -> Vec<IpAddr> {
         self.hosts.iter().filter(|(host, _)| host == name).map(|&(_, address)| address).collect()
+    }
+}
+
+/// A missing file is an empty one, as for the C library.
+fn read_lowercase(path: &str) -> io::Result<String> {
+    match std::fs::read(path) {
+        Ok(text) => Ok(String::from_utf8_lossy(&text).to_ascii_lowercase()),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
+        Err(error) => Err(io::Error::new(error.kind(), format!("cannot read {path}: {error}"))),
     }
 }
 

@@ -122,23 +122,29 @@ impl Glob {
     }
 
     pub fn matches(&self, input: &[u8]) -> bool {
-        self.run(input, false)
+        self.run(input, false)[self.tokens.len()]
     }
 
     /// Whether it matches `path` or a folder above it.
     pub fn matches_tree(&self, path: &[u8]) -> bool {
-        self.run(path, true)
+        self.run(path, true)[self.tokens.len()]
+    }
+
+    /// Whether it matches `folder` or a folder above it, or could match something in it.
+    pub fn may_match_in(&self, folder: &[u8]) -> bool {
+        self.run(&[folder, b"/"].concat(), true).contains(&true)
     }
 
     /// Follows every way of matching at once, so that no input takes more than linear time.
-    fn run(&self, input: &[u8], or_above: bool) -> bool {
+    /// Says of each token, and of the end, whether a match has got that far.
+    fn run(&self, input: &[u8], or_above: bool) -> Vec<bool> {
         let end = self.tokens.len();
         let mut reached = vec![false; end + 1];
         reached[0] = true;
         self.skip_empty(&mut reached, true);
         for &byte in input {
             if or_above && byte == b'/' && reached[end] {
-                return true;
+                break;
             }
             reached[end] = false;
             for (at, token) in self.tokens.iter().enumerate().rev() {
@@ -156,7 +162,7 @@ impl Glob {
             }
             self.skip_empty(&mut reached, byte == b'/');
         }
-        reached[end]
+        reached
     }
 
     fn skip_empty(&self, reached: &mut [bool], at_name_start: bool) {

@@ -155,6 +155,16 @@ impl PathPattern {
         }
     }
 
+    /// Whether it names `folder`, or could name something in it.
+    pub fn may_match_in(&self, folder: &[u8]) -> bool {
+        let folder = folder.strip_suffix(b"/").unwrap_or(folder);
+        match (folder.strip_prefix(self.stem()), &self.rest) {
+            (Some([b'/', below @ ..]), Some(glob)) => glob.may_match_in(below),
+            (Some([] | [b'/', ..]), _) => true,
+            _ => matches!(self.stem().strip_prefix(folder), Some([b'/', ..])),
+        }
+    }
+
     /// The folders, other than the root, whose renaming would move all that it names.
     pub fn ancestors(&self) -> impl Iterator<Item = &[u8]> {
         let stem = self.stem();

@@ -50,9 +50,14 @@ impl Caches {
                 Err(Errno::NOENT | Errno::WOULDBLOCK) => {
                     std::thread::sleep(Duration::from_millis(1))
                 }
-                Err(_) => return,
+                // The user could not make it without fence either.
+                Err(Errno::ACCESS | Errno::PERM | Errno::ROFS | Errno::NOTDIR | Errno::LOOP) => {
+                    return;
+                }
+                Err(error) => return log::warn!("cannot provide {}: {error}", path.display()),
             }
         }
+        log::warn!("cannot provide {}: other sessions keep removing it", path.display());
     }
 
     fn open_or_make(&mut self, path: &Path) -> io::Result<OwnedFd> {
@@ -96,7 +101,9 @@ impl Caches {
         };
         if !unused.is_empty() {
             let remove_all = || Ok(unused.iter().rev().filter_map(|path| remove(path)).count());
-            as_user(&self.account, remove_all).ok();
+            if let Err(error) = as_user(&self.account, remove_all) {
+                log::warn!("cannot remove the unused cache folders: {error:#}");
+            }
         }
         self.locks.clear();
     }

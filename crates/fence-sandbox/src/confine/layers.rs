@@ -13,10 +13,10 @@ use rustix::fs::{FileType, Gid, Mode, StatVfsMountFlags, Uid};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder, File};
-use std::io;
+use std::fs::{DirBuilder, File};
+use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 pub const VERSION: u32 = 1;
@@ -73,7 +73,9 @@ impl Layers {
 
     pub fn save(self) -> Result<()> {
         let path = self.folder.join(MANIFEST);
-        fs::write(&path, serde_json::to_vec(&self.manifest)?)
+        let text = serde_json::to_vec(&self.manifest)?;
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
+        file.and_then(|mut file| file.write_all(&text))
             .with_context(|| format!("cannot write {}", path.display()))
     }
 }

@@ -4,7 +4,7 @@ use super::caches::Caches;
 use super::layers::{Layers, mount_overlay};
 use super::mounts::{self, DetachedMount, Mount, NO_DEVICES, NO_SETUID, READ_ONLY};
 use super::plan::{self, Place, Plan};
-use super::staged::StagedFolder;
+use super::staged::{StagedFolder, Unsaved};
 use super::stubs::{self, Stubs};
 use super::system;
 use super::user::{self, as_user};
@@ -20,6 +20,10 @@ pub struct Layout {
     account: Account,
     writable: Vec<PathBuf>,
     stages: Vec<StagedFolder>,
+    /// The devices of the stand-ins for staged folders.
+    stand_ins: Vec<u64>,
+    /// The devices of the session's own `/dev` and `/run`, in which nothing can appear.
+    sealed: Vec<u64>,
     caches: Caches,
 }
 
@@ -36,6 +40,8 @@ impl Layout {
             account: spec.account.clone(),
             writable: Vec::new(),
             stages: Vec::new(),
+            stand_ins: Vec::new(),
+            sealed: Vec::new(),
             caches: Caches::new(&spec.account, mounts::clone_tree(&root)?),
         };
         let plan =
@@ -76,7 +82,9 @@ impl Layout {
         }
         for (path, place) in &plan.places {
             if matches!(place, Place::Dev | Place::Run) {
-                mounts::restrict_one(mounts::open_at(CWD, path, OFlags::PATH)?, READ_ONLY)?;
+                let own = mounts::open_at(CWD, path, OFlags::PATH)?;
+                mounts::restrict_one(&own, READ_ONLY)?;
+                layout.sealed.push(rustix::fs::fstat(own)?.st_dev);
             }
         }
         Ok((layout, stubs))
@@ -112,6 +120,7 @@ impl Layout {
             Place::Staged(folder) => {
                 let (stage, detached) =
                     StagedFolder::over(spec, path, folder, destination(path, folder, layers)?)?;
+                self.stand_ins.push(stage.device()?);
                 self.stages.push(stage);
                 return Ok(detached);
             }
@@ -145,12 +154,26 @@ impl Layout {
         self.stages.iter().any(|stage| stage.path() == folder)
     }
 
-    pub fn sync_back(&mut self) {
-        for stage in &mut self.stages {
-            if let Err(error) = as_user(&self.account, || stage.sync_back()) {
-                log::warn!("{error:#}");
-            }
-        }
+    /// The host's entries that are mounted writable in a staged folder.
+    pub fn writable_in_stages(&self) -> impl Iterator<Item = &Path> {
+        self.stages.iter().flat_map(|stage| &stage.writable).map(PathBuf::as_path)
+    }
+
+    pub fn is_stand_in(&self, handle: &OwnedFd) -> rustix::io::Result<bool> {
+        Ok(self.stand_ins.contains(&rustix::fs::fstat(handle)?.st_dev))
+    }
+
+    pub fn is_sealed(&self, handle: &OwnedFd) -> rustix::io::Result<bool> {
+        Ok(self.sealed.contains(&rustix::fs::fstat(handle)?.st_dev))
+    }
+
+    pub fn sync_back(&mut self) -> Vec<Unsaved> {
+        let sync = |stage: &mut StagedFolder| {
+            as_user(&self.account, || stage.sync_back()).unwrap_or_else(|error| {
+                vec![Unsaved { path: stage.path().to_owned(), cause: format!("{error:#}") }]
+            })
+        };
+        self.stages.iter_mut().flat_map(sync).collect()
     }
 
     pub fn remove_unused_caches(&mut self) {

@@ -1,4 +1,4 @@
-//! Noticing when a denied path appears, or is replaced and so loses its mask.
+//! Noticing when a denied path appears, or is replaced or removed and so loses its mask.
 
 use rustc_hash::FxHashMap;
 use rustix::event::epoll;
@@ -52,8 +52,8 @@ impl MaskWatcher {
         rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).map(drop)
     }
 
-    /// Whether the masks need another look. It never waits.
-    pub fn needs_refresh(&mut self, matters: impl Fn(&Path) -> bool) -> bool {
+    /// Whether the masks need another look. It never waits. `matters` is told whether the name is new.
+    pub fn needs_refresh(&mut self, matters: impl Fn(&Path, bool) -> bool) -> bool {
         let mut needs_refresh = io::read(&self.timer, &mut [0; 8]).is_ok();
         let Some(inotify) = &self.inotify else { return needs_refresh };
         let mut buffer = [MaybeUninit::uninit(); 4096];
@@ -69,7 +69,9 @@ impl MaskWatcher {
             needs_refresh = needs_refresh
                 || match self.folders.get(&event.wd()).zip(event.file_name()) {
                     Some((folder, name)) => {
-                        matters(&folder.join(OsStr::from_bytes(name.to_bytes())))
+                        let is_new =
+                            event.events().intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO);
+                        matters(&folder.join(OsStr::from_bytes(name.to_bytes())), is_new)
                     }
                     None => event.events().contains(ReadFlags::QUEUE_OVERFLOW),
                 };
@@ -77,10 +79,9 @@ impl MaskWatcher {
         needs_refresh
     }
 
-    pub fn follow(&mut self, folders: Vec<&Path>) {
-        if self.add_watches(folders).is_err() {
-            self.refresh_after(RETRY_PAUSE).ok();
-        }
+    /// If the folders cannot be watched, it looks again after a pause.
+    pub fn follow(&mut self, folders: Vec<&Path>) -> io::Result<()> {
+        self.add_watches(folders).or_else(|_| self.refresh_after(RETRY_PAUSE))
     }
 
     fn add_watches(&mut self, folders: Vec<&Path>) -> io::Result<()> {
@@ -94,13 +95,17 @@ impl MaskWatcher {
         };
         let flags = WatchFlags::CREATE
             | WatchFlags::MOVED_TO
+            | WatchFlags::DELETE
+            | WatchFlags::MOVED_FROM
             | WatchFlags::ONLYDIR
             | WatchFlags::DONT_FOLLOW;
         for folder in folders.into_iter().take(MAX_WATCHES) {
             match inotify::add_watch(inotify, folder, flags) {
                 Ok(number) => drop(self.folders.insert(number, folder.to_owned())),
-                Err(Errno::NOSPC) => return Err(Errno::NOSPC),
-                Err(_) => {}
+                // There is no folder that the session could enter.
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS) => {}
+                Err(Errno::NAMETOOLONG) => {}
+                Err(error) => return Err(error),
             }
         }
         Ok(())

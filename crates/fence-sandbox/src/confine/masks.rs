@@ -12,7 +12,7 @@ use fence_model::Mode;
 use fence_policy::{Bound, BoundRule, PathPattern};
 use rustc_hash::FxHashSet;
 use rustix::fs::{CWD, FileType, OFlags};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -33,6 +33,18 @@ pub struct Masks {
     pinned: FxHashSet<(u64, u64)>,
     /// The folders that were searched for wildcards.
     searched: Vec<PathBuf>,
+    /// The folders at which the last search gave up.
+    pub unsearched: Vec<PathBuf>,
+    /// Where each mask was laid, by its mount's id.
+    pub laid: BTreeMap<u64, PathBuf>,
+    /// The exceptions that show through a mask.
+    pub shown: Vec<PathBuf>,
+}
+
+/// A path that could not be masked, or a folder above one that could not be pinned.
+pub struct Failure {
+    pub path: PathBuf,
+    pub error: anyhow::Error,
 }
 
 impl Masks {
@@ -55,7 +67,18 @@ impl Masks {
             stubs,
             pinned: FxHashSet::default(),
             searched: Vec::new(),
+            unsearched: Vec::new(),
+            laid: BTreeMap::new(),
+            shown: Vec::new(),
         })
+    }
+
+    pub fn bound(&self) -> &Bound {
+        &self.bound
+    }
+
+    pub fn stubs(&self) -> &Stubs {
+        &self.stubs
     }
 
     pub fn cover_sockets(&self, on_host: &BTreeSet<PathBuf>) -> Result<()> {
@@ -69,28 +92,41 @@ impl Masks {
     }
 
     /// Masks every denied path that is not masked yet.
-    pub fn cover(&mut self) -> Result<()> {
+    pub fn cover(&mut self) -> Vec<Failure> {
         let found = scan::search(self.patterns(), &self.bound);
-        self.searched = found.searched;
-        let replaced = self.replacements.iter().map(|(path, _)| path.clone());
-        let mut outcome = Ok(());
-        for path in found.paths.into_iter().chain(replaced).collect::<BTreeSet<_>>() {
-            let covered = unless_gone(self.cover_one(&path));
-            outcome =
-                outcome.and(covered.with_context(|| format!("cannot mask {}", path.display())));
+        (self.searched, self.unsearched) = (found.searched, found.unsearched);
+        let others = self.replacements.iter().map(|(path, _)| &**path).chain(self.sockets());
+        let mut paths = found.paths;
+        paths.extend(others.map(Path::to_owned));
+        let mut failures = Vec::new();
+        let mut note = |step: &str, path: PathBuf, result| {
+            if let Err(error) = unless_gone(result) {
+                let error = error.context(format!("cannot {step} {}", path.display()));
+                failures.push(Failure { path, error });
+            }
+        };
+        for path in paths {
+            let covered = self.cover_one(&path);
+            note("mask", path, covered);
         }
         let ancestors = self.rules.iter().flat_map(BoundRule::ancestors);
         let ancestors: BTreeSet<PathBuf> =
             ancestors.map(|path| OsStr::from_bytes(path).into()).collect();
         for path in ancestors {
-            let pinned = unless_gone(self.pin(&path));
-            outcome = outcome.and(pinned.with_context(|| format!("cannot pin {}", path.display())));
+            let pinned = self.pin(&path);
+            note("pin", path, pinned);
         }
-        outcome
+        failures
     }
 
     fn patterns(&self) -> impl Iterator<Item = &PathPattern> {
         self.rules.iter().flat_map(|rule| rule.read.iter().chain(&rule.write))
+    }
+
+    /// The denied sockets that are named without a wildcard.
+    fn sockets(&self) -> impl Iterator<Item = &Path> {
+        let denied = self.rules.iter().flat_map(|rule| &rule.unix);
+        denied.filter(|entry| entry.rest().is_none()).map(|entry| Path::new(entry.prefix()))
     }
 
     fn is_read_denied(&self, path: &Path) -> bool {
@@ -103,7 +139,8 @@ impl Masks {
             return Ok(());
         }
         let kind = mounts::kind(&target)?;
-        let is_hidden = self.is_read_denied(path);
+        let is_hidden = self.is_read_denied(path)
+            || (kind == FileType::Socket && sockets::is_denied(&self.bound, path));
         let replacement = self.replacements.iter().find(|(replaced, _)| replaced == path);
         if let Some((_, stub)) = replacement.filter(|_| !is_hidden) {
             return Ok(self.stubs.lay(stub, &target)?);
@@ -115,14 +152,22 @@ impl Masks {
         }
         ensure!(path.parent().is_some(), "a rule cannot deny all of `/`; use the allow lists");
         match kind {
-            // What the link leads to has a mask of its own.
-            FileType::Symlink => self.pin(path),
             FileType::Directory if is_hidden && self.may_hold_exception(path) => {
-                self.sift(path, &target)
+                self.sift(path, &target)?
             }
-            _ if is_hidden && !self.is_open_socket(path, kind) => Ok(self.stubs.hide(&target)?),
-            _ => self.freeze(path, &target),
+            // What a link leads to has a mask of its own.
+            _ if is_hidden && kind != FileType::Symlink && !self.is_open_socket(path, kind) => {
+                self.stubs.hide(&target)?
+            }
+            _ if mounts::is_read_only(&target)? => return Ok(()),
+            _ => self.freeze(path, &target)?,
         }
+        if let Some(mask) = mounts::find(path)?
+            && mounts::is_mount_root(&mask)?
+        {
+            self.laid.insert(mounts::id(mask)?, path.to_owned());
+        }
+        Ok(())
     }
 
     fn may_hold_exception(&self, folder: &Path) -> bool {
@@ -140,7 +185,7 @@ impl Masks {
     }
 
     /// Covers a folder with an overlay of stubs, in which only the exceptions are real.
-    fn sift(&self, path: &Path, target: &OwnedFd) -> Result<()> {
+    fn sift(&mut self, path: &Path, target: &OwnedFd) -> Result<()> {
         // With root's rights, an exception would open a way into a folder that is closed to the user.
         let entries = as_user(&self.account, || Ok(self.entries_below(path)))?;
         if entries.iter().all(|(.., shown)| shown.is_none()) {
@@ -157,7 +202,7 @@ impl Masks {
             }
         }
         self.stubs.lay(&name, target)?;
-        attach_all(&detached)
+        self.show(detached)
     }
 
     /// What lies in `top` and on the way to its exceptions, with a handle on each exception.
@@ -182,7 +227,7 @@ impl Masks {
     }
 
     /// Makes a tree read-only, but for the exceptions in it.
-    fn freeze(&self, path: &Path, target: &OwnedFd) -> Result<()> {
+    fn freeze(&mut self, path: &Path, target: &OwnedFd) -> Result<()> {
         let exceptions = self.rules.iter().flat_map(|rule| &rule.except_paths);
         let exceptions = exceptions.filter(|pattern| scan::may_lie_below(pattern, path));
         let mut detached = Vec::new();
@@ -195,7 +240,15 @@ impl Masks {
             }
         }
         mounts::attach(mounts::read_only_clone(target)?, target)?;
-        attach_all(&detached)
+        self.show(detached)
+    }
+
+    fn show(&mut self, exceptions: Vec<DetachedMount>) -> Result<()> {
+        for DetachedMount { path, tree } in exceptions {
+            mounts::attach(tree, mounts::open_at(CWD, &path, OFlags::PATH)?)?;
+            self.shown.push(path);
+        }
+        Ok(())
     }
 
     fn pin(&mut self, path: &Path) -> Result<()> {
@@ -207,25 +260,30 @@ impl Masks {
             && !mounts::is_mount_root(&target)?
         {
             let stat = rustix::fs::fstat(&target)?;
-            if self.pinned.insert((stat.st_dev, stat.st_ino)) {
+            if !self.pinned.contains(&(stat.st_dev, stat.st_ino)) {
                 self.stubs.pin(&target)?;
+                self.pinned.insert((stat.st_dev, stat.st_ino));
             }
         }
         Ok(())
     }
 
-    /// Whether something new at `path` could need a mask.
-    pub fn concerns(&self, path: &Path) -> bool {
-        let leads_to = |pattern: &PathPattern| Path::new(pattern.prefix()).starts_with(path);
-        self.replacements.iter().any(|(replaced, _)| replaced == path)
-            || self.patterns().any(|pattern| pattern.matches(bytes(path)) || leads_to(pattern))
+    /// Whether something new at `path` could need a mask, or a name that is gone could have had one
+    /// that a rule's coverage rests on.
+    pub fn concerns(&self, path: &Path, is_new: bool) -> bool {
+        self.named().any(|named| named.starts_with(path))
+            || (is_new && self.patterns().any(|pattern| pattern.matches(bytes(path))))
+    }
+
+    /// The paths that are masked by name, and the folders from which wildcards start.
+    fn named(&self) -> impl Iterator<Item = &Path> {
+        let denied = self.patterns().map(|pattern| Path::new(pattern.prefix()));
+        denied.chain(self.sockets()).chain(self.replacements.iter().map(|(path, _)| &**path))
     }
 
     /// The folders in which a denied path could appear, the most likely first.
     pub fn folders_to_watch(&self) -> Vec<&Path> {
-        let named = self.patterns().map(|pattern| Path::new(pattern.prefix()));
-        let named = named.chain(self.replacements.iter().map(|(path, _)| path.as_path()));
-        let above: BTreeSet<_> = named.flat_map(|path| path.ancestors().skip(1)).collect();
+        let above: BTreeSet<_> = self.named().flat_map(|path| path.ancestors().skip(1)).collect();
         above.into_iter().chain(self.searched.iter().map(PathBuf::as_path)).collect()
     }
 }
@@ -243,13 +301,6 @@ fn unlisted(bound: &Bound, layout: &Layout, proc_entries: &[PathBuf]) -> Option<
         except_paths: [&*bound.read, &bound.write].concat(),
         ..BoundRule::default()
     })
-}
-
-fn attach_all(detached: &[DetachedMount]) -> Result<()> {
-    for DetachedMount { path, tree } in detached {
-        mounts::attach(tree, mounts::open_at(CWD, path, OFlags::PATH)?)?;
-    }
-    Ok(())
 }
 
 /// What the host has just removed needs no mask.

@@ -18,15 +18,19 @@ mod sockets;
 mod staged;
 mod stubs;
 mod support;
+mod survey;
 mod system;
 pub mod user;
 
 pub use landlock::can_scope_abstract_sockets;
+pub(crate) use staged::Unsaved;
 pub use support::check_kernel;
 
 use super::spec::{Account, Spec};
 use crate::{privileges, seccomp};
 use anyhow::{Context, Result};
+use fence_policy::Assessment;
+use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
@@ -39,6 +43,8 @@ pub struct Confinement {
     ruleset: landlock::Ruleset,
     filters: seccomp::AgentFilters,
     history_file: PathBuf,
+    assessment: Assessment,
+    unsaved: Vec<Unsaved>,
 }
 
 /// Turns the caller's new mount namespace into the session's.
@@ -47,7 +53,8 @@ pub struct Confinement {
 /// sees, so it must already have opened its cgroups, its state folder and the host's `resolv.conf`.
 pub fn enter(spec: &Spec) -> Result<Confinement> {
     check_kernel()?;
-    let umask = rustix::process::umask(rustix::fs::Mode::empty());
+    // Not the daemon's, which could close the session's own folders to its user.
+    let umask = rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let confinement = build(spec);
     rustix::process::umask(umask);
     confinement
@@ -67,7 +74,9 @@ fn build(spec: &Spec) -> Result<Confinement> {
     system::cover_kernel_mounts(&host_mounts, &stubs)?;
     let mut masks = masks::Masks::new(spec, stubs, &replacements, &layout, &proc_entries)?;
     masks.cover_sockets(&host_sockets)?;
-    masks.cover()?;
+    if let Some(failure) = masks.cover().into_iter().next() {
+        return Err(failure.error);
+    }
     privileges::forbid_gaining()?;
     let ruleset = landlock::Ruleset::new(spec, &layout).context("cannot set up Landlock")?;
 
@@ -75,6 +84,8 @@ fn build(spec: &Spec) -> Result<Confinement> {
     let temp = ["/dev/shm", "/var/tmp"].into_iter().find(is_private).unwrap_or("/tmp");
     Ok(Confinement {
         account: spec.account.clone(),
+        assessment: survey::assess(&layout, &masks, ruleset.scopes_abstract_sockets(), &[]),
+        unsaved: Vec::new(),
         layout,
         masks,
         watch: mask_watcher::MaskWatcher::new().context("cannot watch the masked paths")?,
@@ -100,24 +111,44 @@ impl Confinement {
 
     /// Masks the denied paths that have appeared or been replaced. Until then only the tripwire guards them.
     pub fn refresh_masks(&mut self) {
-        if !self.watch.needs_refresh(|path| self.masks.concerns(path)) {
+        if !self.watch.needs_refresh(|path, is_new| self.masks.concerns(path, is_new)) {
             return;
         }
         // Watching comes first, so that no change falls between the two.
-        self.watch.follow(self.masks.folders_to_watch());
-        if let Err(error) = self.masks.cover() {
-            log::warn!("{error:#}");
+        let watched = self.watch.follow(self.masks.folders_to_watch());
+        let failures = self.masks.cover();
+        failures.iter().for_each(|failure| log::warn!("{:#}", failure.error));
+        let is_scoped = self.abstract_sockets_scoped();
+        self.assessment.lower_to(&survey::assess(&self.layout, &self.masks, is_scoped, &failures));
+        if let Err(error) = watched {
+            log::warn!("cannot watch the masked paths: {error}");
+            survey::give_up_watching(self.masks.bound(), &mut self.assessment);
         }
+    }
+
+    /// The weakest that each rule has been so far.
+    pub(crate) fn assessment(&self) -> &Assessment {
+        &self.assessment
+    }
+
+    /// Where each mask was laid, by its mount's id.
+    pub(crate) fn masks(&self) -> &BTreeMap<u64, PathBuf> {
+        &self.masks.laid
     }
 
     /// Copies the allowed changes in staged folders to the host.
     pub fn sync_back(&mut self) {
-        self.layout.sync_back();
+        self.unsaved = self.layout.sync_back();
+    }
+
+    /// What the last [`Self::sync_back`] could not save.
+    pub(crate) fn unsaved(&self) -> &[Unsaved] {
+        &self.unsaved
     }
 
     /// Saves what is staged, and removes the cache folders that were made and not used.
     pub fn finish(&mut self) {
-        self.layout.sync_back();
+        self.sync_back();
         self.layout.remove_unused_caches();
     }
 

@@ -74,6 +74,13 @@ pub fn is_mount_root(handle: impl AsFd) -> io::Result<bool> {
     Ok(status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
+/// The number of the mount that `handle` is on. Before Linux 6.8 a later mount can get the same.
+pub fn id(handle: impl AsFd) -> io::Result<u64> {
+    const UNIQUE: StatxFlags = StatxFlags::from_bits_retain(0x4000);
+    let wanted = StatxFlags::MNT_ID | UNIQUE;
+    Ok(rustix::fs::statx(handle, "", AtFlags::EMPTY_PATH, wanted)?.stx_mnt_id)
+}
+
 /// A copy of the mounts at and below `handle`, attached nowhere.
 pub fn clone_tree(handle: impl AsFd) -> io::Result<OwnedFd> {
     clone(handle, "", OpenTreeFlags::AT_RECURSIVE)

@@ -3,13 +3,17 @@
 use super::mounts::{self, bytes};
 use fence_policy::{Bound, PathPattern};
 use rustix::fs::{CWD, FileType};
-use std::collections::{BTreeSet, VecDeque};
+use rustix::io::Errno;
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap};
 use std::path::{Path, PathBuf};
 
 /// For each folder that a search starts from.
 const MAX_ENTRIES: usize = 50_000;
 /// Each becomes a mount or a Landlock rule.
 const MAX_MATCHES: usize = 10_000;
+/// Folders that tools fill. They are searched last.
+const BULKY: [&str; 7] = ["node_modules", ".git", "target", ".venv", "venv", "vendor", ".cache"];
 
 #[derive(Default)]
 pub struct Found {
@@ -17,6 +21,8 @@ pub struct Found {
     pub paths: BTreeSet<PathBuf>,
     /// The folders that were listed.
     pub searched: Vec<PathBuf>,
+    /// The folders that were not, for a limit or an error.
+    pub unsearched: Vec<PathBuf>,
 }
 
 pub fn existing<'a>(
@@ -30,7 +36,7 @@ pub fn search<'a>(patterns: impl IntoIterator<Item = &'a PathPattern>, bound: &B
     let (globs, literals): (Vec<_>, Vec<_>) =
         patterns.into_iter().partition(|pattern| pattern.rest().is_some());
     let paths = literals.iter().map(|pattern| pattern.prefix().into()).collect();
-    let mut found = Found { paths, searched: Vec::new() };
+    let mut found = Found { paths, ..Found::default() };
     let mut starts = BTreeSet::new();
     for glob in &globs {
         // `**/name` could be anywhere, and the work folder is where it will be looked for.
@@ -45,25 +51,50 @@ pub fn search<'a>(patterns: impl IntoIterator<Item = &'a PathPattern>, bound: &B
     found
 }
 
-/// Breadth first, so that a huge tree of dependencies does not hide what lies near the top.
+/// A folder that is still to be listed. The least comes first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Pending {
+    is_bulky: bool,
+    /// Each folder shares its turn among its subfolders, so one wide tree cannot starve the others.
+    turn: u64,
+    path: PathBuf,
+}
+
 fn walk(start: PathBuf, globs: &[&PathPattern], found: &mut Found) {
-    let (mut pending, mut seen) = (VecDeque::from([start]), 0);
+    let start = Pending { is_bulky: false, turn: 1, path: start };
+    let (mut pending, mut seen) = (BinaryHeap::from([Reverse(start)]), 0);
     while seen < MAX_ENTRIES
-        && let Some(folder) = pending.pop_front()
+        && let Some(Reverse(folder)) = pending.pop()
     {
-        for (name, kind) in mounts::list(CWD, &folder).unwrap_or_default() {
-            let path = folder.join(name);
-            seen += 1;
-            if found.paths.len() >= MAX_MATCHES {
-                return;
-            } else if globs.iter().any(|glob| glob.matches(bytes(&path))) {
+        let entries = match mounts::list(CWD, &folder.path) {
+            Ok(entries) => entries,
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => continue,
+            Err(_) => {
+                found.unsearched.push(folder.path);
+                continue;
+            }
+        };
+        // One huge folder must not use up the whole search.
+        seen += entries.len().min(MAX_ENTRIES / 4);
+        let subfolders = entries.iter().filter(|(_, kind)| *kind == FileType::Directory).count();
+        let turn = folder.turn.saturating_mul(subfolders as u64 + 1);
+        for (name, kind) in entries {
+            let path = folder.path.join(&name);
+            if globs.iter().any(|glob| glob.matches(bytes(&path))) {
+                if found.paths.len() >= MAX_MATCHES {
+                    found.unsearched.push(folder.path.clone());
+                    seen = MAX_ENTRIES;
+                    break;
+                }
                 found.paths.insert(path);
             } else if kind == FileType::Directory && globs.iter().any(|g| may_lie_below(g, &path)) {
-                pending.push_back(path);
+                let is_bulky = folder.is_bulky || BULKY.iter().any(|bulky| name == *bulky);
+                pending.push(Reverse(Pending { is_bulky, turn, path }));
             }
         }
-        found.searched.push(folder);
+        found.searched.push(folder.path);
     }
+    found.unsearched.extend(pending.into_iter().map(|folder| folder.0.path));
 }
 
 fn is_unbounded(pattern: &PathPattern) -> bool {

@@ -40,6 +40,6 @@ fn is_listed(bound: &Bound, path: &Path) -> bool {
     bound.any_unix || scan::any_matches(&bound.unix, path)
 }
 
-fn is_denied(bound: &Bound, path: &Path) -> bool {
+pub fn is_denied(bound: &Bound, path: &Path) -> bool {
     bound.denies.iter().any(|rule| rule.stops(bound.mode) && rule.names_socket(bytes(path)))
 }

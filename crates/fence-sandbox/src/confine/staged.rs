@@ -10,9 +10,10 @@ use super::mounts::{self, DetachedMount, NO_DEVICES};
 use super::user::as_user;
 use super::{scan, stubs};
 use crate::spec::Spec;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use fence_policy::Bound;
-use rustix::fs::{AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, fstat};
+use rustix::io::Errno;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -33,6 +34,22 @@ pub struct StagedFolder {
     view: OwnedFd,
     /// The allowed entries as they were when last the same as the host's.
     saved: BTreeMap<PathBuf, Stamp>,
+    /// The allowed entries that are mounted, not copied.
+    pub writable: Vec<PathBuf>,
+}
+
+/// A change that did not reach the host.
+pub struct Unsaved {
+    pub path: PathBuf,
+    pub cause: String,
+}
+
+/// The allowed files, folders and links that are in a stand-in itself, not mounted on it.
+#[derive(Default)]
+struct Contents {
+    found: BTreeMap<PathBuf, Stamp>,
+    /// What could not be looked at or into, and so is not known to be gone.
+    unknown: Vec<(PathBuf, Errno)>,
 }
 
 impl StagedFolder {
@@ -44,7 +61,7 @@ impl StagedFolder {
         host: OwnedFd,
     ) -> Result<(Self, Vec<DetachedMount>)> {
         let account = &spec.account;
-        let mode = format!("{:o}", rustix::fs::fstat(folder)?.st_mode & 0o777 | 0o700);
+        let mode = format!("{:o}", fstat(folder)?.st_mode & 0o777 | 0o700);
         let (uid, gid) = (account.uid.to_string(), account.gid.to_string());
         let options = [("mode", &*mode), ("uid", &uid), ("gid", &gid)];
         let view = mounts::create("tmpfs", &options, NO_DEVICES)?;
@@ -52,7 +69,10 @@ impl StagedFolder {
         let mut stage = Self::in_temp(spec, path, host, view);
         for (path, handle) in as_user(account, || stage.fill(folder))? {
             let tree = match stage.is_allowed(&path) && !spec.ephemeral {
-                true => mounts::clone_tree(handle)?,
+                true => {
+                    stage.writable.push(path.clone());
+                    mounts::clone_tree(handle)?
+                }
                 false => mounts::read_only_clone(handle)?,
             };
             detached.push(DetachedMount { path, tree });
@@ -70,11 +90,16 @@ impl StagedFolder {
             is_ephemeral: spec.ephemeral,
             view,
             saved: BTreeMap::new(),
+            writable: Vec::new(),
         }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn device(&self) -> Result<u64> {
+        Ok(fstat(&self.view)?.st_dev)
     }
 
     /// Gives the stand-in an entry for each of the folder's, and returns those to be mounted.
@@ -87,8 +112,15 @@ impl StagedFolder {
         let mut to_mount = Vec::new();
         for (name, _) in entries {
             let (path, name) = (self.path.join(&name), Path::new(&name));
-            let Ok(handle) = mounts::open_at(folder, name, OFlags::PATH) else { continue };
-            let stat = rustix::fs::fstat(&handle)?;
+            let handle = match mounts::open_at(folder, name, OFlags::PATH) {
+                Ok(handle) => handle,
+                Err(Errno::NOENT) => continue,
+                Err(error) => {
+                    log::warn!("the session will not see {}: {error}", path.display());
+                    continue;
+                }
+            };
+            let stat = fstat(&handle)?;
             let kind = FileType::from_raw_mode(stat.st_mode);
             let is_copied = self.is_allowed(&path)
                 && match kind {
@@ -116,33 +148,39 @@ impl StagedFolder {
 
     /// Forgets the copies that have since been covered by a mount, so that they do not seem deleted.
     pub fn settle(&mut self) -> Result<()> {
-        let visible = self.survey()?;
+        let visible = self.contents()?.found;
         self.saved.retain(|name, _| visible.contains_key(name));
         Ok(())
     }
 
     /// Makes the host's allowed entries like the session's. The caller has the user's rights.
-    pub fn sync_back(&mut self) -> Result<()> {
-        let now = self.survey().with_context(|| format!("cannot list {}", self.path.display()))?;
-        let mut outcome = Ok(());
+    pub fn sync_back(&mut self) -> Result<Vec<Unsaved>> {
+        let Contents { found, unknown } = self.contents()?;
         let is_gone = |(name, old): &(&PathBuf, &Stamp)| {
-            now.get(*name).is_none_or(|new| new.is_folder() != old.is_folder())
+            found.get(*name).is_none_or(|new| new.is_folder() != old.is_folder())
+                && !unknown.iter().any(|(above, _)| name.starts_with(above))
         };
         let gone: Vec<_> =
             self.saved.iter().filter(is_gone).map(|(name, _)| name.clone()).collect();
-        for name in gone.iter().rev() {
-            self.saved.remove(name);
-            outcome = outcome.and(self.remove(name).with_context(|| self.failure(name)));
+        let mut failures: Vec<(PathBuf, io::Error)> =
+            unknown.into_iter().map(|(name, error)| (name, error.into())).collect();
+        for name in gone.into_iter().rev() {
+            self.saved.remove(&name);
+            failures.extend(self.remove(&name).err().map(|error| (name, error)));
         }
-        for (name, stamp) in now {
+        for (name, stamp) in found {
             if self.saved.get(&name) != Some(&stamp) {
                 match self.save(&name, stamp) {
                     Ok(()) => drop(self.saved.insert(name, stamp)),
-                    Err(error) => outcome = Err(error).with_context(|| self.failure(&name)),
+                    Err(error) => failures.push((name, error)),
                 }
             }
         }
-        outcome
+        let unsaved = |(name, error): (PathBuf, io::Error)| Unsaved {
+            path: self.path.join(name),
+            cause: error.to_string(),
+        };
+        Ok(failures.into_iter().map(unsaved).collect())
     }
 
     fn remove(&self, name: &Path) -> io::Result<()> {
@@ -159,28 +197,36 @@ impl StagedFolder {
         files::copy(&self.view, name, &self.host, name, &self.session)
     }
 
-    fn failure(&self, name: &Path) -> String {
-        format!("cannot save the session's change to {}", self.path.join(name).display())
-    }
-
-    /// The allowed files, folders and links that are in the stand-in itself, not mounted on it.
-    fn survey(&self) -> Result<BTreeMap<PathBuf, Stamp>> {
-        let device = rustix::fs::fstat(&self.view)?.st_dev;
-        let (mut found, mut pending) = (BTreeMap::new(), vec![PathBuf::new()]);
+    fn contents(&self) -> Result<Contents> {
+        let device = self.device()?;
+        let (mut contents, mut pending) = (Contents::default(), vec![PathBuf::new()]);
         while let Some(folder) = pending.pop() {
-            for (name, kind) in mounts::list(&self.view, Path::new(".").join(&folder))? {
+            let entries = mounts::list(&self.view, Path::new(".").join(&folder));
+            let entries = contents.unless_unknown(&folder, entries).unwrap_or_default();
+            for (name, kind) in entries {
                 let name = folder.join(name);
+                let stat = || mounts::open_at(&self.view, &name, OFlags::PATH).and_then(fstat);
                 if files::can_copy(kind)
                     && self.is_allowed(&self.path.join(&name))
-                    && let Ok(stat) =
-                        rustix::fs::statat(&self.view, &name, AtFlags::SYMLINK_NOFOLLOW)
+                    && let Some(stat) = contents.unless_unknown(&name, stat())
                     && stat.st_dev == device
                 {
                     pending.extend((kind == FileType::Directory).then(|| name.clone()));
-                    found.insert(name, Stamp::of(&stat));
+                    contents.found.insert(name, Stamp::of(&stat));
                 }
             }
         }
-        Ok(found)
+        Ok(contents)
+    }
+}
+
+impl Contents {
+    fn unless_unknown<T>(&mut self, name: &Path, result: Result<T, Errno>) -> Option<T> {
+        match result {
+            // A process that still runs has removed or replaced it.
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) | Ok(_) => {}
+            Err(error) => self.unknown.push((name.to_owned(), error)),
+        }
+        result.ok()
     }
 }

@@ -96,6 +96,6 @@ pub fn make_node(
         FileType::Socket => rustix::fs::mknodat(base, name, kind, mode, 0)?,
         _ => rustix::fs::mknodat(base, name, FileType::RegularFile, mode, 0)?,
     }
-    // Masks are also made later, when the supervisor's umask is back in force.
+    // The umask may have taken bits away.
     if mode.is_empty() { Ok(()) } else { rustix::fs::chmodat(base, name, mode, AtFlags::empty()) }
 }

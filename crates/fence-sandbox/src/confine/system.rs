@@ -3,7 +3,7 @@
 use super::mounts::{self, Mount, NO_DEVICES, NO_EXEC, READ_ONLY};
 use super::stubs::Stubs;
 use anyhow::{Context, Result};
-use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
@@ -65,6 +65,7 @@ pub fn new_dev() -> Result<OwnedFd> {
     for (name, major, minor) in DEVICES {
         let (mode, number) = (Mode::from_raw_mode(0o666), rustix::fs::makedev(major, minor));
         rustix::fs::mknodat(&dev, name, FileType::CharacterDevice, mode, number)
+            .and_then(|()| rustix::fs::chmodat(&dev, name, mode, AtFlags::empty()))
             .with_context(|| format!("cannot make /dev/{name}"))?;
     }
     for (name, target) in DEVICE_LINKS {

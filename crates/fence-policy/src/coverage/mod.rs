@@ -1,0 +1,82 @@
+//! How well each rule holds in one session. A rule is as weak as its weakest forbidden act.
+//!
+//! The tripwire kills for opens, unix connects, renames and links. Every other change to a file, and
+//! a datagram, is only recorded unless a mount or Landlock refuses it.
+
+mod attached;
+mod confined;
+mod names;
+mod predicted;
+
+pub use attached::assess_attached;
+pub use confined::{Ground, Mask, Spot, Walls, assess};
+pub(crate) use names::reachable_by_address;
+pub use predicted::{FileKind, coverage};
+
+use super::bound::{Bound, BoundRule};
+use super::builtin::{DEFAULT_CONNECT, DEFAULT_READ, DEFAULT_RULES, DEFAULT_WRITE};
+use fence_model::Coverage::{self, Detected, Prevented};
+use fence_model::{Caveat, Mode};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+/// The coverage of every deny rule and `default-*` rule, and what that cannot say.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Assessment {
+    pub coverage: BTreeMap<String, Coverage>,
+    pub caveats: Vec<Caveat>,
+}
+
+impl Assessment {
+    /// Makes `rule` no stronger than `held`.
+    pub fn limit(&mut self, rule: &str, held: Coverage) {
+        let stated = self.coverage.entry(rule.to_owned()).or_insert(held);
+        *stated = held.max(*stated);
+    }
+
+    /// As [`Self::limit`], with a caveat.
+    pub fn qualify(&mut self, rule: &str, held: Coverage, text: impl Into<String>) {
+        self.limit(rule, held);
+        let caveat = Caveat { rule: rule.to_owned(), text: text.into() };
+        if !self.caveats.contains(&caveat) {
+            self.caveats.push(caveat);
+        }
+    }
+
+    /// Takes every weakness of `later`. Nothing is raised, since an act may have passed meanwhile.
+    pub fn lower_to(&mut self, later: &Self) {
+        later.coverage.iter().for_each(|(rule, &held)| self.limit(rule, held));
+        later.caveats.iter().for_each(|it| self.qualify(&it.rule, Prevented, &it.text));
+    }
+
+    /// What the mode and each rule's action allow at best.
+    fn at_best(bound: &Bound) -> Self {
+        let best = |stops| if stops { Prevented } else { Detected };
+        let defaults = DEFAULT_RULES.into_iter().chain(bound.fallbacks.iter().map(|it| &*it.id));
+        let defaults = defaults.map(|id| (id.to_owned(), best(bound.mode != Mode::Audit)));
+        let denies = bound.denies.iter().map(|it| (it.id.to_string(), best(it.stops(bound.mode))));
+        Self { coverage: defaults.chain(denies).collect(), caveats: Vec::new() }
+    }
+
+    /// An `unless_allowed` rule holds as the `default-*` rules do that it stands in for.
+    fn limit_fallbacks(&mut self, bound: &Bound) {
+        for rule in &bound.fallbacks {
+            let parts = [
+                (DEFAULT_READ, !rule.read.is_empty()),
+                (DEFAULT_WRITE, has_paths(rule)),
+                (DEFAULT_CONNECT, has_sockets(rule)),
+            ];
+            for (default, _) in parts.into_iter().filter(|&(_, applies)| applies) {
+                self.limit(&rule.id, self.coverage[default]);
+            }
+        }
+    }
+}
+
+fn has_paths(rule: &BoundRule) -> bool {
+    !rule.read.is_empty() || !rule.write.is_empty()
+}
+
+fn has_sockets(rule: &BoundRule) -> bool {
+    !rule.unix.is_empty() || !rule.abstract_names.is_empty()
+}

@@ -1,0 +1,151 @@
+//! The supervisor's side of `Follow`: it keeps the status, and sends it without ever waiting.
+
+use crate::confine::{Confinement, Unsaved};
+use crate::host_handles::HostHandles;
+use crate::protocol::{self, Channel, Reply, Request};
+use crate::status::{self, Fault, FaultKind, Status};
+use fence_model::End;
+use fence_model::text::{printable, shortened};
+use rustc_hash::FxHashSet;
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+/// An agent can make copies fail at will.
+const MAX_UNSAVED_FAULTS: usize = 1000;
+const MAX_NOTICES: usize = 20;
+const MAX_PATH_CHARS: usize = 500;
+
+#[derive(Default)]
+pub struct Publisher {
+    status: Status,
+    /// The file and the followers have an older status.
+    is_changed: bool,
+    faults_made: u32,
+    /// The paths that have had a fault and are still unsaved.
+    unsaved: FxHashSet<PathBuf>,
+    followers: Vec<Follower>,
+}
+
+struct Follower {
+    channel: Channel,
+    /// The rest of the message that is on its way.
+    unsent: Vec<u8>,
+    is_behind: bool,
+}
+
+impl Publisher {
+    pub fn status(&self) -> &Status {
+        &self.status
+    }
+
+    pub fn add_follower(&mut self, channel: Channel) {
+        self.followers.push(Follower { channel, unsent: Vec::new(), is_behind: true });
+    }
+
+    pub fn drop_followers(&mut self) {
+        self.followers.clear();
+    }
+
+    pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
+        self.followers.iter().map(|follower| {
+            let out = if follower.unsent.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
+            PollFd::new(&follower.channel, PollFlags::IN | out)
+        })
+    }
+
+    pub fn note_masks(&mut self, confinement: &Confinement) {
+        let masks = confinement.masks().iter().map(|(&id, path)| (id, path.into())).collect();
+        if self.status.masks != masks || self.status.assessment != *confinement.assessment() {
+            (self.status.masks, self.is_changed) = (masks, true);
+            self.status.assessment.clone_from(confinement.assessment());
+        }
+    }
+
+    pub fn note_fault(&mut self, kind: FaultKind, reason: String) {
+        log::warn!("{reason}");
+        self.faults_made += 1;
+        self.status.faults.push(Fault { number: self.faults_made, kind, reason });
+        self.is_changed = true;
+    }
+
+    /// Gives the lines to tell a caller. A path that keeps failing is one fault.
+    pub fn note_unsaved(&mut self, failures: &[Unsaved]) -> Vec<String> {
+        let known = std::mem::take(&mut self.unsaved);
+        let mut notices = Vec::new();
+        for Unsaved { path, cause } in failures {
+            let name = shortened(&path.to_string_lossy(), MAX_PATH_CHARS).to_string();
+            let reason = format!("cannot save the session's change to {name}: {cause}");
+            if notices.len() < MAX_NOTICES {
+                notices.push(printable(&reason).into_owned());
+            }
+            if known.contains(path) {
+                self.unsaved.insert(path.clone());
+            } else if self.status.faults.len() < MAX_UNSAVED_FAULTS {
+                self.unsaved.insert(path.clone());
+                self.note_fault(FaultKind::Unsaved(name), reason);
+            }
+        }
+        if failures.len() > notices.len() {
+            notices.push(format!("nor {} more changes", failures.len() - notices.len()));
+        }
+        notices
+    }
+
+    pub fn note_end(&mut self, end: End) {
+        self.status.end = Some(end);
+        self.followers.iter_mut().for_each(|follower| follower.is_behind = true);
+    }
+
+    /// Reads what the followers for which `is_ready` holds have sent.
+    pub fn listen(&mut self, is_ready: impl Fn(&dyn AsFd) -> bool) {
+        let mut stored = 0;
+        self.followers.retain_mut(|follower| {
+            !is_ready(&follower.channel)
+                || match follower.channel.receive() {
+                    Ok((Request::Acknowledge(number), _)) => {
+                        stored = number.max(stored);
+                        true
+                    }
+                    Ok(_) => false,
+                    Err(error) => error.kind() == ErrorKind::WouldBlock,
+                }
+        });
+        self.is_changed |= self.status.faults.first().is_some_and(|it| it.number <= stored);
+        self.status.faults.retain(|fault| fault.number > stored);
+    }
+
+    /// Saves a status that has changed, and sends each follower as much as it has room for.
+    pub fn publish(&mut self, host: &HostHandles) {
+        if std::mem::take(&mut self.is_changed) {
+            let save = || host.replace(status::FILE_NAME, &self.status.to_file()?);
+            if let Err(error) = save() {
+                log::warn!("cannot save the session's status: {error}");
+            }
+            self.followers.iter_mut().for_each(|follower| follower.is_behind = true);
+        }
+        // A daemon that still runs takes a closed connection for a broken session.
+        self.followers.retain_mut(|follower| follower.send(&self.status).is_ok());
+    }
+}
+
+impl Follower {
+    fn send(&mut self, status: &Status) -> io::Result<()> {
+        loop {
+            if self.unsent.is_empty() {
+                if !std::mem::take(&mut self.is_behind) {
+                    return Ok(());
+                }
+                self.unsent = protocol::encode(&Reply::Status(Box::new(status.clone())))?;
+            }
+            match rustix::net::send(&self.channel, &self.unsent, SendFlags::NOSIGNAL) {
+                Ok(sent) => drop(self.unsent.drain(..sent)),
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}

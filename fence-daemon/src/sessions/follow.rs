@@ -1,0 +1,116 @@
+//! Putting what a supervisor reports into its session's record.
+
+use super::live::Live;
+use crate::pipeline::Pipeline;
+use anyhow::Result;
+use fence_model::{End, Event, Kind, Session};
+use fence_policy::Assessment;
+use fence_sandbox::client::{Follower, recorded_end};
+use fence_sandbox::status::{Fault, FaultKind, Status};
+use std::os::fd::AsFd;
+
+pub struct StatusRecorder<'a> {
+    live: &'a Live,
+    pipeline: &'a Pipeline,
+    /// The number of the last fault that this daemon has stored.
+    stored: u32,
+}
+
+impl<'a> StatusRecorder<'a> {
+    pub fn new(live: &'a Live, pipeline: &'a Pipeline) -> Self {
+        Self { live, pipeline, stored: 0 }
+    }
+
+    /// Blocks until the supervisor has ended the session, or is gone.
+    pub fn record_until_end(mut self) -> End {
+        let error = match self.follow() {
+            Ok(end) => return end,
+            Err(error) => error,
+        };
+        // It saves its last status before it records its end.
+        let recorded = recorded_end(&self.live.folder);
+        let saved = Status::read(&self.live.folder).map(|it| it.map(|status| self.record(&status)));
+        let why = match (recorded, saved) {
+            (Some(end), Ok(_)) => return end,
+            (Some(_), Err(error)) => format!("the supervisor's last report is missing: {error:#}"),
+            (None, _) => {
+                log::warn!("session {} is broken: {error:#}", self.live.id);
+                "the supervisor was gone before it had ended the session, so a lookup may be \
+                 missing, and staged files may be unsaved"
+                    .into()
+            }
+        };
+        self.pipeline.update(self.live.key, |_| vec![event(Kind::Lost, "supervisor", "", why)]);
+        recorded.unwrap_or(End::Broken)
+    }
+
+    fn follow(&mut self) -> Result<End> {
+        let mut follower = Follower::connect(&self.live.control_socket())?;
+        let mut has_asked_to_end = false;
+        loop {
+            if !has_asked_to_end
+                && let Some(reason) = self.live.wait_for_reason_or(Some(follower.as_fd()))
+            {
+                has_asked_to_end = true;
+                // If it has gone, the follower says so. If not, whoever asked kills it in time.
+                if let Err(error) = self.live.control().and_then(|control| control.end(reason)) {
+                    log::warn!("cannot end session {}: {error:#}", self.live.id);
+                }
+            }
+            let status = follower.receive()?;
+            self.record(&status);
+            if !status.faults.is_empty() {
+                follower.acknowledge(self.stored);
+            }
+            if let Some(end) = status.end {
+                return Ok(end);
+            }
+        }
+    }
+
+    fn record(&mut self, status: &Status) {
+        let faults = status.faults.iter().filter(|fault| fault.number > self.stored);
+        let faults: Vec<_> = faults.map(fault_event).collect();
+        if faults.is_empty() && lower(&mut self.live.snapshot(), &status.assessment).is_empty() {
+            return;
+        }
+        let assessment = status.assessment.clone();
+        let update = move |session: &mut Session| [lower(session, &assessment), faults].concat();
+        if self.pipeline.update(self.live.key, update) {
+            self.stored = status.faults.iter().map(|it| it.number).fold(self.stored, u32::max);
+        }
+    }
+}
+
+/// Gives the session every weakness in `reported`, with one event for each rule that changes.
+fn lower(session: &mut Session, reported: &Assessment) -> Vec<Event> {
+    let mut now =
+        Assessment { coverage: session.coverage.clone(), caveats: session.caveats.clone() };
+    now.lower_to(reported);
+    let new_caveats = &now.caveats[session.caveats.len()..];
+    let mut events = Vec::new();
+    for (rule, held) in &now.coverage {
+        let before = session.coverage.get(rule).filter(|&before| before != held);
+        let change = before.map(|before| format!("It was `{before}`, and is now `{held}`."));
+        let caveats = new_caveats.iter().filter(|caveat| caveat.rule == *rule);
+        let why: Vec<_> = change.into_iter().chain(caveats.map(|it| it.text.clone())).collect();
+        if !why.is_empty() {
+            events.push(event(Kind::Session, "coverage", rule, why.join(" ")));
+        }
+    }
+    (session.coverage, session.caveats) = (now.coverage, now.caveats);
+    events
+}
+
+fn fault_event(fault: &Fault) -> Event {
+    match &fault.kind {
+        FaultKind::Resolver => event(Kind::Lost, "resolver", "", fault.reason.clone()),
+        FaultKind::Unsaved(path) => event(Kind::Session, "unsaved", path, fault.reason.clone()),
+    }
+}
+
+fn event(kind: Kind, op: &'static str, target: &str, reason: String) -> Event {
+    let mut event = Event { kind, op: op.into(), target: target.into(), ..Event::default() };
+    event.details_mut().reason = Some(reason);
+    event
+}
