@@ -13,7 +13,7 @@ use crate::service::{Caller, Refusal};
 use anyhow::{Context, Result, ensure};
 use fence_common::maps::MAX_CGROUP_DEPTH;
 use fence_model::{Mode, NewSession, Session, State, Time};
-use fence_policy::host::{self, HostSymlinks};
+use fence_policy::host::HostSymlinks;
 use fence_policy::{Bound, Context as PolicyContext};
 use fence_sandbox::spec::Account;
 use std::path::Path;
@@ -136,7 +136,8 @@ impl Registry {
         describe(&mut session, bound, &cgroup.0);
         session.attached = true;
         session.state = if cgroup.is_frozen() { State::Frozen } else { State::Running };
-        session.coverage = fence_policy::coverage(bound, host::file_kind, false, true);
+        let assessed = fence_policy::assess_attached(bound);
+        (session.coverage, session.caveats) = (assessed.coverage, assessed.caveats);
         if make_folder(&folder).inspect_err(|error| log::warn!("{error:#}")).is_ok() {
             Saved::new(key, &session, bound, Account::default(), deadline).write(&folder);
         }

@@ -101,6 +101,7 @@ impl DrivenCommand {
         drop(self.mirror);
         self.signals.stop_holding()?;
         self.console.share_with(None);
+        self.running.notices().iter().for_each(|notice| self.console.say(notice));
         if !open.is_empty() {
             let open: Vec<_> = open.iter().map(|fd| fd.as_fd()).collect();
             let _ = SupervisorClient::connect(&self.socket)
