@@ -69,6 +69,7 @@ impl<'a> StatusRecorder<'a> {
     }
 
     fn record(&mut self, status: &Status) {
+        self.live.masks.replace(&status.masks);
         let faults = status.faults.iter().filter(|fault| fault.number > self.stored);
         let faults: Vec<_> = faults.map(fault_event).collect();
         if faults.is_empty() && lower(&mut self.live.snapshot(), &status.assessment).is_empty() {

@@ -4,13 +4,14 @@ use super::Registry;
 use super::cgroup::Cgroup;
 use super::follow::StatusRecorder;
 use super::saved::Saved;
-use crate::pipeline::Pipeline;
+use crate::pipeline::{MaskTable, Pipeline};
 use anyhow::Result;
 use fence_model::text::printable;
 use fence_model::{End, Session, State, Time};
 use fence_sandbox::client::{SupervisorClient, recorded_end};
 use fence_sandbox::log_file;
 use fence_sandbox::protocol::SOCKET_NAME;
+use fence_sandbox::status::Status;
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -30,6 +31,7 @@ pub struct Live {
     pub agent: Cgroup,
     pub is_attached: bool,
     pub folder: PathBuf,
+    pub masks: MaskTable,
     deadline: Option<Time>,
     reason: OnceLock<End>,
     eventfd: OwnedFd,
@@ -53,6 +55,9 @@ impl Live {
         folder: PathBuf,
         deadline: Option<Time>,
     ) -> Result<Arc<Self>> {
+        // After a restart, the waiting records are judged before the supervisor is heard from.
+        let masks = MaskTable::default();
+        logged(Status::read(&folder).map(|it| masks.replace(&it.unwrap_or_default().masks)));
         Ok(Arc::new(Self {
             id: session.id.clone(),
             agent: Cgroup(session.cgroup.clone().into()),
@@ -64,6 +69,7 @@ impl Live {
             advanced: Condvar::new(),
             key,
             folder,
+            masks,
             deadline,
         }))
     }

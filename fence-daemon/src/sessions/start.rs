@@ -127,6 +127,7 @@ impl Registry {
         (session.coverage, session.caveats) = (coverage, caveats);
 
         let live = Live::new(spec.key, session.clone(), spec.folder.clone(), None)?;
+        live.masks.replace(&ready.status.masks);
         Saved::new(spec.key, &session, &spec.bound, spec.account.clone(), None).write(&spec.folder);
         let root = Root::of_supervisor(ready.pid, (spec.owner != 0).then(|| spec.account.clone()));
         let namespace = root.namespace();
@@ -156,7 +157,8 @@ impl Registry {
     ) -> Watched {
         let session = live.session.lock();
         self.metrics.expect_rules(&session.policy, session.coverage.keys().map(String::as_str));
-        Watched { key: live.key, session: live.session.clone(), policy, root, uid, is_new }
+        let (session, masks) = (live.session.clone(), live.masks.clone());
+        Watched { key: live.key, session, policy, root, masks, uid, is_new }
     }
 }
 
