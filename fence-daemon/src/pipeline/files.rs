@@ -62,7 +62,7 @@ impl SessionTracker {
         self.apply(judgement, event);
     }
 
-    fn judge_file(
+    pub(super) fn judge_file(
         &self,
         record: &Record,
         path: &[u8],
@@ -111,6 +111,7 @@ impl SessionTracker {
                 Some(self.unexplained_violation(rule, why, Outcome::Killed))
             }
             0 if is_unfinished => Some(self.unexplained_violation(rule, why, Outcome::Allowed)),
+            _ if let Some(judgement) = self.judge_moved_mask(record, path, from) => Some(judgement),
             _ if self.session.attached || record.subject == Subject::FAILED_EXEC => None,
             libc::EROFS if !paths.clone().any(|path| self.root.is_read_only(path)) => {
                 event.unresolved = true;

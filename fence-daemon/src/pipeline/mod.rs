@@ -7,6 +7,7 @@ mod batch_builder;
 mod cursor;
 mod feedback;
 mod files;
+mod masks;
 mod network;
 mod processes;
 mod reader;
@@ -17,6 +18,7 @@ mod session_events;
 mod stderr_capture;
 mod tracker;
 
+pub use masks::MaskTable;
 pub use reader::RingReader;
 pub use root::Root;
 pub use session_events::ending_event;

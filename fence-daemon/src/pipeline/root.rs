@@ -78,7 +78,7 @@ impl Root {
     }
 
     /// The file, or else the nearest folder above it that exists; and which of the two it is.
-    fn nearest(&self, path: &[u8]) -> Option<(OwnedFd, bool)> {
+    pub(super) fn nearest(&self, path: &[u8]) -> Option<(OwnedFd, bool)> {
         let folders = memchr::memrchr_iter(b'/', path).map(|slash| &path[..slash.max(1)]);
         let mut places = std::iter::once(path).chain(folders).enumerate();
         places.find_map(|(up, place)| Some((self.open(place, OFlags::NOFOLLOW).ok()?, up == 0)))

@@ -1,6 +1,7 @@
 //! One session as the pipeline follows it, and the steps that all its records share.
 
 use super::feedback::Feedback;
+use super::masks::MaskTable;
 use super::recent_peers::RecentPeers;
 use super::record::{Record, text_for};
 use super::root::Root;
@@ -21,6 +22,7 @@ pub struct Watched {
     pub session: Arc<Mutex<Session>>,
     pub policy: Arc<Compiled>,
     pub root: Root,
+    pub masks: MaskTable,
     pub uid: u32,
     /// The journal has not heard of it yet.
     pub is_new: bool,
@@ -31,6 +33,7 @@ pub struct SessionTracker {
     pub shared: Arc<Mutex<Session>>,
     pub policy: Arc<Compiled>,
     pub root: Root,
+    pub masks: MaskTable,
     pub uid: u32,
     pub peers: RecentPeers,
     pub feedback: Feedback,
@@ -45,7 +48,7 @@ pub struct SessionTracker {
 
 impl SessionTracker {
     pub fn new(watched: Watched) -> Self {
-        let Watched { session: shared, policy, root, uid, .. } = watched;
+        let Watched { session: shared, policy, root, masks, uid, .. } = watched;
         let session = shared.lock().clone();
         let mut tracker = Self {
             id: session.id.as_str().into(),
@@ -59,6 +62,7 @@ impl SessionTracker {
             shared,
             policy,
             root,
+            masks,
             uid,
         };
         tracker.relabel(tracker.session.labels.clone());
