@@ -1,5 +1,6 @@
 //! Who is asking.
 
+use super::peer_groups::PeerGroups;
 use super::{App, Problem};
 use crate::service::Caller;
 use anyhow::{Context, Result, ensure};
@@ -19,7 +20,7 @@ const MAX_TOKEN_BYTES: u64 = 4096;
 /// What is known of a connection before its first request.
 #[derive(Clone)]
 pub enum Peer {
-    Local(Caller),
+    Local(Caller, PeerGroups),
     /// On the unix socket, but inside a session.
     Confined,
     /// On TCP. The flag is set once it has shown the token.
@@ -34,20 +35,21 @@ pub async fn guard(
 ) -> Result<Response, Problem> {
     let is_private = request.uri().path().starts_with("/v1");
     let caller = match request.extensions().get::<Peer>() {
-        Some(Peer::Local(caller)) => Some(*caller),
+        Some(Peer::Local(caller, groups)) => Some((*caller, groups.clone())),
         Some(Peer::Remote(_)) if !is_private => None,
         Some(Peer::Remote(trusted)) => {
             check_token(&request, &app.token)?;
             trusted.store(true, Ordering::Relaxed);
-            Some(Caller::ROOT)
+            Some((Caller::ROOT, PeerGroups::default()))
         }
         Some(Peer::Confined) | None => {
             let why = "the caller is inside a fence session, or cannot be shown to be outside";
             return Err(Problem::new(StatusCode::FORBIDDEN, why));
         }
     };
-    if let Some(caller) = caller {
+    if let Some((caller, groups)) = caller {
         request.extensions_mut().insert(caller);
+        request.extensions_mut().insert(groups);
     }
     let mut response = next.run(request).await;
     let headers = response.headers_mut();

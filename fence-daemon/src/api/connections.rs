@@ -2,6 +2,7 @@
 
 use super::App;
 use super::access::Peer;
+use super::peer_groups::PeerGroups;
 use crate::service::Caller;
 use anyhow::{Context, Result};
 use axum::{Extension, Router};
@@ -159,7 +160,7 @@ impl Acceptor {
     }
 
     fn take_local(&self, stream: UnixStream) -> std::io::Result<()> {
-        let peer = stream.peer_cred()?;
+        let (peer, groups) = (stream.peer_cred()?, PeerGroups::of(&stream)?);
         let Some(ticket) = self.activity.admit(Some(peer.uid())) else {
             return stream.into_std().map(turn_away);
         };
@@ -168,7 +169,7 @@ impl Acceptor {
             let pid = peer.pid().unwrap_or(0) as u32;
             let peer = match tokio::task::spawn_blocking(move || sessions.holds_process(pid)).await
             {
-                Ok(false) => Peer::Local(Caller { uid: peer.uid(), gid: peer.gid() }),
+                Ok(false) => Peer::Local(Caller { uid: peer.uid(), gid: peer.gid() }, groups),
                 _ => Peer::Confined,
             };
             this.converse(stream, peer, ticket).await;

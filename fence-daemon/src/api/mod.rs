@@ -7,6 +7,7 @@ mod events;
 mod extract;
 mod health;
 pub(crate) mod page;
+mod peer_groups;
 mod problem;
 mod sessions;
 mod summary;

@@ -1,6 +1,7 @@
 //! The routes under `/v1/sessions`.
 
 use super::extract::{Body, Parameters, SessionKey};
+use super::peer_groups::PeerGroups;
 use super::{App, Problem, blocking};
 use crate::journal::SessionFilter;
 use crate::service::{Action, Caller};
@@ -138,9 +139,11 @@ pub async fn list_sessions(
 pub async fn create_session(
     State(app): State<Arc<App>>,
     Extension(caller): Extension<Caller>,
+    Extension(groups): Extension<PeerGroups>,
     Body(request): Body<NewSession>,
 ) -> Result<(StatusCode, Json<Session>), Problem> {
-    let session = blocking(move || Ok(app.sessions.create(caller, request)?)).await?;
+    let session =
+        blocking(move || Ok(app.sessions.create_with_groups(caller, &groups.0, request)?)).await?;
     Ok((StatusCode::CREATED, Json(session)))
 }
 

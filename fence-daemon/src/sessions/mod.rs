@@ -200,6 +200,15 @@ fn unavailable(error: anyhow::Error) -> Refusal {
 
 impl Sessions for Arc<Registry> {
     fn create(&self, caller: Caller, request: NewSession) -> Result<Session, Refusal> {
+        self.create_with_groups(caller, &[], request)
+    }
+
+    fn create_with_groups(
+        &self,
+        caller: Caller,
+        groups: &[u32],
+        request: NewSession,
+    ) -> Result<Session, Refusal> {
         if request.cgroup.is_some() && !caller.is_root() {
             return Err(Refusal::Forbidden("only root may attach to a cgroup".into()));
         }
@@ -231,7 +240,7 @@ impl Sessions for Arc<Registry> {
         let made = match &request.cgroup {
             Some(folder) => self.attach(caller, &request, folder, named, session),
             None => self
-                .start(caller, &request, named, session)
+                .start(caller, groups, &request, named, session)
                 .inspect_err(|_| self.clean_up(&id, false)),
         };
         self.starting.lock().remove(&id);

@@ -203,11 +203,11 @@ impl User {
 
 /// By number only: uzers would also look each group up by name.
 fn groups_of(user: &str, gid: u32) -> Vec<u32> {
-    const MAX_GROUPS: usize = 1024;
+    /// The most that the kernel takes.
+    const MAX_GROUPS: usize = 65536;
     let Ok(user) = std::ffi::CString::new(user) else { return vec![gid] };
-    let (mut groups, mut count) = (vec![gid; MAX_GROUPS], MAX_GROUPS as i32);
+    let (mut groups, mut count) = (vec![0; MAX_GROUPS], MAX_GROUPS as i32);
     // SAFETY: `count` says how much room `groups` has.
     unsafe { libc::getgrouplist(user.as_ptr(), gid, groups.as_mut_ptr(), &mut count) };
-    groups.truncate(count.max(1) as usize);
-    groups
+    groups[..(count.max(0) as usize).min(MAX_GROUPS)].to_vec()
 }

@@ -26,13 +26,18 @@ impl Registry {
     pub(super) fn start(
         self: &Arc<Self>,
         caller: Caller,
+        groups: &[u32],
         request: &NewSession,
         named: Named,
         mut session: Session,
     ) -> Result<Session, Refusal> {
         let launcher =
             Launcher::spawn(&session.id, self.site.through_systemd).map_err(unavailable)?;
-        let user = User::find(request.user.as_deref(), caller)?;
+        let mut user = User::find(request.user.as_deref(), caller)?;
+        if !caller.is_root() {
+            // The account may have groups that the caller has dropped.
+            (user.account.gid, user.account.groups) = (caller.gid, groups.to_vec());
+        }
         request::check_variables(&request.env).map_err(invalid)?;
         let timeout = request::timeout(request.timeout.as_deref()).map_err(invalid)?;
         let workdir = match &request.workdir {
