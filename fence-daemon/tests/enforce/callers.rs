@@ -1,6 +1,6 @@
 //! A caller who is not root gains nothing from the daemon's being root.
 
-use crate::probe::{Outcomes, SECRET};
+use crate::probe::{Outcomes, SECRET, python};
 use crate::support::{Fence, NOBODY, Run, User, finish};
 
 pub fn daemon_for_nobody() -> Fence {
@@ -29,6 +29,27 @@ fn a_caller_runs_only_as_itself_and_sees_only_its_own() {
     let cgroup = fence.cgroup(&roots);
     finish(&mut fence.ctl_as_nobody(&["attach", "--cgroup", cgroup.to_str().unwrap()]))
         .assert_status(125);
+}
+
+#[test]
+fn a_caller_keeps_its_own_groups_and_not_its_accounts() {
+    const OTHER: u32 = 54321;
+    let fence = daemon_for_nobody();
+    let file = fence.write(&format!("{}/shared", fence.root), SECRET);
+    let prepare = format!("chown 0:{OTHER} {file}; chmod 640 {file}");
+    finish(fence.command("sh").args(["-c", &prepare])).assert_status(0);
+    let script = format!("id -g; id -G; cat {file}");
+    run_as_nobody(&fence, &[], &script).assert_words("65534 65534");
+
+    // It holds the account's group only as a supplementary one, which the socket needs.
+    let become_caller = format!(
+        "os.setgroups([{NOBODY}, {OTHER}]); os.setgid(1234); os.setuid({NOBODY})\n\
+         os.execv(sys.argv[1], sys.argv[1:])"
+    );
+    let run = format!("{} {}/fencectl run -- sh -c '{script}'", python(&become_caller), fence.root);
+    let aim = [("FENCE_SOCKET", &fence.socket), ("FENCE_STATE_DIR", &fence.state)];
+    finish(fence.command("sh").envs(aim).args(["-c", &run]))
+        .assert_words(&format!("1234 1234 {OTHER} {NOBODY} {SECRET}"));
 }
 
 #[test]

@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::process::Stdio;
 
-type Status = BTreeMap<String, String>;
+pub type Status = BTreeMap<String, String>;
 
 /// The pid and `/proc/PID/status` of the process of this name beside the session's agent.
-fn helper(fence: &Fence, session: &str, name: &str) -> Option<(String, Status)> {
+pub fn helper(fence: &Fence, session: &str, name: &str) -> Option<(String, Status)> {
     let shown = fence.fencectl(&["show", session, "--json"]).json();
     let procs =
         fs::read_to_string(format!("{}/../supervisor/cgroup.procs", shown["cgroup"].as_str()?));

@@ -6,8 +6,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod acts;
 mod callers;
+mod coverage;
 mod ephemeral;
+mod faults;
 mod folders;
 mod helpers;
 mod host;

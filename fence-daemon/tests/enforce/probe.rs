@@ -1,6 +1,7 @@
 //! Making single calls from a session, and preparing the host for them.
 
 use crate::support::{Fence, Run};
+use fence_daemon::model::Session;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
 use serde_json::{Value, json};
@@ -31,6 +32,10 @@ pub fn python(code: &str) -> String {
 
 pub fn blocked(rule: &str, target: &str) -> Value {
     json!({"rule": rule, "target": target, "outcome": "blocked"})
+}
+
+pub fn shown(fence: &Fence, session: &str) -> Session {
+    serde_json::from_value(fence.fencectl(&["show", session, "--json"]).json()).unwrap()
 }
 
 pub trait Outcomes {

@@ -82,6 +82,7 @@ fn it_lists_writable_trees_and_the_rules_that_are_not_prevented() {
         report["writable"][0],
         json!({"path": fence.work, "exists": true, "except": ["env"]})
     );
-    assert_eq!(report["coverage"]["env"], "killed");
-    reach(&fence, &["--policy", &policy]).assert_stdout_has("only detected\n  noted\n");
+    assert_eq!(report["coverage"]["env"], "detected");
+    assert_eq!(report["coverage"]["credentials"], "killed");
+    reach(&fence, &["--policy", &policy]).assert_stdout_has("only detected\n  env\n  noted\n");
 }

@@ -146,7 +146,7 @@ fn coverage_says_how_each_rule_is_held() {
         let all = coverage(world.0.bound(), |_| Some(FileKind::Folder), true, false);
         ["folder", "glob", "flag", "address", "default-write"].map(|id| all[id])
     };
-    use Coverage::{Detected, Killed, Prevented};
-    assert_eq!(held("enforce"), [Prevented, Killed, Detected, Prevented, Prevented]);
+    use Coverage::{Detected, Prevented};
+    assert_eq!(held("enforce"), [Prevented, Detected, Detected, Prevented, Prevented]);
     assert_eq!(held("audit"), [Detected, Detected, Detected, Prevented, Detected]);
 }

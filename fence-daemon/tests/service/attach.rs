@@ -48,7 +48,7 @@ fn processes_already_there_and_child_cgroups_are_held_until_detach() {
     assert_eq!((violations[0].pid, &*violations[0].exe), (present.child.id(), "/usr/bin/bash"));
     let session = fence.describe(&id);
     assert_eq!(session["labels"], json!({"team": "red"}));
-    assert_eq!(session["coverage"]["shell-history"], "killed");
+    assert_eq!(session["coverage"]["shell-history"], "detected");
     assert_eq!(session["coverage"]["destructive-commands"], "prevented");
     let call = fence.post(&format!("/v1/sessions/{id}/exec"), json!({"argv": ["true"]}));
     call.assert_problem(409, "attached");

@@ -1,0 +1,186 @@
+//! When a session's helpers die or fail, its record says so, whether or not the daemon was there.
+
+use crate::coverage::has_caveat;
+use crate::helpers::helper;
+use crate::probe::shown;
+use crate::support::{Fence, Run, User, finish, wait_for, wait_until};
+use fence_daemon::model::{Coverage, End, State};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
+use serde_json::json;
+use std::fs;
+use std::process::Stdio;
+
+/// It is answered by the session's resolver, and breaks no rule.
+const LOOKUP: &str = "getent hosts a.localhost";
+
+fn pid_of(fence: &Fence, session: &str, name: &str) -> Pid {
+    let (pid, _) = wait_for(name, || helper(fence, session, name));
+    Pid::from_raw(pid.parse().unwrap()).unwrap()
+}
+
+fn is_gone(pid: Pid) -> bool {
+    let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid()));
+    status.is_err() || status.is_ok_and(|status| status.contains("zombie"))
+}
+
+fn record(fence: &Fence, session: &str) -> Run {
+    Run { events: fence.events(session), ..Run::default() }
+}
+
+/// Kills these helpers in turn, each after the last one is gone.
+fn kill_helpers(fence: &Fence, session: &str, names: &[&str], is_daemon_up: bool) {
+    let pids: Vec<_> = names.iter().map(|name| (pid_of(fence, session, name), *name)).collect();
+    if !is_daemon_up {
+        fence.kill_daemon();
+    }
+    for (pid, name) in pids {
+        kill_process(pid, Signal::KILL).unwrap();
+        wait_until("the helper to die", || is_gone(pid));
+        if name == "fence-resolver" && !is_daemon_up {
+            let status = format!("{}/sessions/{session}/status.json", fence.state);
+            wait_until("the supervisor to notice", || fence.read(&status).contains("Resolver"));
+        }
+    }
+    if !is_daemon_up {
+        fence.restart();
+    }
+}
+
+#[test]
+fn a_session_whose_supervisor_died_is_broken() {
+    let fence = Fence::start();
+    for is_daemon_up in [true, false] {
+        let id = fence.session(&[]);
+        fence.exec(&id, "true").assert_clean();
+        kill_helpers(&fence, &id, &["fence-session"], is_daemon_up);
+        wait_until("the session to end", || shown(&fence, &id).state == State::Ended);
+        let session = shown(&fence, &id);
+        assert_eq!((session.end, session.is_inconclusive()), (Some(End::Broken), true));
+        record(&fence, &id).assert_event(json!({"kind": "lost", "op": "supervisor"}));
+    }
+}
+
+#[test]
+fn a_run_whose_supervisor_dies_as_it_is_stopped_is_inconclusive() {
+    let fence = Fence::start();
+    let script = "touch started; exec sleep 100";
+    let mut run =
+        fence.ctl(&["run", "--name=job", "--fail-on-violation", "--", "sh", "-c", script]);
+    let mut run = run.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    wait_until("the command to start", || fence.exists("started"));
+    kill_helpers(&fence, "job", &["fence-session"], true);
+    assert_eq!(run.wait().unwrap().code(), Some(3));
+    assert_eq!(shown(&fence, "job").end, Some(End::Broken));
+}
+
+#[test]
+fn a_resolver_that_died_is_one_loss_and_is_replaced() {
+    let fence = Fence::start();
+    for is_daemon_up in [true, false] {
+        let id = fence.session(&[]);
+        fence.exec(&id, LOOKUP).assert_clean();
+        kill_helpers(&fence, &id, &["fence-resolver"], is_daemon_up);
+        fence.exec(&id, LOOKUP).assert_status(0);
+        let status = format!("{}/sessions/{id}/status.json", fence.state);
+        wait_until("the loss to be acknowledged", || !fence.read(&status).contains("Resolver"));
+        fence.restart();
+        fence.fencectl(&["stop", &id]);
+        let session = shown(&fence, &id);
+        assert_eq!((session.end, session.lost), (Some(End::Stopped), 1));
+        record(&fence, &id).assert_event(json!({"kind": "lost", "op": "resolver"}));
+    }
+}
+
+#[test]
+fn a_fault_outlives_both_the_daemon_and_the_supervisor() {
+    let fence = Fence::start();
+    let id = fence.session(&[]);
+    fence.exec(&id, LOOKUP).assert_clean();
+    kill_helpers(&fence, &id, &["fence-resolver", "fence-session"], false);
+    wait_until("the session to end", || shown(&fence, &id).state == State::Ended);
+    record(&fence, &id).assert_event(json!({"kind": "lost", "op": "resolver"}));
+}
+
+#[test]
+fn a_lookup_that_the_resolver_never_read_is_a_loss() {
+    let fence = Fence::start();
+    let id = fence.session(&[]);
+    fence.exec(&id, LOOKUP).assert_clean();
+    let resolver = pid_of(&fence, &id, "fence-resolver");
+    kill_process(resolver, Signal::STOP).unwrap();
+    let is_stopped = |(_, status): (_, crate::helpers::Status)| status["State"].starts_with('T');
+    wait_until("it to stop", || helper(&fence, &id, "fence-resolver").is_some_and(is_stopped));
+    fence.exec(&id, &format!("RES_OPTIONS='timeout:1 attempts:1' {LOOKUP}"));
+    fence.fencectl(&["stop", &id]);
+    record(&fence, &id).assert_event(json!({"kind": "lost", "op": "resolver"}));
+}
+
+#[test]
+fn a_mask_that_cannot_be_renewed_lowers_its_rule() {
+    let fence = Fence::start();
+    // Supervisors inherit this, and need a descriptor for each exception that shows through a mask.
+    let daemon = Pid::from_raw(fence.daemon_pid().unwrap() as i32);
+    prlimit(daemon, Resource::Nofile, Rlimit { current: Some(256), maximum: Some(256) }).unwrap();
+    let folder = fence.mkdir("keys");
+    let rule = "[[deny]]\nid = 'key'\nread = '$WORKDIR/keys'\nexcept = '$WORKDIR/keys/*.pub'";
+    let id = fence.session(&["--policy", &fence.policy(rule)]);
+    assert_eq!(shown(&fence, &id).coverage["key"], Coverage::Prevented);
+
+    (0..300).for_each(|number| drop(fence.write(&format!("new/{number}.pub"), "")));
+    fs::rename(fence.path("new"), folder).unwrap();
+    wait_until("the caveat", || has_caveat(&shown(&fence, &id), "key", "could not be masked"));
+    assert_eq!(shown(&fence, &id).coverage["key"], Coverage::Detected);
+    record(&fence, &id).assert_event(json!({"kind": "session", "op": "coverage", "target": "key"}));
+}
+
+#[test]
+fn each_change_that_cannot_be_saved_is_told_and_recorded() {
+    let fence = Fence::start_as(User::Nobody);
+    let folder = fence.mkdir("~/settings");
+    let id = fence.session(&["--allow-write", &format!("{folder}/tool*")]);
+    fence.unfenced("chmod 555 ~/settings").assert_status(0);
+    let run = fence.exec(&id, "cd ~/settings; echo x > tool-a; echo x > tool-b");
+    let reply = fence.post(&format!("/v1/sessions/{id}/exec"), json!({"argv": ["true"]})).json();
+    fence.fencectl(&["stop", &id]).assert_status(0);
+    for name in ["tool-a", "tool-b"] {
+        let line = format!("fence: cannot save the session's change to {folder}/{name}");
+        run.assert_stderr_has(&line);
+        assert!(reply["stderr"].as_str().unwrap().contains(&line), "{reply}");
+        let event =
+            json!({"kind": "session", "op": "unsaved", "target": format!("{folder}/{name}")});
+        assert_eq!(record(&fence, &id).find(event).len(), 1);
+    }
+}
+
+#[test]
+fn a_staged_folder_that_cannot_be_searched_is_not_taken_for_empty() {
+    let fence = Fence::start_as(User::Nobody);
+    let id = fence.session(&["--allow-write", "~/.tool*"]);
+    fence.exec(&id, "mkdir ~/.tool; echo kept > ~/.tool/file").assert_clean();
+    fence.exec(&id, "chmod 400 ~/.tool").assert_stderr_has("cannot save");
+    assert_eq!(fence.read("~/.tool/file"), "kept\n");
+}
+
+#[test]
+fn a_copy_back_follows_no_link_on_the_host() {
+    let fence = Fence::start();
+    let victim = fence.write(&format!("{}/file", fence.outside), "kept");
+    let id = fence.session(&["--allow-write", "~/.tool*"]);
+    // Another session with the same entry leaves links where this one's changes will go.
+    let plant = format!("ln -s {} ~/.tool.d; ln -s {victim} ~/.tool.json", fence.outside);
+    fence.sh_with(&["--allow-write", "~/.tool*"], &plant).assert_clean();
+    let run = fence.exec(&id, "cd; mkdir .tool.d; echo new > .tool.d/file; echo new > .tool.json");
+    run.assert_stderr_has(&format!("change to {}", fence.path("~/.tool.d/file")));
+    assert_eq!([fence.read(&victim), fence.read("~/.tool.json")], ["kept", "new\n"]);
+}
+
+#[test]
+fn nothing_in_a_sessions_folder_can_be_written_by_others() {
+    let fence = Fence::start();
+    let id = fence.session(&["--ephemeral"]);
+    let folder = format!("{}/sessions/{id}", fence.state);
+    assert!(fence.exists(&format!("{folder}/changes/manifest.json")));
+    // A layer has the mode of the tree that it covers.
+    let open = [&folder, "-name", "upper", "-prune", "-o", "-perm", "/022", "-print"];
+    finish(fence.command("find").args(open)).assert_status(0).assert_stdout("");
+}
