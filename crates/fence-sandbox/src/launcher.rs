@@ -88,7 +88,8 @@ fn become_supervisor(
     privileges::restrict_supervisor()?;
     let (resolver_port, abstract_sockets_scoped) =
         (resolver.port(), confinement.abstract_sockets_scoped());
+    let assessment = confinement.assessment().clone();
     let supervisor = Supervisor::new(spec, host, resolver, confinement)?;
     let status = supervisor.status().clone();
-    Ok((supervisor, Ready { pid: 0, resolver_port, abstract_sockets_scoped, status }))
+    Ok((supervisor, Ready { pid: 0, resolver_port, abstract_sockets_scoped, assessment, status }))
 }

@@ -6,6 +6,7 @@ use crate::protocol::{self, Channel, Reply, Request};
 use crate::status::{self, Fault, FaultKind, Status};
 use fence_model::End;
 use fence_model::text::{printable, shortened};
+use fence_policy::Assessment;
 use rustc_hash::FxHashSet;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -22,6 +23,7 @@ const MAX_PATH_CHARS: usize = 500;
 #[derive(Default)]
 pub struct Publisher {
     status: Status,
+    at_start: Assessment,
     /// The file and the followers have an older status.
     is_changed: bool,
     faults_made: u32,
@@ -38,6 +40,12 @@ struct Follower {
 }
 
 impl Publisher {
+    pub fn new(confinement: &Confinement) -> Self {
+        let mut publisher = Self { at_start: confinement.assessment().clone(), ..Self::default() };
+        publisher.note_masks(confinement);
+        publisher
+    }
+
     pub fn status(&self) -> &Status {
         &self.status
     }
@@ -59,10 +67,9 @@ impl Publisher {
 
     pub fn note_masks(&mut self, confinement: &Confinement) {
         let masks = confinement.masks().iter().map(|(&id, path)| (id, path.into())).collect();
-        if self.status.masks != masks || self.status.assessment != *confinement.assessment() {
-            (self.status.masks, self.is_changed) = (masks, true);
-            self.status.assessment.clone_from(confinement.assessment());
-        }
+        let weakened = confinement.assessment().clone().since(&self.at_start);
+        self.is_changed |= self.status.masks != masks || self.status.weakened != weakened;
+        (self.status.masks, self.status.weakened) = (masks, weakened);
     }
 
     pub fn note_fault(&mut self, kind: FaultKind, reason: String) {

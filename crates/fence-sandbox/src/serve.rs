@@ -88,8 +88,7 @@ impl Supervisor {
         resolver: Box<dyn NameServer>,
         confinement: Confinement,
     ) -> Result<Self> {
-        let mut publisher = Publisher::default();
-        publisher.note_masks(&confinement);
+        let publisher = Publisher::new(&confinement);
         Ok(Self {
             spec,
             host,

@@ -1,7 +1,7 @@
 //! What the daemon hands a new supervisor, and what it hears back.
 
 use crate::status::Status;
-use fence_policy::Bound;
+use fence_policy::{Assessment, Bound};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -48,6 +48,8 @@ pub struct Ready {
     pub resolver_port: u16,
     /// Landlock keeps the session from the host's abstract sockets.
     pub abstract_sockets_scoped: bool,
+    #[serde(default)]
+    pub assessment: Assessment,
     #[serde(default)]
     pub status: Status,
 }

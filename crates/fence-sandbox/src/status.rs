@@ -15,8 +15,8 @@ pub(crate) const FILE_NAME: &str = "status.json";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
-    /// The weakest that each rule has been.
-    pub assessment: Assessment,
+    /// What has become weaker since the start, at the weakest that it has been.
+    pub weakened: Assessment,
     /// Each mask's mount id, and the path at which it was laid.
     pub masks: Vec<(u64, OsString)>,
     /// Those that no daemon has acknowledged, oldest first.

@@ -72,11 +72,11 @@ impl<'a> StatusRecorder<'a> {
         self.live.masks.replace(&status.masks);
         let faults = status.faults.iter().filter(|fault| fault.number > self.stored);
         let faults: Vec<_> = faults.map(fault_event).collect();
-        if faults.is_empty() && lower(&mut self.live.snapshot(), &status.assessment).is_empty() {
+        if faults.is_empty() && lower(&mut self.live.snapshot(), &status.weakened).is_empty() {
             return;
         }
-        let assessment = status.assessment.clone();
-        let update = move |session: &mut Session| [lower(session, &assessment), faults].concat();
+        let weakened = status.weakened.clone();
+        let update = move |session: &mut Session| [lower(session, &weakened), faults].concat();
         if self.pipeline.update(self.live.key, update) {
             self.stored = status.faults.iter().map(|it| it.number).fold(self.stored, u32::max);
         }

@@ -128,7 +128,7 @@ impl Registry {
         let ready = launcher.launch(spec)?;
         rules.resolver_port = ready.resolver_port.to_be().into();
         self.kernel.put_session(spec.key, rules)?;
-        let Assessment { coverage, caveats } = ready.status.assessment;
+        let Assessment { coverage, caveats } = ready.assessment;
         (session.coverage, session.caveats) = (coverage, caveats);
 
         let live = Live::new(spec.key, session.clone(), spec.folder.clone(), None)?;

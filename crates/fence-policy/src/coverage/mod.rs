@@ -49,6 +49,13 @@ impl Assessment {
         later.caveats.iter().for_each(|it| self.qualify(&it.rule, Prevented, &it.text));
     }
 
+    /// The words and caveats that `earlier` does not have.
+    pub fn since(mut self, earlier: &Self) -> Self {
+        self.coverage.retain(|rule, held| earlier.coverage.get(rule) != Some(held));
+        self.caveats.retain(|caveat| !earlier.caveats.contains(caveat));
+        self
+    }
+
     /// What the mode and each rule's action allow at best.
     fn at_best(bound: &Bound) -> Self {
         let best = |stops| if stops { Prevented } else { Detected };
