@@ -8,6 +8,7 @@ mod cursor;
 mod feedback;
 mod files;
 mod losses;
+mod masks;
 mod naming;
 mod network;
 mod processes;
@@ -19,6 +20,7 @@ mod session_events;
 mod stderr_capture;
 mod tracker;
 
+pub use masks::MaskTable;
 pub use reader::RingReader;
 pub use root::Root;
 pub use session_events::ending_event;

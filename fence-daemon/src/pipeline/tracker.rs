@@ -1,6 +1,7 @@
 //! One session as the pipeline follows it, and the steps that all its records share.
 
 use super::feedback::Feedback;
+use super::masks::MaskTable;
 use super::naming::Namer;
 use super::recent_peers::RecentPeers;
 use super::record::{Record, text_for};
@@ -23,6 +24,7 @@ pub struct Watched {
     pub session: Arc<Mutex<Session>>,
     pub policy: Arc<Compiled>,
     pub root: Root,
+    pub masks: MaskTable,
     pub uid: u32,
     /// The journal has not heard of it yet.
     pub is_new: bool,
@@ -33,6 +35,7 @@ pub struct SessionTracker {
     pub shared: Arc<Mutex<Session>>,
     pub policy: Arc<Compiled>,
     pub root: Root,
+    pub masks: MaskTable,
     pub uid: u32,
     pub peers: RecentPeers,
     pub feedback: Feedback,
@@ -47,7 +50,7 @@ pub struct SessionTracker {
 
 impl SessionTracker {
     pub fn new(watched: Watched) -> Self {
-        let Watched { session: shared, policy, root, uid, .. } = watched;
+        let Watched { session: shared, policy, root, masks, uid, .. } = watched;
         let session = shared.lock().clone();
         let mut tracker = Self {
             id: session.id.as_str().into(),
@@ -61,6 +64,7 @@ impl SessionTracker {
             shared,
             policy,
             root,
+            masks,
             uid,
         };
         tracker.relabel(tracker.session.labels.clone());

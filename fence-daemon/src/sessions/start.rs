@@ -11,9 +11,9 @@ use crate::kernel::rules_of;
 use crate::pipeline::{Root, Watched};
 use crate::service::{Caller, Refusal};
 use anyhow::{Context, Result};
-use fence_model::{NewSession, Session};
-use fence_policy::host::{self, HostSymlinks};
-use fence_policy::{Bound, Limits};
+use fence_model::{End, NewSession, Session};
+use fence_policy::host::HostSymlinks;
+use fence_policy::{Assessment, Bound, Limits};
 use fence_sandbox::protocol::SOCKET_NAME;
 use fence_sandbox::spec::Spec;
 use std::os::fd::AsFd;
@@ -26,13 +26,18 @@ impl Registry {
     pub(super) fn start(
         self: &Arc<Self>,
         caller: Caller,
+        groups: &[u32],
         request: &NewSession,
         named: Named,
         mut session: Session,
     ) -> Result<Session, Refusal> {
         let launcher =
             Launcher::spawn(&session.id, self.site.through_systemd).map_err(unavailable)?;
-        let user = User::find(request.user.as_deref(), caller)?;
+        let mut user = User::find(request.user.as_deref(), caller)?;
+        if !caller.is_root() {
+            // The account may have groups that the caller has dropped.
+            (user.account.gid, user.account.groups) = (caller.gid, groups.to_vec());
+        }
         request::check_variables(&request.env).map_err(invalid)?;
         let timeout = request::timeout(request.timeout.as_deref()).map_err(invalid)?;
         let workdir = match &request.workdir {
@@ -104,8 +109,10 @@ impl Registry {
         make_folder(&spec.folder)?;
         let supervisor = own.child("supervisor").id()?;
         self.run_supervisor(launcher, &spec, installed, supervisor, session).inspect_err(|_| {
-            let _ = own.empty();
-            self.kernel.remove_session(spec.key);
+            match own.empty() {
+                Ok(()) => self.kernel.remove_session(spec.key),
+                Err(error) => log::warn!("session {} keeps its rules: {error:#}", spec.id),
+            }
         })
     }
 
@@ -124,15 +131,11 @@ impl Registry {
         let ready = launcher.launch(spec)?;
         rules.resolver_port = ready.resolver_port.to_be().into();
         self.kernel.put_session(spec.key, rules)?;
-        session.coverage = fence_policy::coverage(
-            &spec.bound,
-            host::file_kind,
-            ready.abstract_sockets_scoped,
-            false,
-        );
+        let Assessment { coverage, caveats } = ready.assessment;
+        (session.coverage, session.caveats) = (coverage, caveats);
 
         let live = Live::new(spec.key, session.clone(), spec.folder.clone(), None)?;
-        live.control()?.hold(&bpf_links.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+        live.masks.replace(&ready.status.masks);
         Saved::new(spec.key, &session, &spec.bound, spec.account.clone(), None).write(&spec.folder);
         let root = Root::of_supervisor(ready.pid, (spec.owner != 0).then(|| spec.account.clone()));
         let namespace = root.namespace();
@@ -143,7 +146,12 @@ impl Registry {
             spec.account.uid,
             true,
         ));
-        self.keep(&live, namespace)?;
+        // This lets commands start, so it comes after the pipeline knows the session.
+        let links: Vec<_> = bpf_links.iter().map(AsFd::as_fd).collect();
+        let held = live.control().and_then(|mut control| control.hold(&links));
+        held.and_then(|()| self.keep(&live, namespace)).inspect_err(|_| {
+            self.pipeline.finish(spec.key, End::Broken);
+        })?;
         Ok(session)
     }
 
@@ -157,7 +165,8 @@ impl Registry {
     ) -> Watched {
         let session = live.session.lock();
         self.metrics.expect_rules(&session.policy, session.coverage.keys().map(String::as_str));
-        Watched { key: live.key, session: live.session.clone(), policy, root, uid, is_new }
+        let (session, masks) = (live.session.clone(), live.masks.clone());
+        Watched { key: live.key, session, policy, root, masks, uid, is_new }
     }
 }
 
