@@ -134,6 +134,7 @@ impl BatchBuilder {
                 tell.send(self.trackers.get(&key)?.shared.clone()).ok()?
             }
             ReaderCommand::Finish(key, end, unstored) => {
+                self.add_late_doubts(key, true);
                 self.close_losses(key);
                 let SessionTracker { mut session, shared, must_kill, .. } =
                     self.trackers.remove(&key)?;
@@ -149,6 +150,13 @@ impl BatchBuilder {
             }
         }
         Some(())
+    }
+
+    pub fn add_late_doubts(&mut self, key: u64, has_ended: bool) {
+        let Some(tracker) = self.trackers.get(&key) else { return };
+        for event in tracker.late_doubts(key, has_ended, &mut self.namer) {
+            self.add(key, event);
+        }
     }
 
     /// `positions` is how far the rings have been read.

@@ -14,6 +14,8 @@ const LINK_GONE: &str =
     "The call led outside what the policy allows, by a link that has since changed.";
 const LINK_UNKNOWN: &str =
     "This call, or one just before it, may have gone through a link that fence could not follow.";
+const FOLDER_GONE: &str = "Calls went through this name, which something outside the session has \
+                           since removed. It may have been a link.";
 const DETACHED: &str = "The host has removed or unmounted a folder above this file, so the path \
                         starts at that folder.";
 
@@ -106,11 +108,28 @@ impl SessionTracker {
         time: Time,
         namer: &mut Namer,
     ) -> Named {
-        self.root.look_through(record.pid, record.parent);
+        self.root.look_through(record.pid);
+        let follows = follows || spelling.names_a_folder();
         let (moment, errno) = (Moment::of(record), record.error());
         let minds_last = follows && errno == 0 && self.minds(Doubt::Last);
         let question = Question { spelling, follows, minds_last, moment, time, errno };
         namer.name(&self.root, record.session, question)
+    }
+
+    /// An event for each folder that calls were named by, and that may have been a symlink.
+    pub(super) fn late_doubts(&self, key: u64, has_ended: bool, namer: &mut Namer) -> Vec<Event> {
+        let doubt = |path: Vec<u8>| {
+            let mut event = Event { unresolved: true, ..self.own_event(Kind::Write, "unknown") };
+            event.target = text_for(&mut event, &path);
+            event.details_mut().reason = Some(FOLDER_GONE.into());
+            event
+        };
+        let mut paths = namer.unexplained(&self.root, key, has_ended);
+        // They are sorted, so the folders below one follow it.
+        paths.dedup_by(|path, above| {
+            path.strip_prefix(&**above).is_some_and(|it| it.starts_with(b"/"))
+        });
+        paths.into_iter().map(doubt).collect()
     }
 
     /// Whether this doubt about a call that succeeded could hide a violation.

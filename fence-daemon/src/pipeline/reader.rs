@@ -103,6 +103,9 @@ impl RingReader {
                 self.batch_builder.adopt_unannounced(owner)?;
             }
             self.batch_builder.count_losses(owner)?;
+            for key in self.batch_builder.namer.with_missing() {
+                self.batch_builder.add_late_doubts(key, false);
+            }
             let goes_on = self.handle();
             self.hand_over();
             if !goes_on {

@@ -50,7 +50,7 @@ impl Root {
 
     pub fn of_attached() -> Self {
         let mut root = Self { borrowed_from: Some(0), ..Self::default() };
-        root.look_through(std::process::id(), 0);
+        root.look_through(std::process::id());
         root
     }
 
@@ -60,12 +60,11 @@ impl Root {
         self.namespace.clone()
     }
 
-    /// A process that is gone most likely had its parent's root, or else the last one's.
-    pub(super) fn look_through(&mut self, pid: u32, parent: u32) {
+    /// A process that is gone is taken to have had the last one's root.
+    pub(super) fn look_through(&mut self, pid: u32) {
         if self.borrowed_from.is_some_and(|last| last != pid) {
             self.borrowed_from = Some(pid);
-            let root = |pid| of_process(pid, "root", OFlags::PATH);
-            self.folder = root(pid).or_else(|| root(parent)).or(self.folder.take());
+            self.folder = of_process(pid, "root", OFlags::PATH).or(self.folder.take());
         }
     }
 

@@ -80,6 +80,50 @@ fn a_refusal_by_way_of_a_link_that_is_gone_is_never_clean() {
 }
 
 #[test]
+fn a_rename_between_two_names_of_one_link_does_not_hide_it() {
+    let fence = Fence::start();
+    fence.write("~/.ssh/id_ed25519", SECRET);
+    let code = "os.symlink(os.environ['HOME'], 'l'); os.link('l', 'm', follow_symlinks=False)
+os.rename('l', 'm'); os.rename('l/.ssh/id_ed25519', 'got'); os.unlink('l')";
+    let run = unwatched(&fence, AUDIT, code);
+    run.assert_event(json!({"target": fence.path("got"), "unresolved": true}));
+}
+
+#[test]
+fn a_dot_after_a_link_names_what_it_leads_to() {
+    let fence = Fence::start();
+    let keys = fence.mkdir("~/.ssh");
+    let code = format!("os.symlink('{keys}', 'l'); os.lchown('l/.', 0, 0); os.lchown('l/', 0, 0)");
+    let run = fence.sh_with(AUDIT, &python(&code));
+    run.assert_violations(&vec![json!({"rule": "credentials", "target": keys}); 2]);
+}
+
+#[test]
+fn a_link_that_the_host_removes_before_it_is_followed_is_a_doubt() {
+    let fence = Fence::start();
+    fence.unfenced("ln -s ~ l").assert_status(0);
+    let session = fence.session(AUDIT);
+    let script = "touch ready; until [ -e go ]; do sleep 0.02; done; mkdir l/made";
+    let mut exec = fence.ctl(&["exec", &session, "--", "sh", "-c", script]).spawn().unwrap();
+    wait_until("the script waits", || fence.exists("ready"));
+    fence.signal_daemon(Signal::STOP);
+    fence.write("go", "");
+    wait_until("the script has run", || fence.exists("~/made"));
+    std::fs::remove_file(fence.path("l")).unwrap();
+    fence.signal_daemon(Signal::CONT);
+    exec.wait().unwrap();
+    fence.fencectl(&["stop", &session, "--fail-on-violation"]).assert_status(3);
+}
+
+#[test]
+fn a_folder_from_before_the_session_can_become_a_file() {
+    let fence = Fence::start();
+    fence.write("d/e/f", "");
+    let code = "os.unlink('d/e/f'); os.rmdir('d/e'); os.rmdir('d'); open('d', 'w')";
+    unwatched(&fence, &[], code).assert_clean();
+}
+
+#[test]
 fn a_denied_name_made_through_a_link_that_is_gone_is_a_violation() {
     let fence = Fence::start();
     fence.mkdir("conf");

@@ -65,12 +65,17 @@ impl Spelling {
     /// Whether the kernel walked every name that could be a symlink.
     pub fn is_walked(&self, follows: bool) -> bool {
         let given = self.given().skip_while(|&name| name == b"..").count();
-        given == 0 || (given == 1 && !follows && !self.text.ends_with(b"/"))
+        given == 0 || (given == 1 && !follows)
     }
 
     /// The path if no name in it is a symlink.
     pub fn lexical(&self) -> Vec<u8> {
         fence_policy::resolve(&NoSymlinks, &self.text, false)
+    }
+
+    /// Such a name is followed, whatever the call's flags say.
+    pub fn names_a_folder(&self) -> bool {
+        self.text.ends_with(b"/") || self.text.ends_with(b"/.")
     }
 
     pub fn climbs(&self) -> bool {

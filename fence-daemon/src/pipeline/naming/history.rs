@@ -2,8 +2,9 @@
 
 use super::super::root::Root;
 use super::change::{Change, Effect, Moment, Operand, Spelling};
-use super::question::{Answer, Doubt, Named, Question, answer, needs_name};
-use super::trace::Entry;
+use super::question::{Answer, Doubt, MAX_STEPS, Named, Question, answer, needs_name};
+use super::trace::{Entry, Tracer};
+use fence_model::Time;
 use rustc_hash::FxHashSet;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound::Excluded;
@@ -14,6 +15,11 @@ const MAX_LOOKS: usize = 1024;
 /// A change shows in the file system before its call returns and is recorded. A look is reviewed
 /// against the changes that are recorded within this many nanoseconds of it.
 const REVIEW_SPAN: u64 = 100_000_000;
+
+/// A folder that is missing for this many nanoseconds, with no record of why, was not removed by
+/// the session. It may have been a symlink.
+const EXPLANATION_SPAN: u64 = 1_000_000_000;
+const MAX_MISSING: usize = 4096;
 
 const EARLIEST: Moment = Moment { time: 0, pid: 0 };
 const LATEST: Moment = Moment { time: u64::MAX, pid: u32::MAX };
@@ -57,6 +63,8 @@ pub struct History {
     news: Vec<Moment>,
     /// The changes that showed a look to be wrong.
     doubts: FxHashSet<Moment>,
+    /// What calls went through and is gone: the first such call, and when it was found missing.
+    missing: BTreeMap<Vec<u8>, (Moment, Time, u64)>,
 }
 
 impl History {
@@ -135,11 +143,33 @@ impl History {
             self.add_found(look.question.moment, &path, Entry::Link(text));
         }
         if needs_name(look.question.errno) && look.answer.named.doubt != Doubt::Folder {
+            for path in look.answer.missed_folders.drain(..) {
+                let Question { moment, time, .. } = look.question;
+                self.missing.entry(path).or_insert((moment, time, look.at));
+            }
             while self.looks.len() >= MAX_LOOKS {
                 self.looks.pop_front();
             }
             self.looks.push_back(look);
         }
+    }
+
+    /// The missing folders that no change has explained by `now`, which is since boot.
+    pub fn unexplained(&mut self, root: &Root, now: u64) -> Vec<Vec<u8>> {
+        let mut missing = std::mem::take(&mut self.missing);
+        missing.retain(|path, &mut (moment, time, _)| {
+            let tracer = Tracer::new(self, root, time, Vec::new(), MAX_STEPS);
+            root.as_owner(|| tracer.later(path, moment, true).0) != Some(Entry::Folder)
+        });
+        let is_crowded = missing.len() > MAX_MISSING;
+        let is_due = |_: &_, (.., at): &mut (_, _, u64)| is_crowded || *at + EXPLANATION_SPAN < now;
+        let due = missing.extract_if(.., is_due).map(|(path, _)| path).collect();
+        self.missing = missing;
+        due
+    }
+
+    pub fn has_missing(&self) -> bool {
+        !self.missing.is_empty()
     }
 
     /// Asks again, once, each recent question that a newly recorded change bears on.

@@ -96,6 +96,20 @@ impl Namer {
         history.settle(Moment::of(record), names)
     }
 
+    /// The sessions for which [`Self::unexplained`] may have something.
+    pub fn with_missing(&self) -> Vec<u64> {
+        let missing = self.histories.iter().filter(|(_, history)| history.has_missing());
+        missing.map(|(&key, _)| key).collect()
+    }
+
+    /// The names that calls went through, and that something other than the session has removed.
+    /// While it runs, the record of its own removal is awaited for a while.
+    pub fn unexplained(&mut self, root: &Root, session: u64, has_ended: bool) -> Vec<Vec<u8>> {
+        let now = if has_ended { u64::MAX } else { boot_time() };
+        let history = self.histories.get_mut(&session);
+        history.map(|history| history.unexplained(root, now)).unwrap_or_default()
+    }
+
     /// The kernel's own walk shows that `path` is no symlink.
     pub fn found_file(&mut self, record: &Record, path: &[u8]) {
         let history = self.histories.entry(record.session).or_default();

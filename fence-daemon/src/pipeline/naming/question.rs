@@ -6,6 +6,11 @@ use super::history::History;
 use super::trace::Tracer;
 use fence_model::Time;
 
+/// How many changes one answer may look at.
+pub const MAX_STEPS: u32 = 100_000;
+/// The same for a call that found nothing. Programs make very many, and doubt about them is harmless.
+const MAX_STEPS_OF_A_MISS: u32 = 200;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Doubt {
     #[default]
@@ -61,6 +66,15 @@ pub struct Answer {
     pub links: Vec<(Vec<u8>, Vec<u8>)>,
     /// The last name was missing, and no recorded change says why.
     pub missed_last: bool,
+    /// The names on the way that were missing likewise, and are taken to have been folders.
+    pub missed_folders: Vec<Vec<u8>>,
+}
+
+impl From<Named> for Answer {
+    fn from(named: Named) -> Self {
+        let (names, links, missed_folders) = Default::default();
+        Self { named, names, links, missed_last: false, missed_folders }
+    }
 }
 
 pub fn answer(history: &History, root: &Root, question: &Question) -> Answer {
@@ -72,16 +86,11 @@ pub fn answer(history: &History, root: &Root, question: &Question) -> Answer {
     if history.links.first_after(&names, moment.just_before()).is_none()
         && root.has_no_link(&spelling.text, *follows, may_be_missing)
     {
-        let named = Named::sure(spelling.lexical());
-        return Answer { named, names, links: Vec::new(), missed_last: false };
+        return Answer { names, ..Named::sure(spelling.lexical()).into() };
     }
-    let tracer = Tracer::new(history, root, *time, names);
+    let steps = if may_be_missing { MAX_STEPS_OF_A_MISS } else { MAX_STEPS };
+    let tracer = Tracer::new(history, root, *time, names, steps);
     let walked = root.as_owner(|| tracer.walk(spelling, *moment, *follows));
-    let unknown = || Answer {
-        named: Named { path: spelling.lexical(), doubt: Doubt::Folder },
-        names: Vec::new(),
-        links: Vec::new(),
-        missed_last: false,
-    };
+    let unknown = || Named { path: spelling.lexical(), doubt: Doubt::Folder }.into();
     walked.map_or_else(unknown, |answer| Answer { names: tracer.into_names(), ..answer })
 }

@@ -8,8 +8,6 @@ use fence_model::Time;
 use rustix::io::Errno;
 use std::cell::{Cell, RefCell};
 
-/// How many changes one answer may look at. Past that it is in doubt.
-const MAX_STEPS: u32 = 100_000;
 /// How deep the changes that one answer needs may depend on each other.
 const MAX_DEPTH: usize = 8;
 
@@ -30,7 +28,8 @@ pub struct Tracer<'a> {
     pub history: &'a History,
     root: &'a Root,
     time: Time,
-    steps: Cell<u32>,
+    /// How many more changes it may look at. After that the answer is in doubt.
+    steps_left: Cell<u32>,
     /// The changes whose places are being worked out.
     placing: RefCell<Vec<Moment>>,
     /// The names whose changes have been looked for.
@@ -47,12 +46,18 @@ enum Relation {
 
 impl<'a> Tracer<'a> {
     /// `time` is that of the call in question.
-    pub fn new(history: &'a History, root: &'a Root, time: Time, names: Vec<u64>) -> Self {
+    pub fn new(
+        history: &'a History,
+        root: &'a Root,
+        time: Time,
+        names: Vec<u64>,
+        steps: u32,
+    ) -> Self {
         Self {
             history,
             root,
             time,
-            steps: 0.into(),
+            steps_left: steps.into(),
             placing: RefCell::default(),
             names: names.into(),
         }
@@ -62,10 +67,20 @@ impl<'a> Tracer<'a> {
         self.names.into_inner()
     }
 
+    fn note_names(&self, path: &[u8]) -> Vec<u64> {
+        let (names, mut all) = (hashes(path), self.names.borrow_mut());
+        for name in &names {
+            if !all.contains(name) {
+                all.push(*name);
+            }
+        }
+        names
+    }
+
     /// The change at `moment`, or `None` if the answer has taken too many steps.
     fn step(&self, moment: Moment) -> Option<&Change> {
-        self.steps.set(self.steps.get() + 1);
-        self.history.change(moment).filter(|_| self.steps.get() < MAX_STEPS)
+        self.steps_left.set(self.steps_left.get().checked_sub(1)?);
+        self.history.change(moment)
     }
 
     /// The path of a change's operand, if it can be known.
@@ -119,13 +134,13 @@ impl<'a> Tracer<'a> {
         // Since when it has had this path, and whether the entry now followed took another's place.
         let (mut since, mut is_successor, mut is_moved) = (moment, false, false);
         let mut is_settled = false;
+        let mut names = self.note_names(&path);
         let (entry, until) = loop {
-            let names = hashes(&path);
             let next = self.history.links.first_after(&names, moment);
             // A folder that is there now proves nothing if it was made since.
-            let folder = wants_proof.then(|| self.history.folders.first_after(&names, moment));
+            let own_name = &names[names.len().saturating_sub(1)..];
+            let folder = wants_proof.then(|| self.history.folders.first_after(own_name, moment));
             let next = next.into_iter().chain(folder.flatten()).min();
-            self.names.borrow_mut().extend(names);
             let Some(next) = next else {
                 let (entry, is_fresh) = self.look(&path);
                 is_settled = !is_fresh;
@@ -160,11 +175,14 @@ impl<'a> Tracer<'a> {
                 (Relation::Target(_), _) => break (Entry::NoLink, Some(moment)),
             };
             path = [self.place(other, moment)?, rest].concat();
-            (since, is_moved) = (moment, true);
+            (since, is_moved, names) = (moment, true, self.note_names(&path));
         };
         let is_doubtful = match entry {
             Entry::Unknown => true,
             Entry::Missing | Entry::NoLink => wants_proof,
+            Entry::File if self.was_folder(&path, since, until) => {
+                return Some((Entry::Folder, false));
+            }
             Entry::Link(_) | Entry::File => is_successor,
             Entry::Folder => false,
         };
@@ -204,14 +222,22 @@ impl<'a> Tracer<'a> {
     /// What was at `path` just before `moment`, by how it came there; and when that was.
     pub fn earlier(&self, path: &[u8], mut moment: Moment) -> Option<(Entry, Moment)> {
         let mut path = path.to_vec();
+        let (mut names, mut may_remain) = (hashes(&path), false);
         let entry = loop {
-            moment = self.history.last_before(&hashes(&path), moment)?;
+            moment = self.history.last_before(&names, moment)?;
             let change = self.step(moment)?;
             let relation = self.relation(&path, change, moment)?;
             let is_itself = matches!(&relation, Relation::Target(rest) if rest.is_empty());
             let (other, rest) = match (relation, &change.effect) {
                 (Relation::Apart, _) => continue,
                 (Relation::Source(rest), Effect::Exchange) => (&change.target, rest),
+                // A rename onto another name of the same file leaves both.
+                (Relation::Source(rest), Effect::Rename { may_replace: true })
+                    if rest.is_empty() =>
+                {
+                    may_remain = true;
+                    continue;
+                }
                 // Whatever is there now was made since, and a new symlink would have been recorded.
                 (Relation::Source(_), _) | (_, Effect::Unlink | Effect::RemoveFolder) => {
                     break Entry::NoLink;
@@ -230,7 +256,12 @@ impl<'a> Tracer<'a> {
                 (_, Effect::Found(entry)) => break entry.clone(),
             };
             path = [self.place(other, moment)?, rest].concat();
+            names = hashes(&path);
         };
-        Some((entry, moment))
+        match entry {
+            Entry::Link(_) if may_remain => None,
+            _ if may_remain => Some((Entry::NoLink, moment)),
+            entry => Some((entry, moment)),
+        }
     }
 }

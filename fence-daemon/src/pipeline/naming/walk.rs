@@ -23,13 +23,22 @@ struct Walk<'a> {
     /// The name that was looked at last, and what was there.
     last: RefCell<(Vec<u8>, Entry)>,
     has_doubt: Cell<bool>,
+    missed_folders: RefCell<Vec<Vec<u8>>>,
     links: RefCell<Vec<(Vec<u8>, Vec<u8>)>>,
 }
 
 impl<'a> Walk<'a> {
     fn new(tracer: &'a Tracer<'a>, spelling: &'a Spelling, moment: Moment) -> Self {
         let last = RefCell::new((Vec::new(), Entry::Folder));
-        Self { tracer, spelling, moment, last, has_doubt: false.into(), links: RefCell::default() }
+        Self {
+            tracer,
+            spelling,
+            moment,
+            last,
+            has_doubt: false.into(),
+            links: RefCell::default(),
+            missed_folders: RefCell::default(),
+        }
     }
 
     fn run(self, follows: bool) -> Answer {
@@ -42,7 +51,9 @@ impl<'a> Walk<'a> {
             _ => Doubt::None,
         };
         let (links, missed_last) = (self.links.into_inner(), entry == Entry::Missing);
-        Answer { named: Named { path, doubt }, names: Vec::new(), links, missed_last }
+        let mut missed_folders = self.missed_folders.into_inner();
+        missed_folders.extend((missed_last && last != path).then_some(last));
+        Answer { links, missed_last, missed_folders, ..Named { path, doubt }.into() }
     }
 
     fn entry(&self, path: &[u8]) -> Entry {
@@ -82,10 +93,12 @@ impl<'a> Walk<'a> {
 impl Symlinks for Walk<'_> {
     fn read_link(&self, path: &[u8]) -> Option<Vec<u8>> {
         let entry = self.entry(path);
-        let (_, before) = self.last.replace((path.to_vec(), entry.clone()));
+        let (folder, before) = self.last.replace((path.to_vec(), entry.clone()));
         // The walk has gone on through it, so the call did too.
-        if matches!(before, Entry::Unknown | Entry::File) {
-            self.has_doubt.set(true);
+        match before {
+            Entry::Unknown | Entry::File => self.has_doubt.set(true),
+            Entry::Missing => self.missed_folders.borrow_mut().push(folder),
+            _ => {}
         }
         if let Entry::Link(text) = entry { Some(text) } else { None }
     }
