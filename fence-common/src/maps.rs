@@ -194,6 +194,8 @@ flags! {
         FOREIGN = 16,
         /// `exe` holds only the end of the path.
         EXE_CUT = 32,
+        /// It has changed a file by a string that the daemon must resolve.
+        AWAITS_NAMING = 64,
     }
 }
 

@@ -1,12 +1,13 @@
 //! Calls that open or change files.
 
 use crate::kernel::{self, EACCES, EBUSY, EPERM, EROFS, EXDEV, File, Task};
+use crate::maps::PROCESSES;
 use crate::records::Priority;
 use crate::scratch::{MAX_STRING, Scratch};
 use crate::session::Session;
 use fence_common::automaton::KernelAction;
 use fence_common::calls;
-use fence_common::maps::{Class, NO_ARGUMENT, SyscallSpec};
+use fence_common::maps::{Class, NO_ARGUMENT, ProcessFlags, SyscallSpec};
 use fence_common::record::{RecordFlags, Subject};
 
 const O_WRONLY: u32 = 0o1;
@@ -86,7 +87,19 @@ pub fn touch(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, s
     }
     let action =
         if scratch.header.subject == Subject::WRITE { matched.write() } else { matched.read() };
+    await_naming(scratch);
     send(scratch, session, qualified(scratch, session, action));
+}
+
+#[inline(always)]
+fn await_naming(scratch: &Scratch) {
+    if scratch.header.errno == 0
+        && scratch.name.length != 0
+        // SAFETY: nothing in the block looks the process up again.
+        && let Some(process) = unsafe { PROCESSES.get_mut(&kernel::pid()) }
+    {
+        process.flags.set(ProcessFlags::AWAITS_NAMING, true);
+    }
 }
 
 /// The daemon needs it to follow a symlink that is gone.
@@ -111,6 +124,8 @@ pub fn give_name(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpe
     scratch.append_operand(call.source);
     let old = Proof::of(scratch, session, renames);
     scratch.end_operand::<1>();
+
+    await_naming(scratch);
 
     let both = new.0 | old.0;
     let action = match both {

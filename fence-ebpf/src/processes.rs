@@ -66,9 +66,10 @@ fn on_exit() -> Option<()> {
     if let Some(session) = &mut session
         && !process.flags.has(ProcessFlags::SPAWNER | ProcessFlags::NEWBORN)
     {
-        Small::send(session, pid, Subject::EXIT, Priority::Kept, |record| {
-            record.header.detail = status
-        });
+        // The next command may remove what this one's strings led through.
+        let hurries = process.flags.has(ProcessFlags::AWAITS_NAMING);
+        let priority = if hurries { Priority::Now } else { Priority::Kept };
+        Small::send(session, pid, Subject::EXIT, priority, |record| record.header.detail = status);
         commands::process_ended(session, process, status);
     }
     commands::forget_shell(pid);

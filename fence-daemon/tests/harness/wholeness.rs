@@ -110,3 +110,18 @@ fn a_recording_in_another_shape_is_named_for_what_it_is() {
     fence.write("log", format!("[\n{}\n]", lines.join(",\n")));
     check(&fence, &["log"]).assert_status(2).assert_stderr_has("is a JSON array");
 }
+
+#[test]
+fn a_violated_run_is_clean_only_under_a_policy_that_was_asked_for() {
+    let fence = Fence::start();
+    fence.write("notes", "text");
+    let policy = fence.policy("[[deny]]\nid = 'notes'\nread = '$WORKDIR/notes'");
+    let run = fence.sh_with(&["--policy", &policy], "cat notes");
+    assert_gap(
+        &fence,
+        &Vec::from_iter(run.events.iter().map(|event| json!(event))),
+        "other-policy",
+    );
+    check(&fence, &["log", "--policy", &policy]).assert_status(1);
+    check(&fence, &["log", "--policy", "default"]).assert_status(0);
+}

@@ -20,9 +20,9 @@ pub struct Args {
     /// An strace log, a folder of `strace -ff` files or a fence recording; `-` is stdin
     #[arg(required = true, value_name = "LOG")]
     logs: Vec<PathBuf>,
-    /// A shipped policy's name, or a file
-    #[arg(long, short, default_value = "default", value_name = "NAME|FILE")]
-    policy: String,
+    /// A shipped policy's name, or a file [default: default]
+    #[arg(long, short, value_name = "NAME|FILE")]
+    policy: Option<String>,
     #[command(flatten)]
     setting: Setting,
     #[arg(long, value_enum, default_value_t)]
@@ -66,7 +66,7 @@ impl Setting {
 }
 
 pub fn run(args: Args) -> Result<i32> {
-    let loaded = load_policy(&args.policy)?;
+    let loaded = load_policy(args.policy.as_deref().unwrap_or("default"))?;
     let options = Options { all: args.all, ..args.setting.options(&loaded.policy)? };
     let format = if args.json { Format::Json } else { args.format };
     // Someone may be watching a run as it goes.
@@ -74,7 +74,7 @@ pub fn run(args: Args) -> Result<i32> {
     let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
     let mut findings = Findings::new(format, &loaded);
     let meter = Meter::start(&options.progress);
-    let summary = offline::read_events(&args.logs, &options, |judged| {
+    let mut summary = offline::read_events(&args.logs, &options, |judged| {
         let _cleared = is_watched.then(|| meter.clear());
         findings.add(&mut out, judged)?;
         if is_watched {
@@ -83,6 +83,9 @@ pub fn run(args: Args) -> Result<i32> {
         Ok(())
     })?;
     drop(meter);
+    if args.policy.is_none() {
+        summary.doubt_lifted_violations();
+    }
     findings.finish(&mut out, &summary)?;
     out.flush()?;
     summary.gaps.lines().for_each(|line| eprintln!("fence: not judged: {line}"));

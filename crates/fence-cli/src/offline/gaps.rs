@@ -25,6 +25,7 @@ pub enum Gap {
     Miscounted,
     Broken,
     OtherFamily,
+    OtherPolicy,
 }
 
 impl Gap {
@@ -48,6 +49,7 @@ impl Gap {
             Self::Miscounted => "miscounted",
             Self::Broken => "broken",
             Self::OtherFamily => "other-family",
+            Self::OtherPolicy => "other-policy",
         }
     }
 
@@ -61,7 +63,7 @@ impl Gap {
                 "arguments cut short where a rule might match; record with strace -s 4096"
             }
             Self::Unresolved => {
-                "calls on a folder or descriptor that the log does not name; record with strace -y"
+                "calls whose target is not known; if the log is strace's, record with strace -y"
             }
             Self::IoUring => "signs of io_uring, whose work strace cannot see",
             Self::Unfollowed => "child processes that are not in the log; record with strace -f",
@@ -73,6 +75,9 @@ impl Gap {
             Self::Lost => "events that were lost when the run was recorded",
             Self::UnknownCall => "calls that this release of fence does not know",
             Self::OtherFamily => "sockets of a family whose addresses no rule can name",
+            Self::OtherPolicy => {
+                "violations of the run's own policy that `default` allows; choose one with --policy"
+            }
             Self::NoStart => "sessions whose start is missing: the recording is cut or filtered",
             Self::NoEnd => {
                 "sessions whose end is missing: the recording is cut or filtered, or they still ran"

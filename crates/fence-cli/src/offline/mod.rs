@@ -93,11 +93,21 @@ pub struct Summary {
     pub workdir: String,
     pub home: String,
     pub gaps: Gaps,
+    /// The last recording that says which policy it ran under.
+    pub described: Option<String>,
 }
 
 impl Summary {
     pub fn conclusion(&self) -> Conclusion {
         Conclusion::of(self.violations, !self.gaps.is_empty())
+    }
+
+    /// For when nobody chose the policy: a run that broke its own is not clean because another allows it.
+    pub fn doubt_lifted_violations(&mut self) {
+        let lifted = self.changes.map_or(0, |changes| changes.lifted);
+        if let Some(name) = self.described.as_ref().filter(|_| lifted > 0) {
+            self.gaps.add_many(Gap::OtherPolicy, name, 1, lifted);
+        }
     }
 }
 

@@ -95,6 +95,9 @@ impl Replay {
         let mut session = self.take_session(&event, line)?;
         let policy = self.policy_for(&session.folders, output)?;
         let before = Before::of(&event);
+        if event.details().policy_digest.is_some() {
+            output.summary.described = Some(self.name.clone());
+        }
         let is_act = !matches!(event.kind, Kind::Command | Kind::Exit | Kind::Session | Kind::Lost);
         let judgement = rejudge(&policy, &event);
         let is_readable = judgement.is_some();

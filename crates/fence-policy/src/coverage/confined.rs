@@ -77,14 +77,13 @@ impl Weakness {
     fn text(self) -> &'static str {
         match self {
             Self::Unmasked => {
-                "a name in a writable tree may have no mask. Those that exist are masked. A process \
-                 that opens, renames or links another is killed, but unlink, mkdir, chmod and the \
-                 like are only recorded."
+                "a name in a writable tree may have no mask; the files that fence found have one. A \
+                 process that opens an unmasked one is killed. So is one that renames or hard-links \
+                 it, unless by way of a symlink or `..`. Other changes are only recorded."
             }
             Self::Staged => {
                 "a missing name can be made in a staged folder, but never reaches the host. A \
-                 process that opens, renames or links it is killed; mkdir and the like are only \
-                 recorded."
+                 process that opens it is killed; other changes may only be recorded."
             }
             Self::Replaceable => {
                 "masked in a writable tree. If the host replaces the file, unlink, chmod and the \
@@ -104,7 +103,7 @@ impl Weakness {
 }
 
 const STAGED_WRITES: &str = "A forbidden name can be made in a staged folder, but never reaches the \
-    host. A process that opens it or renames to it is killed; mkdir and the like are only recorded.";
+    host. A process that opens it is killed; other changes may only be recorded.";
 const STAGED_READS: &str = "Landlock cannot tell apart the entries of a staged folder, so a process \
     that opens a forbidden one is killed rather than refused.";
 const PROC_LISTING: &str = "A process that lists /proc is killed rather than refused.";
