@@ -19,7 +19,7 @@ const MAX_PAIRS: usize = 384;
 const MAX_LABEL_BYTES: usize = 64;
 const OTHER: &str = "other";
 
-const STAGES: [&str; 5] = ["ring", "kernel", "decode", "store", OTHER];
+const STAGES: [&str; 7] = ["ring", "kernel", "decode", "store", "resolver", "supervisor", OTHER];
 const RINGS: [&str; 2] = ["urgent", "bulk"];
 const JUDGED_KINDS: [Kind; 7] =
     [Kind::Read, Kind::Write, Kind::Exec, Kind::Connect, Kind::Listen, Kind::Dns, Kind::Syscall];

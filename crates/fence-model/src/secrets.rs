@@ -2,7 +2,7 @@
 
 mod harmless;
 
-use harmless::{Quoting, is_reference, is_setting};
+use harmless::{Quoting, is_reference, is_setting, spelled_out};
 use regex::{Captures, Regex};
 use std::borrow::Cow;
 use std::sync::LazyLock;
@@ -17,6 +17,8 @@ const SECRET_WORDS: [&str; 9] =
 /// A name that ends so tells where a secret is, or something about it.
 const HARMLESS_ENDINGS: [&str; 8] =
     ["SOCK", "FILE", "PATH", "DIR", "HELPER", "TYPE", "MODE", "STDIN"];
+
+const SHELLS: [&str; 7] = ["sh", "bash", "dash", "ash", "zsh", "ksh", "mksh"];
 
 /// Tokens that their issuers made easy to recognise.
 const TOKENS: &str = concat!(
@@ -107,9 +109,15 @@ fn mask_within(text: &str, quoting: Quoting) -> Cow<'_, str> {
     }
     values.sort_by_key(|value| value.start);
     let (mut quoting, mut read) = (quoting, 0);
-    values.retain(|value| {
+    values.retain_mut(|value| {
         quoting = quoting.after(&text[std::mem::replace(&mut read, value.start)..value.start]);
-        !quoting.ends_word(&text[value.start..]) && !is_reference(&text[value.clone()], quoting)
+        let rest = &text[value.start..];
+        if quoting.ends_word(rest) {
+            return false;
+        }
+        let spelled = spelled_out(rest, value.len());
+        value.end = spelled.map_or(value.end, |length| value.start + length);
+        spelled.is_some() || !is_reference(&text[value.clone()], quoting)
     });
     let mut secrets = values;
     secrets.extend(patterns.tokens.find_iter(text).map(|token| token.range()));
@@ -132,12 +140,17 @@ pub fn mask_arguments(argv: &mut [String]) {
     let program = argv.first().and_then(|name| name.rsplit('/').next()).unwrap_or_default();
     let takes_p = ["mysql", "mysqldump", "mariadb", "sshpass"].contains(&program);
     let is_login = argv.get(1).is_some_and(|verb| verb == "login") || program == "sshpass";
-    let mut previous = String::new();
+    let is_shell = |word: &str| word.rsplit('/').next().is_some_and(|name| SHELLS.contains(&name));
+    let starts_with_shell = is_shell(program);
+    let (mut previous, mut follows_shell) = (String::new(), false);
     for argument in argv {
         let is_value = !argument.starts_with('-');
         // A shell has expanded every argument but a command that is meant for another shell.
         let is_script = previous.starts_with('-') && previous.ends_with('c');
-        let is_literal = |value: &str| !value.is_empty() && !is_reference(value, Quoting::Expanded);
+        let is_literal = |value: &str| {
+            !value.is_empty() && !is_reference(value, Quoting::Expanded)
+                || spelled_out(value, value.len()).is_some()
+        };
         let hides = |name: &str, value: &str| {
             name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
                 && is_secret_name(name)
@@ -158,10 +171,11 @@ pub fn mask_arguments(argv: &mut [String]) {
             {
                 format!("{user}:{MASK}")
             }
-            _ if is_script => mask(argument).into_owned(),
-            (_, Some((name, _))) => format!("{name}={MASK}"),
+            _ if is_script && (starts_with_shell || follows_shell) => mask(argument).into_owned(),
+            (_, Some((name, _))) if !is_script => format!("{name}={MASK}"),
             _ => mask_within(argument, Quoting::Expanded).into_owned(),
         };
+        follows_shell = if is_value { is_shell(argument) } else { follows_shell };
         previous = std::mem::replace(argument, masked);
     }
 }
@@ -225,6 +239,7 @@ mod tests {
             "grep 'password=' f; echo 'done'; PASSWORD= x; TOKEN='' y",
             "x --key=./tls/a.key --key /etc/tls/a.pem KEY=$HOME/.ssh/id --auth=none USE_AUTH=1",
             "python3 -c 'sorted(x, key=len); f(key=lambda a: a, token=os.environ[1])'",
+            "KEY=$(cat f); echo a; cat <<< 'b' <<EOF\ntoken=$t\nEOF",
             "psql --no-password db; npm_config_registry_mirror=x npm i",
         ] {
             assert_eq!(mask(text), text);
@@ -254,6 +269,14 @@ mod tests {
             "x 'password='hunter'' --password 'hunter 2'",
             "T=$(x --password=hunter)",
             "KEY=$(echo npm_hunterhunterhunter)",
+            r#"PASSWORD="$(echo hunter== | base64 -d)""#,
+            r#"TOKEN="$(printf hunter2)""#,
+            r#"TOKEN="$(printf "%s" "hunter2")""#,
+            "TOKEN=$(base64 -d <<< hunter) x",
+            "TOKEN=`/bin/echo hunter`",
+            "cat <<'EOF' > .env\nPASSWORD=$hunter1\nEOF",
+            "cat <<- \\EOF\nPASSWORD=$hunter1\nEOF",
+            r#"python3 -c 'connect(password="$hunter1")'"#,
         ] {
             assert!(!mask(text).to_lowercase().contains("hunter"), "{}", mask(text));
         }
@@ -271,6 +294,13 @@ mod tests {
         assert_eq!(masked(&["env", "PASS=a b", "x"]), "env|PASS=***|x");
         assert_eq!(masked(&["sh", "-c", "PASS=a run it"]), "sh|-c|PASS=*** run it");
         assert_eq!(masked(&["mysql", "-pa", "-u", "me"]), "mysql|-p***|-u|me");
+        assert_eq!(
+            masked(&["python3", "-c", r#"f(password="$ecret")"#]),
+            "python3|-c|f(password=***)"
+        );
+        assert_eq!(masked(&["env", "/bin/sh", "-ec", "KEY=$k x"]), "env|/bin/sh|-ec|KEY=$k x");
+        assert_eq!(masked(&["sh", "-c", "KEY=$(echo a) run"]), "sh|-c|KEY=*** run");
+        assert_eq!(masked(&["env", "KEY=$(echo a)"]), "env|KEY=***");
         assert_eq!(masked(&["mkdir", "-p", "a"]), "mkdir|-p|a");
         assert_eq!(
             masked(&["sort", "--key=2", "--key", "3n", "key="]),

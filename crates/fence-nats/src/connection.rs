@@ -3,6 +3,10 @@
 use crate::config::NatsConfig;
 use anyhow::{Context, Result, bail};
 use async_nats::ConnectOptions;
+use fence_policy::host::open_to_read;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Notify;
@@ -24,7 +28,17 @@ pub async fn connect(config: &NatsConfig) -> Result<(async_nats::Client, Arc<Not
     let servers = config.servers()?;
     let lost = Arc::new(Notify::new());
     let tell = lost.clone();
+    let open_given = |path: &Option<PathBuf>| path.as_deref().map(open).transpose();
+    let tls_files = [
+        open_given(&config.ca_file)?,
+        open_given(&config.cert_file)?,
+        open_given(&config.key_file)?,
+    ];
+    // The client takes only paths, and opens them again whenever it reconnects.
+    let by_descriptor = |file: &File| PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+    let [ca, cert, key] = tls_files.each_ref().map(|file| file.as_ref().map(by_descriptor));
     let options = ConnectOptions::new().event_callback(move |event| {
+        let _open_while_the_client_lives = &tls_files;
         if matches!(event, async_nats::Event::Disconnected) {
             tell.notify_one();
         }
@@ -38,8 +52,9 @@ pub async fn connect(config: &NatsConfig) -> Result<(async_nats::Client, Arc<Not
             _ => options,
         };
     }
-    let read = |path: &std::path::Path| {
-        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+    let read = |path: &Path| {
+        std::io::read_to_string(open(path)?)
+            .with_context(|| format!("cannot read {}", path.display()))
     };
     if let Some(path) = &config.credentials_file {
         options = options
@@ -49,14 +64,18 @@ pub async fn connect(config: &NatsConfig) -> Result<(async_nats::Client, Arc<Not
     if let Some(path) = &config.token_file {
         options = options.token(read(path)?.trim().to_owned());
     }
-    if let Some(path) = &config.ca_file {
-        options = options.add_root_certificates(path.clone()).require_tls(true);
+    if let Some(ca) = ca {
+        options = options.add_root_certificates(ca).require_tls(true);
     }
-    if let (Some(cert), Some(key)) = (&config.cert_file, &config.key_file) {
-        options = options.add_client_certificate(cert.clone(), key.clone()).require_tls(true);
+    if let (Some(cert), Some(key)) = (cert, key) {
+        options = options.add_client_certificate(cert, key).require_tls(true);
     }
     let client = options.connect(servers).await;
     Ok((client.with_context(|| format!("cannot reach NATS at {}", shown(config)))?, lost))
+}
+
+fn open(path: &Path) -> Result<File> {
+    Ok(open_to_read(path).with_context(|| format!("cannot read {}", path.display()))?.file)
 }
 
 /// Answers that were due on a lost connection never come, so it is quicker to start over.

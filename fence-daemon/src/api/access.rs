@@ -8,6 +8,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
+use fence_policy::host::open_to_read;
 use sha2::{Digest, Sha256};
 use std::io::{ErrorKind, Read, Write};
 use std::path::Path;
@@ -78,7 +79,7 @@ fn check_token(request: &Request, token: &str) -> Result<(), Problem> {
 /// Reads the token, first making a random one that only its owner can read if there is no file.
 pub fn load_or_create_token(path: impl AsRef<Path>) -> Result<String> {
     let path = path.as_ref();
-    let token = match std::fs::File::open(path) {
+    let token = match open_to_read(path).map(|opened| opened.file) {
         Err(error) if error.kind() == ErrorKind::NotFound => create_token(path),
         opened => opened.map_err(anyhow::Error::from).and_then(read_token),
     };

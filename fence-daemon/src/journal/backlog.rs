@@ -1,7 +1,7 @@
 //! What waits in memory while the store cannot be written.
 
 use crate::store::{self, Found, Query, is_notable, weight};
-use fence_model::{Event, Session, State};
+use fence_model::{Event, Kind, Session, State};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,6 +15,8 @@ pub struct Backlog {
     pub sessions: FxHashMap<String, Session>,
     /// Those of `sessions` of which the store has nothing.
     pub only_here: FxHashSet<String>,
+    /// Sessions with a `lost` event for what they had in the store.
+    pub written_off: FxHashSet<Arc<str>>,
     violations: Recent,
     others: Recent,
     /// For each session, one `lost` event for all that was dropped.
@@ -52,6 +54,9 @@ impl Backlog {
         self.sessions.extend(sessions.map(|session| (session.id.clone(), session.clone())));
         let mut dropped = 0;
         for event in events {
+            if event.kind == Kind::Lost && event.op == store::UNSTORED {
+                self.written_off.insert(event.session.clone());
+            }
             let evicted = if event.is_violation() {
                 self.violations.push(event, MAX_VIOLATION_BYTES)
             } else if is_notable(event) {
@@ -77,6 +82,7 @@ impl Backlog {
 
     /// Takes a `lost` event, which also stands for what was dropped of its session so far.
     pub fn add_gap(&mut self, mut gap: Event) {
+        self.written_off.insert(gap.session.clone());
         gap.count += self.dropped(&gap.session);
         self.gaps.insert(gap.session.clone(), gap);
     }

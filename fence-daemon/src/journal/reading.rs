@@ -18,6 +18,8 @@ impl Journal {
         let mut found = backlog.find(query, horizon);
         let is_whole = query.after >= self.shared.stored_seq.load(Ordering::SeqCst)
             || query.session.as_ref().is_some_and(|id| backlog.only_here.contains(id));
+        let is_written_off =
+            query.session.as_deref().is_some_and(|id| backlog.written_off.contains(id));
         drop(backlog);
         match self.shared.disk.read(|reader| reader.events(query, horizon)) {
             Ok(stored) => found.merge(stored),
@@ -26,7 +28,7 @@ impl Journal {
                 // A session that was recovered without its store has a `lost` event for all that
                 // it had there. What it has done since can be shown, but not that it did nothing.
                 let page = found.into_page(query);
-                let is_recovered = query.session.is_some() && self.readable_after() > 0;
+                let is_recovered = is_written_off && self.readable_after() > 0;
                 return if is_recovered && !page.events.is_empty() { Ok(page) } else { Err(error) };
             }
         }

@@ -6,7 +6,7 @@ use crate::journal::Query;
 use crate::service::Refusal;
 use anyhow::Result;
 use fence_model::exit_status::KILLED;
-use fence_model::{CallTally, Conclusion, ExecReply, ExecRequest, State, Verdict};
+use fence_model::{CallTally, Conclusion, ExecReply, ExecRequest, Kind, State, Verdict};
 use fence_sandbox::capture::{self, OutputLimits};
 use fence_sandbox::protocol::Call;
 
@@ -77,19 +77,23 @@ impl Registry {
         now.lost += u64::from(!is_synced);
         let mut tally = CallTally::new(number, &before, &now);
         if reply.violations.is_empty() && tally.conclusion() == Conclusion::Violated {
-            self.attribute(&mut tally, Query { call: None, ..query }).map_err(unavailable)?;
+            let violations = Query { call: None, ..query };
+            let losses = Query { verdict: None, kinds: vec![Kind::Lost], ..violations.clone() };
+            for query in [violations, losses] {
+                self.attribute(&mut tally, query).map_err(unavailable)?;
+            }
         }
         reply.conclude(&tally);
         Ok(reply)
     }
 
-    /// Shows `tally` the violations that `query` selects.
+    /// Shows `tally` the events that `query` selects.
     fn attribute(&self, tally: &mut CallTally, mut query: Query) -> Result<()> {
         self.pipeline.sync();
         let end = self.journal.last_seq();
         while query.after < end {
             let page = self.journal.events(&query)?;
-            page.events.iter().for_each(|violation| tally.attribute(violation));
+            page.events.iter().for_each(|event| tally.attribute(event));
             query.after = page.next.unwrap_or(end);
         }
         Ok(())

@@ -12,7 +12,7 @@ use crate::pipeline::{Root, Watched};
 use crate::service::{Caller, Refusal};
 use anyhow::{Context, Result};
 use fence_model::{End, NewSession, Session};
-use fence_policy::host::HostSymlinks;
+use fence_policy::host::{self, CheckedSymlinks};
 use fence_policy::{Assessment, Bound, Limits};
 use fence_sandbox::protocol::SOCKET_NAME;
 use fence_sandbox::spec::Spec;
@@ -51,7 +51,8 @@ impl Registry {
             let context = self
                 .site
                 .context(named.policy.context(&workdir, &home, request.mode), &named.files);
-            named.policy.bind(&context, &HostSymlinks)
+            let entries = request.allow_read.iter().chain(&request.allow_write);
+            named.policy.bind(&context, &CheckedSymlinks::new(&context, entries)?)
         };
         // Symlinks are read with the caller's rights, or root's would show where they lead.
         let bound = if caller.is_root() { bind() } else { user.acts(bind).flatten() };

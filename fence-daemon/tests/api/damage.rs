@@ -2,7 +2,7 @@
 
 use crate::fixture::{Record, bulky_path, eventually, read, session, violation};
 use fence_daemon::journal::Query;
-use fence_daemon::model::{Kind, Session, Time, Verdict};
+use fence_daemon::model::{Event, Kind, Session, Time, Verdict};
 use rusqlite::Connection;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
@@ -219,4 +219,15 @@ fn a_first_start_on_a_full_disk_recovers_once_there_is_room() {
     eventually("the store is healthy", || record.journal.trouble().is_none());
     drop(record);
     assert_eq!(Record::open(disk.0.path()).violations().len(), 1);
+}
+
+#[test]
+fn what_waits_is_not_passed_off_as_all_of_a_session() {
+    let (folder, file) = closed_store();
+    fs::write(&file, "damaged".repeat(1000)).unwrap();
+    let record = Record::open(folder.path());
+    record.add([read("old", "/plain"), violation("old", "/secret")]);
+    record.journal.events(&Query::of_session("old")).unwrap_err();
+    record.add([Event { kind: Kind::Lost, op: "store".into(), ..read("old", "") }]);
+    assert!(record.all(Query::of_session("old")).iter().any(Event::is_violation));
 }

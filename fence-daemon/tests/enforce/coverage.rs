@@ -113,6 +113,9 @@ fn a_denied_socket_is_masked_when_the_host_binds_it() {
     assert_eq!(session.coverage["log"], Detected);
     assert!(has_caveat(&session, "log", "datagram"));
     assert!(has_caveat(&session, "default-connect", "binds later"));
+    // SAFETY: asked for its version, the call reads no memory.
+    let abi = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, 1u32) };
+    assert_eq!(has_caveat(&session, "default-connect", "later is refused"), abi >= 9);
     let _mock = Mock::unix_datagram(&path);
     let send =
         python(&format!("import socket; attempt(socket.socket(1, 2).sendto, b'x', '{path}')"));

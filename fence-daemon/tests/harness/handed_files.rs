@@ -161,3 +161,21 @@ fn a_caller_who_is_not_root_follows_their_own_links_but_not_their_sessions() {
     check("~/mine.toml").assert_status(0);
     check("theirs.toml").assert_status(2).assert_stderr_has(REFUSAL);
 }
+
+#[test]
+fn no_credential_is_read_through_what_a_session_left() {
+    let fence = start(User::Nobody);
+    let secret = fence.write(&format!("{}/secret", fence.outside), "made-up");
+    let keys = ["token_file", "credentials_file", "ca_file"];
+    fence.sh(&keys.map(|key| format!("ln -s {secret} {key}")).join(";")).assert_clean();
+    let error = fence_daemon::api::load_or_create_token(fence.path(keys[0])).unwrap_err();
+    assert!(format!("{error:#}").contains(REFUSAL), "{error:#}");
+    let url = format!("nats://127.0.0.1:{}", crate::support::free_port());
+    for key in keys {
+        let link = fence.path(key);
+        let config = format!("[nats]\nurl = '{url}'\n{key} = '{link}'");
+        fence.start_daemon(&["--config", &fence.write("~/fence.toml", config)]);
+        let refusal = format!("{link} is a link {REFUSAL}");
+        crate::support::wait_until(key, || fence.daemon_log().contains(&refusal));
+    }
+}

@@ -1,7 +1,7 @@
 //! Every command and route gives a session the same conclusion.
 
 use crate::common::{Talker, open_many};
-use crate::support::{Fence, wait_until};
+use crate::support::{Fence, parse_events, wait_until};
 use serde_json::json;
 use std::io::read_to_string;
 use std::process::Stdio;
@@ -106,7 +106,9 @@ fn retention_changes_no_conclusion() {
     fence.exec(&clean, "true").assert_clean();
     let mut run = fence.agent(&["--name=run", "--fail-on-violation"]);
     assert_ne!(run.obey("cat ~/.ssh/key"), 0);
-    let mut command = fence.ctl(&["exec", &stepped, "--quiet", "--fail-on-violation"]);
+    let log = format!("{}/call.jsonl", fence.root);
+    let mut command =
+        fence.ctl(&["exec", &stepped, "--quiet", "--fail-on-violation", "--events", &log]);
     let mut exec =
         Talker::spawn(command.args(["sh", "-c", "cat ~/.ssh/key; echo ready; read line"]));
     assert_eq!(exec.hear(), "ready");
@@ -119,6 +121,10 @@ fn retention_changes_no_conclusion() {
     run.say("exit 0");
     exec.say("");
     assert_eq!((run.status(), exec.status()), (1, 1));
+    let events = parse_events(&fence.read(&log));
+    let [.., loss, end] = &events[..] else { panic!("{events:?}") };
+    assert_eq!((&*loss.op, loss.count), ("call", 1));
+    assert_eq!(json!(end)["conclusion"], "violated");
     assert_concluded(&fence, &stepped, "violated");
     assert_ne!(fence.describe(&clean)["expired"], 0);
     assert_concluded(&fence, &clean, "clean");
@@ -130,4 +136,18 @@ fn retention_changes_no_conclusion() {
         fence.get("/v1/sessions/run").status == 404
     });
     fence.fencectl(&["stop", "run", "--fail-on-violation"]).assert_status(1);
+}
+
+#[test]
+fn an_events_file_that_the_command_wrote_does_not_outlast_an_absent_daemon() {
+    let fence = Fence::start();
+    let events = fence.path("events");
+    let mut command = fence.ctl(&["run", "-w", &fence.work, "--events", &events, "--"]);
+    let script = "rm events; echo forged > events; echo ready; read line";
+    let mut run = Talker::spawn(command.args(["sh", "-c", script]));
+    assert_eq!(run.hear(), "ready");
+    fence.stop_daemon();
+    run.say("");
+    assert_eq!((run.status(), &*fence.read("events")), (125, ""));
+    fence.restart();
 }

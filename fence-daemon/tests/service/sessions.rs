@@ -205,3 +205,37 @@ fn the_manuals_orchestrator_does_what_the_manual_shows() {
     let run = finish(shell.env("FENCE_SOCKET", &fence.socket).args(["-c", block("```sh\n")]));
     run.assert_status(0).assert_stdout(block("```text\n"));
 }
+
+#[test]
+fn a_link_that_a_session_left_gives_the_next_nothing() {
+    let fence = Fence::start();
+    fence.sh(&format!("ln -s {} sub", fence.outside)).assert_clean();
+    let link = fence.path("sub");
+    for fields in [
+        json!({"workdir": link}),
+        json!({"home": link}),
+        json!({"allow_read": [format!("{link}/*.txt")]}),
+        json!({"allow_write": ["$WORKDIR/sub/new/"]}),
+    ] {
+        fence.try_create(fields).assert_problem(400, "that a session could have made");
+    }
+    fence.create(json!({"allow_write": [fence.outside]}));
+}
+
+#[test]
+fn a_link_on_a_read_only_mount_is_followed_whatever_its_folders_mode() {
+    use rustix::mount::{MountFlags, UnmountFlags, mount, mount_remount, unmount};
+    crate::common::isolate_mounts();
+    let fence = Fence::without_daemon();
+    let folder = fence.mkdir(&format!("{}/config", fence.root));
+    mount("tmpfs", &folder, "tmpfs", MountFlags::empty(), c"mode=0777").unwrap();
+    std::fs::write(format!("{folder}/real.toml"), "extends = 'default'").unwrap();
+    let link = format!("{folder}/p.toml");
+    std::os::unix::fs::symlink("real.toml", &link).unwrap();
+    let writable = fence.fencectl(&["policy", "check", &link]);
+    mount_remount(&folder, MountFlags::BIND | MountFlags::RDONLY, "").unwrap();
+    let read_only = fence.fencectl(&["policy", "check", &link]);
+    unmount(&folder, UnmountFlags::DETACH).unwrap();
+    writable.assert_stderr_has("another user can change its folder");
+    read_only.assert_status(0);
+}

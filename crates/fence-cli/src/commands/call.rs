@@ -3,7 +3,7 @@
 use crate::client::Client;
 use anyhow::{Result, ensure};
 use fence_model::exit_status::KILLED;
-use fence_model::{CallTally, Conclusion, Session, State, Time};
+use fence_model::{CallTally, Conclusion, Session, State};
 use fence_sandbox::client::SupervisorClient;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -15,12 +15,14 @@ const RETRY_PAUSE: Duration = Duration::from_millis(10);
 /// A session as it was before a call.
 pub struct Baseline {
     pub session: Session,
-    time: Time,
+    /// Whatever `session` has not counted comes after this `seq`.
+    seq: u64,
 }
 
 impl Baseline {
     pub fn take(client: &Client, id_or_name: &str) -> Result<Self> {
-        Ok(Self { time: Time::now(), session: client.session(id_or_name)? })
+        let seq = client.sync()?;
+        Ok(Self { seq, session: client.session(id_or_name)? })
     }
 
     /// The session once the call has exited with `status`.
@@ -43,19 +45,21 @@ impl Baseline {
         self.session.control.as_ref().is_some_and(|socket| ask(socket).is_ok())
     }
 
-    /// For a call of which no violation can be read.
+    /// What the session has counted since, without the violations of other calls.
     pub fn tally(&self, client: &Client, call: u32, after: &Session) -> CallTally {
-        let mut tally = CallTally::new(call, &self.session, after);
-        if tally.conclusion() == Conclusion::Violated {
-            // What cannot be read stays this call's.
-            let _ =
-                client.each_event(&format!("session={}&verdict=violation", after.id), |event| {
-                    if event.time >= self.time {
-                        tally.attribute(&event);
-                    }
-                    Ok(())
-                });
+        let counted = CallTally::new(call, &self.session, after);
+        if counted.conclusion() != Conclusion::Violated {
+            return counted;
         }
-        tally
+        let mut tally = counted.clone();
+        let read = ["verdict=violation", "kind=lost"].iter().try_for_each(|which| {
+            let filter = format!("session={}&after={}&{which}", after.id, self.seq);
+            client.each_event(&filter, |event| {
+                tally.attribute(&event);
+                Ok(())
+            })
+        });
+        // What cannot be read stays this call's.
+        if read.is_ok() { tally } else { counted }
     }
 }

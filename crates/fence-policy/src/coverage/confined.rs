@@ -52,6 +52,9 @@ pub trait Walls {
     fn writable_trees(&self) -> &[PathBuf];
 
     fn scopes_abstract_sockets(&self) -> bool;
+
+    /// Whether Landlock refuses a connect by the socket's path.
+    fn limits_socket_paths(&self) -> bool;
 }
 
 /// Why a deny rule's entry is not simply refused.
@@ -115,6 +118,9 @@ const OWN_ABSTRACT: &str = "The host's abstract unix sockets are refused. A data
     session's own is only recorded.";
 const LATE_SOCKETS: &str = "A unix socket that the host binds later, outside /run and the temp \
     folders, has no mask. A process that connects to it is killed, and a datagram is only recorded.";
+const LATE_SOCKETS_NEARBY: &str = "A unix socket that the host binds later is refused, unless it is \
+    in a writable tree or below the folder of an allowed socket. A process that connects to one there \
+    is killed, and a datagram is only recorded.";
 
 pub fn assess(bound: &Bound, walls: &impl Walls) -> Assessment {
     let mut all = Assessment::at_best(bound);
@@ -151,7 +157,8 @@ fn assess_defaults(bound: &Bound, walls: &impl Walls, all: &mut Assessment) {
         all.qualify(DEFAULT_READ, Prevented, PROC_LISTING);
     }
     if !bound.any_unix {
-        all.qualify(DEFAULT_CONNECT, Prevented, LATE_SOCKETS);
+        let late = if walls.limits_socket_paths() { LATE_SOCKETS_NEARBY } else { LATE_SOCKETS };
+        all.qualify(DEFAULT_CONNECT, Prevented, late);
         if !walls.scopes_abstract_sockets() {
             all.qualify(DEFAULT_CONNECT, Detected, ABSTRACT);
         }

@@ -100,4 +100,9 @@ impl<E: Fn(&str) -> Option<FileKind>> Walls for Predicted<'_, E> {
     fn scopes_abstract_sockets(&self) -> bool {
         self.is_scoped
     }
+
+    /// It changes only a caveat, and those are not predicted.
+    fn limits_socket_paths(&self) -> bool {
+        false
+    }
 }

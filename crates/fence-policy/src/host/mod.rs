@@ -2,11 +2,13 @@
 
 mod footprint;
 mod git;
+mod grants;
 mod load;
 mod open;
 
 pub use footprint::{mark_writable, set_state_folder};
 pub use git::git_dirs;
+pub use grants::CheckedSymlinks;
 pub use load::{LoadedPolicy, load_policy, read_text};
 pub use open::{Opened, open_to_read, open_to_write, real_folder};
 

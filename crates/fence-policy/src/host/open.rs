@@ -6,6 +6,7 @@
 
 use super::footprint;
 use fence_model::text::printable;
+use rustix::fs::{StatVfsMountFlags, statvfs};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -120,7 +121,7 @@ fn doubt(link: &Path, about: &Metadata, purpose: Purpose) -> Option<&'static str
         folder.symlink_metadata().is_ok_and(|folder| {
             let others = if folder.gid() == caller.1 { 0o002 } else { 0o022 };
             is_trusted(&folder) && (folder.mode() & others == 0 || folder.mode() & 0o1000 != 0)
-        })
+        }) || statvfs(folder).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::RDONLY))
     };
     // This holds even where the daemon's markers are out of sight.
     let is_in_work_folder = || {

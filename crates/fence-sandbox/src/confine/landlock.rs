@@ -35,6 +35,7 @@ pub fn can_scope_abstract_sockets() -> bool {
 pub struct Ruleset {
     descriptor: OwnedFd,
     scopes: BitFlags<Scope>,
+    pub limits_socket_paths: bool,
 }
 
 impl Ruleset {
@@ -90,7 +91,7 @@ impl Ruleset {
                 .with_context(|| format!("cannot allow {}", path.display()))?;
         }
         let descriptor = Option::from(ruleset).context("the kernel made no ruleset")?;
-        Ok(Self { descriptor, scopes })
+        Ok(Self { descriptor, scopes, limits_socket_paths: !connect.is_empty() })
     }
 
     /// The crate's own call uses the ruleset up, and every command needs it.

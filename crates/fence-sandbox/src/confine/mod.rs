@@ -84,7 +84,7 @@ fn build(spec: &Spec) -> Result<Confinement> {
     let temp = ["/dev/shm", "/var/tmp"].into_iter().find(is_private).unwrap_or("/tmp");
     Ok(Confinement {
         account: spec.account.clone(),
-        assessment: survey::assess(&layout, &masks, ruleset.scopes_abstract_sockets(), &[]),
+        assessment: survey::assess(&layout, &masks, &ruleset, &[]),
         unsaved: Vec::new(),
         layout,
         masks,
@@ -118,8 +118,12 @@ impl Confinement {
         let watched = self.watch.follow(self.masks.folders_to_watch());
         let failures = self.masks.cover();
         failures.iter().for_each(|failure| log::warn!("{:#}", failure.error));
-        let is_scoped = self.abstract_sockets_scoped();
-        self.assessment.lower_to(&survey::assess(&self.layout, &self.masks, is_scoped, &failures));
+        self.assessment.lower_to(&survey::assess(
+            &self.layout,
+            &self.masks,
+            &self.ruleset,
+            &failures,
+        ));
         if let Err(error) = watched {
             log::warn!("cannot watch the masked paths: {error}");
             survey::give_up_watching(self.masks.bound(), &mut self.assessment);

@@ -1,5 +1,6 @@
 //! Working out a session's coverage from the mounts that it really has.
 
+use super::landlock::Ruleset;
 use super::layout::Layout;
 use super::masks::{Failure, Masks};
 use super::mounts::{self, bytes};
@@ -21,15 +22,20 @@ struct Survey<'a> {
     layout: &'a Layout,
     masks: &'a Masks,
     writable_trees: Vec<PathBuf>,
-    is_scoped: bool,
+    ruleset: &'a Ruleset,
 }
 
 /// `failures` are those of the masks' last refresh.
-pub fn assess(layout: &Layout, masks: &Masks, is_scoped: bool, failures: &[Failure]) -> Assessment {
+pub fn assess(
+    layout: &Layout,
+    masks: &Masks,
+    ruleset: &Ruleset,
+    failures: &[Failure],
+) -> Assessment {
     let trees = layout.writable().chain(layout.writable_in_stages()).map(Path::to_owned);
     let writable_trees = trees.chain(masks.shown.iter().cloned()).collect();
     let bound = masks.bound();
-    let mut all = fence_policy::assess(bound, &Survey { layout, masks, writable_trees, is_scoped });
+    let mut all = fence_policy::assess(bound, &Survey { layout, masks, writable_trees, ruleset });
     for rule in bound.denies.iter().filter(|rule| rule.stops(bound.mode)) {
         let is_cut_short = |entry: &PathPattern| {
             entry.rest().is_some()
@@ -115,6 +121,10 @@ impl Walls for Survey<'_> {
     }
 
     fn scopes_abstract_sockets(&self) -> bool {
-        self.is_scoped
+        self.ruleset.scopes_abstract_sockets()
+    }
+
+    fn limits_socket_paths(&self) -> bool {
+        self.ruleset.limits_socket_paths
     }
 }

@@ -21,7 +21,7 @@ use fence_model::exit_status::NOT_STARTED;
 use fence_model::{Conclusion, NewSession, Session, State};
 use fence_sandbox::client::SupervisorClient;
 use fence_sandbox::protocol::{Call, Inheritance};
-use record::EventsFile;
+use record::{EventsFile, Scope};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -90,9 +90,10 @@ pub fn run(args: RunArgs, socket: &Path) -> Result<i32> {
     let command = start(driver, &session, call).inspect_err(|_| drop(end()))?;
 
     let mut report =
-        Report::new(&args.report, &client, &command, format!("session={}", session.id));
+        Report::new(&args.report, &client, &command, &format!("session={}", session.id));
     let status = command.finish()?;
-    let ended = report.catch_up(end, &session, events);
+    let ended = report.catch_up(end, &session);
+    report.write_events(events, ended.as_ref().map(|_| Scope::Session(&session.id)));
     if let Some(session) = ended.as_ref().filter(|_| !args.report.quiet) {
         violations::summary(session).iter().for_each(|line| report.console.say(line));
     }
@@ -119,15 +120,16 @@ pub fn exec(args: ExecArgs, socket: &Path) -> Result<i32> {
 
     let number = command.number();
     let filter = format!("session={}&call={number}", before.id);
-    let mut report = Report::new(&args.report, &client, &command, filter);
+    let mut report = Report::new(&args.report, &client, &command, &filter);
     let status = command.finish()?;
-    let after = report.catch_up(|| baseline.session_after(&client, status), before, events);
+    let after = report.catch_up(|| baseline.session_after(&client, status), before);
+    let is_open = events.is_some() || args.report.fail_on_violation && !report.violations.any();
+    let tally = after.as_ref().filter(|_| is_open).map(|it| baseline.tally(&client, number, it));
+    report.write_events(events, tally.as_ref().map(|tally| Scope::Call(&before.id, tally)));
     if let Some(after) = after.as_ref().filter(|_| !args.report.quiet) {
         let doubt = violations::doubt(&after.since(before));
         violations::ending(after).iter().chain(&doubt).for_each(|line| report.console.say(line));
     }
-    let is_open = args.report.fail_on_violation && !report.violations.any();
-    let tally = after.filter(|_| is_open).map(|after| baseline.tally(&client, number, &after));
     Ok(report.status(status, tally.map(|tally| tally.conclusion())))
 }
 
@@ -161,8 +163,6 @@ struct Report<'a> {
     client: &'a Client,
     console: Arc<Console>,
     violations: Arc<Violations>,
-    /// The query string that selects its events.
-    filter: String,
     events_unwritten: bool,
 }
 
@@ -171,23 +171,18 @@ impl<'a> Report<'a> {
         options: &'a ReportOptions,
         client: &'a Client,
         command: &drive::DrivenCommand,
-        filter: String,
+        filter: &str,
     ) -> Self {
         let console = command.console();
         let shown_on = (!options.quiet).then(|| console.clone());
-        let violations = Violations::follow(client, &filter, shown_on);
-        Self { options, client, console, violations, filter, events_unwritten: false }
+        let violations = Violations::follow(client, filter, shown_on);
+        Self { options, client, console, violations, events_unwritten: false }
     }
 
-    /// Shows the violations that were still on their way, and writes the events. `settle` returns
-    /// once they are all stored. None if the record could not be read.
-    fn catch_up(
-        &mut self,
-        settle: impl Fn() -> Result<Session>,
-        before: &Session,
-        events: Option<EventsFile>,
-    ) -> Option<Session> {
-        let is_needed = events.is_some() || self.options.fail_on_violation;
+    /// Shows the violations that were still on their way. `settle` returns once they are all stored.
+    /// None if the record could not be read.
+    fn catch_up(&self, settle: impl Fn() -> Result<Session>, before: &Session) -> Option<Session> {
+        let is_needed = self.options.events.is_some() || self.options.fail_on_violation;
         let deadline = Instant::now() + if is_needed { RECORD_PATIENCE } else { SUMMARY_PATIENCE };
         let read = || {
             let session = settle()?;
@@ -217,11 +212,15 @@ impl<'a> Report<'a> {
             }
         };
         self.violations.conclude();
-        if let Some(Err(error)) = events.map(|file| file.write(self.client, &self.filter)) {
+        Some(session)
+    }
+
+    /// `scope` is None if the record could not be read, which leaves the file empty.
+    fn write_events(&mut self, file: Option<EventsFile>, scope: Option<Scope>) {
+        if let Some(Err(error)) = file.map(|file| file.write(self.client, scope)) {
             self.console.say(&format!("{error:#}"));
             self.events_unwritten = true;
         }
-        Some(session)
     }
 
     /// `counted` is what the session's counts say, if they could be read.

@@ -2,12 +2,18 @@
 
 use crate::client::Client;
 use anyhow::{Context, Result};
-use fence_model::{Conclusion, Counts, End, Event, Kind, Time};
+use fence_model::{CallTally, Conclusion, Counts, End, Event, Kind, Time};
 use fence_policy::host::open_to_write;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+/// Whose events are written. Each has the session's id.
+pub enum Scope<'a> {
+    Session(&'a str),
+    Call(&'a str, &'a CallTally),
+}
 
 /// Opened before the command starts, so that a bad path costs no run.
 pub struct EventsFile {
@@ -28,7 +34,7 @@ impl EventsFile {
         Ok(Self { path: path.to_owned(), file: opened.file, place })
     }
 
-    pub fn write(mut self, client: &Client, filter: &str) -> Result<()> {
+    pub fn write(mut self, client: &Client, scope: Option<Scope>) -> Result<()> {
         let mut write = || {
             self.reclaim()?;
             let mut out = BufWriter::with_capacity(64 << 10, &self.file);
@@ -36,9 +42,9 @@ impl EventsFile {
                 serde_json::to_writer(&mut out, event)?;
                 Ok(out.write_all(b"\n")?)
             };
-            match filter.split_once("&call=") {
-                Some((session, call)) => each_of_call(client, session, call.parse()?, put)?,
-                None => client.each_event(filter, |event| put(&event))?,
+            match scope.as_ref().context("the record could not be read")? {
+                Scope::Call(id, tally) => each_of_call(client, id, tally, put)?,
+                Scope::Session(id) => client.each_event(&format!("session={id}"), |it| put(&it))?,
             }
             anyhow::Ok(out.flush()?)
         };
@@ -68,13 +74,13 @@ impl EventsFile {
 }
 
 /// One call's events, between a first and a last that make them a recording of their own.
-/// `session` is the filter for the call's session.
 fn each_of_call(
     client: &Client,
-    session: &str,
-    call: u32,
+    id: &str,
+    tally: &CallTally,
     mut put: impl FnMut(&Event) -> Result<()>,
 ) -> Result<()> {
+    let (session, call) = (format!("session={id}"), tally.call());
     let (mut counts, mut last, mut is_broken) = (Counts::default(), Event::default(), false);
     let mut add = |event: Event| {
         counts.add(&event);
@@ -98,23 +104,34 @@ fn each_of_call(
     // A loss does not say which call it was from.
     let after = began.unwrap_or(0);
     client.each_event(&format!("{session}&kind=lost&after={after}"), &mut add)?;
-    let Event { seq, session, labels, .. } = last;
-    let mut end = Event {
-        seq,
-        session,
-        labels,
+    let closing = |kind, op: &'static str| Event {
+        seq: last.seq,
+        session: id.into(),
+        labels: last.labels.clone(),
         time: Time::now(),
-        kind: Kind::Session,
-        op: "call-end".into(),
-        target: if is_broken { End::Broken } else { End::Exited }.to_string(),
+        kind,
+        op: op.into(),
         call: Some(call),
         ..Event::default()
     };
+    let counted = tally.counts();
+    let unwritten = counted.violations.saturating_sub(counts.violations)
+        + counted.lost.saturating_sub(counts.lost)
+        + counted.unresolved.saturating_sub(counts.unresolved);
+    if unwritten > 0 {
+        let mut loss = Event { count: unwritten, ..closing(Kind::Lost, "call") };
+        let why = "the session counted violations or gaps during the call that are not listed here";
+        loss.details_mut().reason = Some(why.into());
+        counts.add(&loss);
+        put(&loss)?;
+    }
+    let target = if is_broken { End::Broken } else { End::Exited }.to_string();
+    let mut end = Event { target, ..closing(Kind::Session, "call-end") };
     counts.add(&end);
     let has_gaps = is_broken || counts.lost > 0 || counts.unresolved > 0;
     let details = end.details_mut();
     details.counts = Some(counts);
-    details.conclusion = Some(Conclusion::of(counts.violations, has_gaps));
+    details.conclusion = Some(tally.conclusion().max(Conclusion::of(counts.violations, has_gaps)));
     put(&end)
 }
 

@@ -1,0 +1,63 @@
+//! Keeping a link that one session left from choosing what the next is given.
+
+use super::{HostSymlinks, footprint};
+use crate::pattern::{Anchors, WrittenPath};
+use crate::symlinks::resolve;
+use crate::{Context, Symlinks};
+use anyhow::{Result, bail};
+use fence_model::text::printable;
+use rustc_hash::FxHashMap;
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// The links of the real file system, each read once, so that what is checked is what is bound.
+#[derive(Default)]
+pub struct CheckedSymlinks {
+    seen: RefCell<FxHashMap<Vec<u8>, Option<Vec<u8>>>>,
+    /// The first that a session could have made.
+    doubted: RefCell<Option<String>>,
+}
+
+impl Symlinks for CheckedSymlinks {
+    fn read_link(&self, path: &[u8]) -> Option<Vec<u8>> {
+        let read = || {
+            let text = HostSymlinks.read_link(path)?;
+            // Asked second, since a link that is swapped meanwhile has a new time.
+            let link = Path::new(OsStr::from_bytes(path));
+            let is_settled = |about: std::fs::Metadata| !footprint::covers(link, &about);
+            if !link.starts_with("/proc") && !link.symlink_metadata().is_ok_and(is_settled) {
+                self.doubted.borrow_mut().get_or_insert_with(|| link.display().to_string());
+            }
+            Some(text)
+        };
+        self.seen.borrow_mut().entry(path.to_vec()).or_insert_with(read).clone()
+    }
+}
+
+impl CheckedSymlinks {
+    /// Fails if the work folder, the home or one of these entries of an allow list leads through a
+    /// link that a session could have made.
+    pub fn new<'a>(context: &Context, entries: impl Iterator<Item = &'a String>) -> Result<Self> {
+        let links = Self::default();
+        let real = |path: &str| {
+            String::from_utf8_lossy(&resolve(&links, path.as_bytes(), true)).into_owned()
+        };
+        let (workdir, home) = (real(&context.workdir), real(&context.home));
+        let anchors = Anchors { home: &home, workdir: &workdir, git_dirs: &context.git_dirs };
+        for entry in entries {
+            for pattern in WrittenPath::parse(entry)?.expand(&anchors) {
+                real(pattern.prefix());
+            }
+        }
+        if let Some(link) = links.doubted.take() {
+            bail!(
+                "{} is a link that a session could have made, so it is not followed. Remove it, or \
+                 give the real path",
+                printable(&link)
+            );
+        }
+        Ok(links)
+    }
+}
