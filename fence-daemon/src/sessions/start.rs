@@ -81,7 +81,7 @@ impl Registry {
         session.user.clone_from(&spec.account.name);
         session.control = Some(spec.folder.join(SOCKET_NAME).to_string_lossy().into());
         (session.ephemeral, session.withheld_env) = (spec.ephemeral, withheld);
-        if let Err(error) = fence_policy::host::mark_writable(spec.account.uid, &spec.bound) {
+        if let Err(error) = host::mark_writable(spec.account.uid, &spec.bound) {
             log::warn!("cannot note where session {} may write: {error}", session.id);
         }
         self.make_cgroups(&session.id, &named.policy.limits)?;

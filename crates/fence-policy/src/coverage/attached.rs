@@ -8,9 +8,9 @@ use crate::builtin::{
 use fence_model::Coverage::{Detected, Killed, Prevented};
 use fence_model::Mode;
 
-const FILES: &str = "An attached session has no masks. A process that opens, renames or links a \
-    forbidden file is killed, but the call is not undone: the file may be made or emptied. Other \
-    changes, such as unlink, mkdir and chmod, are only recorded.";
+const FILES: &str = "An attached session has no masks. A process that opens a forbidden file \
+    is killed, but the call is not undone: the file may be made or emptied. Other changes, such as \
+    unlink, mkdir, chmod and some renames, are only recorded.";
 const SOCKETS: &str = "A process that connects to a forbidden unix socket is killed, but a \
     datagram to one is only recorded. Forbidden addresses are refused.";
 const NAMES: &str = "An attached session has no resolver, so a denied host name is neither refused \
