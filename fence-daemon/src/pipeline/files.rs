@@ -61,7 +61,7 @@ impl SessionTracker {
             let exchanges =
                 role.change() == Change::Rename && record.detail & libc::RENAME_EXCHANGE != 0;
             let mut moved = from.iter().chain(exchanges.then_some(&path));
-            self.must_kill |= moved.any(|moved| self.facts(moved).is_denied());
+            self.must_kill |= moved.any(|moved| self.policy.match_path(moved).denies_read());
         }
         event.target = text_for(event, &path);
         if let Some(from) = from {

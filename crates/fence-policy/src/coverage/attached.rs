@@ -16,7 +16,8 @@ const SOCKETS: &str = "A process that connects to a forbidden unix socket is kil
 const NAMES: &str = "An attached session has no resolver, so a denied host name is neither refused \
     nor recorded as such. Only the rules on addresses apply to it.";
 const EARLIER: &str = "Connections and servers from before the attach carry on unseen.";
-const PACKETS: &str = "A process with CAP_NET_RAW can use a packet socket unseen.";
+const PACKETS: &str = "A process with CAP_NET_RAW can open a packet socket. What it sends is not \
+    seen, so the run is inconclusive.";
 
 pub fn assess_attached(bound: &Bound) -> Assessment {
     let mut all = Assessment::at_best(bound);

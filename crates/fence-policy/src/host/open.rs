@@ -6,7 +6,6 @@
 
 use super::footprint;
 use fence_model::text::printable;
-use rustix::fs::{StatVfsMountFlags, statvfs};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -121,7 +120,7 @@ fn doubt(link: &Path, about: &Metadata, purpose: Purpose) -> Option<&'static str
         folder.symlink_metadata().is_ok_and(|folder| {
             let others = if folder.gid() == caller.1 { 0o002 } else { 0o022 };
             is_trusted(&folder) && (folder.mode() & others == 0 || folder.mode() & 0o1000 != 0)
-        }) || statvfs(folder).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::RDONLY))
+        }) || is_on_read_only_mount(folder) == Some(true)
     };
     // This holds even where the daemon's markers are out of sight.
     let is_in_work_folder = || {
@@ -139,6 +138,17 @@ fn doubt(link: &Path, about: &Metadata, purpose: Purpose) -> Option<&'static str
         _ if purpose != Purpose::Read && is_in_work_folder() => Some("it is in the current folder"),
         _ => None,
     }
+}
+
+/// By /proc, since this crate makes no syscall that `std` lacks.
+fn is_on_read_only_mount(folder: &Path) -> Option<bool> {
+    let handle = handle(folder, libc::O_NOFOLLOW).ok()?;
+    let about = fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd())).ok()?;
+    let id = about.lines().find_map(|line| line.strip_prefix("mnt_id:"))?.trim();
+    let mounts = fs::read("/proc/thread-self/mountinfo").ok()?;
+    let mounts = String::from_utf8_lossy(&mounts);
+    let mount = mounts.lines().find(|line| line.split(' ').next() == Some(id))?;
+    Some(mount.split(' ').nth(5)?.starts_with("ro"))
 }
 
 fn refusal(message: String) -> io::Error {
