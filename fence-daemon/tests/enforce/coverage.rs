@@ -19,7 +19,7 @@ fn only_a_glob_that_can_match_in_a_writable_tree_is_weakened() {
     let policy = fence.policy(&[("near", "o*/.ssh"), ("within", "*/.ssh")].map(rule).concat());
     let session = shown(&fence, &fence.session(&["--policy", &policy]));
     assert_eq!([session.coverage["near"], session.coverage["within"]], [Killed, Detected]);
-    assert!(has_caveat(&session, "within", "unlink") && !has_caveat(&session, "near", ""));
+    assert!(has_caveat(&session, "within", "only recorded") && !has_caveat(&session, "near", ""));
 
     let project = fence.mkdir("project");
     let deeper = shown(&fence, &fence.session(&["--policy", &policy, "--workdir", &project]));

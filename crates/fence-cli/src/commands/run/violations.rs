@@ -144,7 +144,10 @@ pub fn summary(session: &Session) -> Vec<String> {
             lines.push(format!("coverage: {prevented} prevented, {killed} held by killing"));
         }
     }
-    let qualified: BTreeSet<_> = session.caveats.iter().map(|caveat| &*caveat.rule).collect();
+    // Every session has a caveat on some prevented rule, which is left to `show`.
+    let is_weak = |rule: &&str| session.coverage.get(*rule) != Some(&Coverage::Prevented);
+    let qualified: BTreeSet<_> =
+        session.caveats.iter().map(|it| &*it.rule).filter(is_weak).collect();
     if !qualified.is_empty() {
         lines.push(format!("rules with a caveat: {}", Vec::from_iter(qualified).join(", ")));
     }
