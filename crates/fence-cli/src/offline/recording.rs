@@ -108,6 +108,11 @@ impl Replay {
         {
             judgement.apply(&mut event);
         }
+        if event.kind == Kind::Session && !output.options.keep_verdicts {
+            // They are those of the run's own policy.
+            let details = event.details_mut();
+            (details.coverage, details.caveats) = (None, None);
+        }
         let gap = match event.kind {
             Kind::Lost => Some(Gap::Lost),
             _ if event.is_violation() || !is_act => None,
