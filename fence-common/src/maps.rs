@@ -45,7 +45,7 @@ pub const fn template_key(rule: u32) -> u64 {
     1 << 63 | rule as u64
 }
 
-/// How to read one syscall. Each field but the first two is an argument's position.
+/// How to read one syscall. Each field but the first two and the last is an argument's position.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct SyscallSpec {
@@ -58,7 +58,15 @@ pub struct SyscallSpec {
     /// The old name of a rename or link; the text of a symlink.
     pub source: Operand,
     pub flags: u8,
+    /// Holds [`Self::may_follow`].
     pub padding: u8,
+}
+
+impl SyscallSpec {
+    /// Whether it changes an existing file, which it may reach through a symlink in the last name.
+    pub const fn may_follow(&self) -> bool {
+        self.padding != 0
+    }
 }
 
 #[repr(C)]
@@ -136,6 +144,8 @@ flags! {
         REACHES_SELF = 4,
         /// Packets are dropped if they go to a socket that listens without a `bind`.
         MUTES_UNBOUND = 8,
+        /// A call that follows symlinks could change a forbidden file, so its names are looked up.
+        CHECKS_LINKS = 16,
     }
 }
 

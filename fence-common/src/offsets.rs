@@ -19,6 +19,9 @@ macro_rules! offsets {
             /// The word in `task_struct`, and the bit of it, that mark a call from a 32-bit ABI.
             pub task_compat: u32,
             pub compat_bit: u32,
+            /// The list of a dentry's children, and its place in its parent's. Linux 6.8 renamed them.
+            pub dentry_children: u32,
+            pub dentry_sibling: u32,
             /// The BTF id of a struct that starts with two words, or 0 if [`CAST_CALL`] is unusable.
             pub words_type: u32,
         }
@@ -60,11 +63,16 @@ offsets! {
     file_mode = "file" "f_mode",
     file_inode = "file" "f_inode",
     file_private = "file" "private_data",
+    inode_mode = "inode" "i_mode",
     inode_number = "inode" "i_ino",
     fs_root = "fs_struct" "root",
     fs_pwd = "fs_struct" "pwd",
     dentry_parent = "dentry" "d_parent",
     dentry_name = "dentry" "d_name",
+    dentry_inode = "dentry" "d_inode",
+    dentry_hashed = "dentry" "d_hash.pprev",
+    mount_children = "mount" "mnt_mounts",
+    mount_sibling = "mount" "mnt_child",
     mount_public = "mount" "mnt",
     mount_root = "mount" "mnt.mnt_root",
     mount_parent = "mount" "mnt_parent",

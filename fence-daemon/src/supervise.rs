@@ -5,6 +5,7 @@ use fence_gateway::{Reporter, Resolver};
 use fence_sandbox::{Messenger, NameServer};
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 /// It never returns, and fails unless the process has one thread.
 pub fn main() -> i32 {
@@ -28,6 +29,10 @@ impl NameServer for SessionResolver {
 
     fn before_command(&self) {
         self.0.grant_listed_hosts();
+    }
+
+    fn await_earlier_lookups(&self, patience: Duration) -> std::io::Result<()> {
+        self.0.await_earlier_lookups(patience)
     }
 
     fn serve(&self) -> std::io::Result<()> {

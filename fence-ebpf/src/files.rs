@@ -7,7 +7,7 @@ use crate::scratch::{MAX_STRING, Scratch};
 use crate::session::Session;
 use fence_common::automaton::KernelAction;
 use fence_common::calls;
-use fence_common::maps::{Class, NO_ARGUMENT, ProcessFlags, SyscallSpec};
+use fence_common::maps::{Class, NO_ARGUMENT, ProcessFlags, SessionFlags, SyscallSpec};
 use fence_common::record::{RecordFlags, Subject};
 
 const O_WRONLY: u32 = 0o1;
@@ -81,6 +81,10 @@ pub fn touch(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, s
     }
     scratch.append_operand(target);
     let matched = scratch.match_spelling(session);
+    let is_checked = call.may_follow() && session.is(SessionFlags::CHECKS_LINKS);
+    if is_checked && scratch.header.errno == 0 && scratch.has_no_link() {
+        scratch.name.walked = scratch.length - scratch.part_start;
+    }
     scratch.end_operand::<0>();
     if call.source.name != NO_ARGUMENT && scratch.header.errno == 0 {
         append_link_text(scratch, scratch.argument(call.source.name));

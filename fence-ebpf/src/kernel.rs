@@ -359,6 +359,45 @@ impl Dentry {
         let [hash_and_length, address]: [u64; 2] = read(self.0 + offset!(dentry_name));
         (address, (hash_and_length >> 32) as u32)
     }
+
+    #[inline(always)]
+    pub fn children(self) -> List {
+        List::at(self.0 + offset!(dentry_children))
+    }
+
+    #[inline(always)]
+    pub fn listed_at(node: u64) -> Self {
+        Self(node - offset!(dentry_sibling))
+    }
+
+    /// The type of the file that a lookup of its name would find, as in `st_mode`; else 0.
+    #[inline(always)]
+    pub fn file_type(self) -> u16 {
+        const S_IFMT: u16 = 0o170_000;
+        let inode: u64 = read(self.0 + offset!(dentry_inode));
+        let is_found = inode != 0 && read::<u64>(self.0 + offset!(dentry_hashed)) != 0;
+        if is_found { read::<u16>(inode + offset!(inode_mode)) & S_IFMT } else { 0 }
+    }
+}
+
+/// A place in a `list_head` or an `hlist`, both of which start with the pointer to the next node.
+#[repr(C)]
+pub struct List {
+    head: u64,
+    node: u64,
+}
+
+impl List {
+    #[inline(always)]
+    fn at(head: u64) -> Self {
+        Self { head, node: head }
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) -> Option<u64> {
+        self.node = read(self.node);
+        (self.node != 0 && self.node != self.head).then_some(self.node)
+    }
 }
 
 impl Mount {
@@ -380,6 +419,16 @@ impl Mount {
     #[inline(always)]
     pub fn point(self) -> Dentry {
         Dentry(read(self.0 + offset!(mount_point)))
+    }
+
+    #[inline(always)]
+    pub fn children(self) -> List {
+        List::at(self.0 + offset!(mount_children))
+    }
+
+    #[inline(always)]
+    pub fn listed_at(node: u64) -> Self {
+        Self(node - offset!(mount_sibling))
     }
 }
 

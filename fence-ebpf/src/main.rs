@@ -17,6 +17,7 @@ mod folders;
 mod grants;
 mod inet;
 mod kernel;
+mod lookup;
 mod maps;
 mod messages;
 mod overflows;

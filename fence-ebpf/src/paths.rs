@@ -8,7 +8,7 @@ use fence_common::automaton::MatchResult;
 use fence_common::maps::{NO_ARGUMENT, Operand};
 use fence_common::record::{MAX_PATH, RecordFlags};
 
-const AT_FDCWD: i32 = -100;
+pub const AT_FDCWD: i32 = -100;
 /// Some file systems allow names past the usual 255 bytes.
 const MAX_NAME: usize = 2048;
 const PATH_END: u32 = MAX_PATH as u32 - 1;

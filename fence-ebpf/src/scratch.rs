@@ -2,6 +2,7 @@
 //! being built, the path being walked, and the state of every loop.
 
 use crate::kernel::{self, Dentry, Mount};
+use crate::lookup::Lookup;
 use crate::maps::PROCESSES;
 use crate::records::{self, Priority};
 use crate::session::{PolicyTable, Session};
@@ -34,6 +35,7 @@ pub struct Scratch {
     pub matching: Matching,
     pub name: GivenName,
     pub normalising: Normalising,
+    pub lookup: Lookup,
     pub word_scan: WordScan,
     pub finding: Finding,
     pub argument_scan: ArgumentScan,

@@ -43,9 +43,7 @@ fn start(socket: &Path) -> Result<Option<String>> {
     let program = daemon_program();
     let mut command = Command::new(&program);
     command.arg("--on-demand").arg("--socket").arg(std::path::absolute(socket)?);
-    if let Some(folder) = std::env::var_os("FENCE_STATE_DIR").filter(|folder| !folder.is_empty()) {
-        command.arg("--state-dir").arg(std::path::absolute(folder)?);
-    }
+    command.arg("--state-dir").arg(std::path::absolute(fence_policy::host::state_folder())?);
     command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH"));
     command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
     // SAFETY: the closure makes only system calls.

@@ -30,6 +30,7 @@ pub use builtin::DANGEROUS_SYSCALLS;
 pub use compile::{Compiled, Facts, matcher};
 pub use coverage::{
     Assessment, FileKind, Ground, Mask, Spot, Walls, assess, assess_attached, coverage,
+    has_unheld_files,
 };
 pub use extend::{Source, Sources, shipped};
 pub use hosts::{HostDecision, HostRules};

@@ -113,11 +113,13 @@ pub struct Follower {
     channel: Channel,
     /// Where to ask again if the supervisor does not know `Follow`.
     socket: Option<PathBuf>,
+    is_silent: bool,
 }
 
 impl Follower {
     pub fn connect(socket: &Path) -> Result<Self> {
-        Ok(Self { channel: Self::open(socket, &Request::Follow)?, socket: Some(socket.into()) })
+        let channel = Self::open(socket, &Request::Follow)?;
+        Ok(Self { channel, socket: Some(socket.into()), is_silent: false })
     }
 
     fn open(socket: &Path, request: &Request) -> Result<Channel> {
@@ -134,10 +136,16 @@ impl Follower {
             (Reply::Ended(end), _) => Ok(Status { end: Some(end), ..Status::default() }),
             (Reply::Refused(_), Some(socket)) => {
                 self.channel = Self::open(&socket, &Request::Watch)?;
+                self.is_silent = true;
                 Ok(Status::default())
             }
             (other, _) => Err(unexpected(&other)),
         }
+    }
+
+    /// Whether the supervisor has turned out to be of the first release.
+    pub fn is_silent(&self) -> bool {
+        self.is_silent
     }
 
     /// Lets the supervisor forget the faults up to this number.

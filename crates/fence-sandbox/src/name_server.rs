@@ -7,6 +7,7 @@ use anyhow::Result;
 use rustix::process::Pid;
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 /// The resolver's status if it failed before it read a packet. Another would fail the same way.
 pub(crate) const CANNOT_START: i32 = 2;
@@ -23,6 +24,10 @@ pub trait NameServer {
 
     /// Runs in the supervisor before each command. It must start no thread.
     fn before_command(&self);
+
+    /// Runs in the supervisor, and returns once the process that serves has recorded all that was
+    /// sent to it before.
+    fn await_earlier_lookups(&self, patience: Duration) -> io::Result<()>;
 
     /// Runs in a process of its own, with no privilege, no file and a syscall filter.
     fn serve(&self) -> io::Result<()>;

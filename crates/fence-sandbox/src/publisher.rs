@@ -2,6 +2,7 @@
 
 use crate::confine::{Confinement, Unsaved};
 use crate::host_handles::HostHandles;
+use crate::process;
 use crate::protocol::{self, Channel, Reply, Request};
 use crate::status::{self, Fault, FaultKind, Status};
 use fence_model::End;
@@ -14,11 +15,14 @@ use rustix::net::SendFlags;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 /// An agent can make copies fail at will.
 const MAX_UNSAVED_FAULTS: usize = 1000;
 const MAX_NOTICES: usize = 20;
 const MAX_PATH_CHARS: usize = 500;
+/// A daemon that is stopped must not hold up a call for long.
+const STORE_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Publisher {
@@ -26,6 +30,8 @@ pub struct Publisher {
     at_start: Assessment,
     /// The file and the followers have an older status.
     is_changed: bool,
+    /// The file has an older status, since the last try to write it failed.
+    is_unsaved: bool,
     faults_made: u32,
     /// The paths that have had a fault and are still unsaved.
     unsaved: FxHashSet<PathBuf>,
@@ -102,6 +108,35 @@ impl Publisher {
         notices
     }
 
+    /// After the last copy-back, when no failure will be tried again.
+    pub fn note_dropped(&mut self, failures: &[Unsaved]) {
+        if !failures.is_empty() {
+            let why =
+                format!("{} of its changes to staged files never reached the host", failures.len());
+            self.note_fault(FaultKind::Dropped, why);
+        }
+    }
+
+    /// Whether a daemon that finds the supervisor gone would learn of every fault.
+    pub fn is_saved(&self) -> bool {
+        !self.is_unsaved
+    }
+
+    /// Gives the daemon a moment to store a loss, so that it counts against the call that is ending.
+    pub fn await_stored_losses(&mut self, host: &HostHandles) {
+        let deadline = Some(Instant::now() + STORE_TIME);
+        let is_loss = |fault: &Fault| fault.kind == FaultKind::Resolver;
+        self.publish(host);
+        while self.status.faults.iter().any(is_loss)
+            && !self.followers.is_empty()
+            && !process::has_passed(deadline)
+            && process::poll_until(&mut self.poll_fds().collect::<Vec<_>>(), deadline).is_ok()
+        {
+            self.listen(|_| true);
+            self.publish(host);
+        }
+    }
+
     pub fn note_end(&mut self, end: End) {
         self.status.end = Some(end);
         self.followers.iter_mut().for_each(|follower| follower.is_behind = true);
@@ -127,11 +162,15 @@ impl Publisher {
 
     /// Saves a status that has changed, and sends each follower as much as it has room for.
     pub fn publish(&mut self, host: &HostHandles) {
-        if std::mem::take(&mut self.is_changed) {
+        if self.is_changed || self.is_unsaved {
             let save = || host.replace(status::FILE_NAME, &self.status.to_file()?);
-            if let Err(error) = save() {
+            let failure = save().err();
+            if let Some(error) = failure.as_ref().filter(|_| !self.is_unsaved) {
                 log::warn!("cannot save the session's status: {error}");
             }
+            self.is_unsaved = failure.is_some();
+        }
+        if std::mem::take(&mut self.is_changed) {
             self.followers.iter_mut().for_each(|follower| follower.is_behind = true);
         }
         // A daemon that still runs takes a closed connection for a broken session.

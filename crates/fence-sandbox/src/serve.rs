@@ -25,6 +25,8 @@ const FIRST_CALL_TIME: Duration = Duration::from_secs(60);
 const KILL_TIME: Duration = Duration::from_secs(30);
 /// After the end the daemon needs the session's root, to resolve the last events. It then kills us.
 const LINGER_TIME: Duration = Duration::from_secs(24 * 3600);
+/// How long the resolver may take over the last lookups.
+const DRAIN_TIME: Duration = Duration::from_secs(3);
 const MAX_CONNECTIONS: usize = 1024;
 const MAX_DRAINS: usize = 1024;
 /// A resolver that has died this often would only die again.
@@ -359,11 +361,26 @@ impl Supervisor {
         self.publisher.note_fault(FaultKind::Resolver, why);
     }
 
-    /// Once the resolver is gone for good.
-    fn note_unread_lookups(&mut self) {
+    fn has_unread_lookups(&self) -> bool {
         let sockets = self.resolver.sockets();
         let mut fds: Vec<_> = sockets.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-        if rustix::event::poll(&mut fds, Some(&Timespec::default())) != Ok(0) {
+        rustix::event::poll(&mut fds, Some(&Timespec::default())) != Ok(0)
+    }
+
+    /// A command may send a lookup and exit without waiting for the answer.
+    fn drain_lookups(&mut self) {
+        if self.resolver_pid.is_none() && self.has_unread_lookups() {
+            // SAFETY: the supervisor never starts a thread.
+            self.resolver_pid = unsafe { name_server::spawn(&*self.resolver) }.ok();
+        }
+        if self.resolver_pid.is_some() {
+            logged("hear from the resolver", self.resolver.await_earlier_lookups(DRAIN_TIME));
+        }
+    }
+
+    /// Once the resolver is gone for good.
+    fn note_unread_lookups(&mut self) {
+        if self.has_unread_lookups() {
             let why = "the session ended before the resolver had read its last lookup";
             self.publisher.note_fault(FaultKind::Resolver, why.into());
         }
@@ -381,7 +398,7 @@ impl Supervisor {
         if self.commands.iter().any(is_done) {
             self.confinement.sync_back();
             let notices = self.publisher.note_unsaved(self.confinement.unsaved());
-            self.publisher.publish(&self.host);
+            self.publisher.await_stored_losses(&self.host);
             let done = self.commands.extract_if(.., |command| is_done(command));
             done.for_each(|command| command.conclude(&notices, KILLED));
         }
@@ -394,6 +411,9 @@ impl Supervisor {
         }
         // A resolver that is dead already did not die of what follows.
         self.reap();
+        if matches!(end, End::Exited | End::Stopped) {
+            self.drain_lookups();
+        }
         (self.end, self.since) = (Some(end), Instant::now());
         let deadline = Some(self.since + KILL_TIME);
         // SAFETY: it has no precondition. From PID 1 it reaches only the rest of the namespace.
@@ -407,9 +427,13 @@ impl Supervisor {
         logged("wait for the session's processes", self.host.await_empty_cgroup(deadline));
         self.confinement.finish();
         let notices = self.publisher.note_unsaved(self.confinement.unsaved());
+        self.publisher.note_dropped(self.confinement.unsaved());
         self.note_unread_lookups();
         self.publisher.publish(&self.host);
-        logged("record how the session ended", self.host.record(end));
+        // An end beside an old status would pass for a whole record.
+        if self.publisher.is_saved() {
+            logged("record how the session ended", self.host.record(end));
+        }
         self.held.clear();
         self.drains.clear();
         let cut_short = if end == End::Timeout { TIMED_OUT } else { KILLED };

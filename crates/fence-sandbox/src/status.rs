@@ -39,6 +39,8 @@ pub enum FaultKind {
     Resolver,
     /// A change to this staged path did not reach the host.
     Unsaved(String),
+    /// The session has ended with such changes.
+    Dropped,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -54,6 +54,8 @@ pub fn offsets(btf: &[u8]) -> Result<(Offsets, Option<u32>)> {
         })
     };
     let mut offsets = Offsets::zeroed().with_portable(find)?;
+    offsets.dentry_children = find("dentry", "d_children").or(find("dentry", "d_subdirs"))?;
+    offsets.dentry_sibling = find("dentry", "d_sib").or(find("dentry", "d_child"))?;
     if cfg!(target_arch = "aarch64") {
         const TIF_32BIT: u32 = 1 << 22;
         let registers = find("pt_regs", "regs")?;

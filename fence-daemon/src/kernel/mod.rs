@@ -2,6 +2,7 @@
 
 mod bash;
 mod btf;
+pub(crate) mod clock;
 mod control;
 mod dfa_tables;
 mod overflows;

@@ -6,7 +6,6 @@ use anyhow::{Context, Result};
 use aya::maps::{HashMap, Map, MapData};
 use fence_common::maps::{GrantEffect, GrantKey, Overflows};
 use parking_lot::Mutex;
-use rustix::time::{ClockId, clock_gettime};
 
 pub struct OverflowMaps {
     counts: Mutex<HashMap<MapData, u64, Overflows>>,
@@ -35,7 +34,7 @@ impl OverflowMaps {
     /// Removes what the session has in them, and every session's expired grants.
     pub fn remove(&self, key: u64) -> Result<()> {
         found(self.counts.lock().remove(&key))?;
-        let now = clock_gettime(ClockId::Boottime).tv_sec as u64 * 1_000_000_000;
+        let now = super::clock::now();
         let mut effects = self.effects.lock();
         let all: Vec<_> = effects.iter().collect::<Result<_, _>>()?;
         for (grant, _) in all.iter().filter(|(of, it)| of.0.session == key || it.0.expires < now) {

@@ -116,6 +116,7 @@ pub fn rules_of(policy: &Compiled, lease: &Lease, supervisor: u64) -> SessionRul
     };
     rules.flags.set(SessionFlags::ENFORCING, bound.mode != Mode::Audit);
     rules.flags.set(SessionFlags::ATTACHED, supervisor == 0);
+    rules.flags.set(SessionFlags::CHECKS_LINKS, supervisor == 0);
     rules.flags.set(SessionFlags::REACHES_SELF, bound.connect_self);
     rules.flags.set(SessionFlags::MUTES_UNBOUND, unbound.stranger() == KernelAction::Stop);
     let named = bound.denies.iter().flat_map(|rule| &rule.syscalls);

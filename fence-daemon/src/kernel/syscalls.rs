@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 use fence_common::calls::LAST_REVIEWED;
 use fence_common::maps::{Class, MAX_SYSCALLS, NO_ARGUMENT, Operand, SyscallSpec};
 use fence_policy::DANGEROUS_SYSCALLS;
-use fence_policy::syscalls::{self as meanings, Form, Meaning, Role};
+use fence_policy::syscalls::{self as meanings, Follow, Form, Meaning, Role};
 use std::sync::LazyLock;
 use syscalls::Sysno;
 
@@ -90,7 +90,8 @@ fn spec(name: &str, Meaning { role, flags }: Meaning) -> Option<SyscallSpec> {
         _ => NOTHING,
     };
     let flags = flags.map_or(NO_ARGUMENT, |flags| flags as u8);
-    Some(SyscallSpec { class, target, source, flags, ..UNDESCRIBED })
+    let padding = matches!(role, Role::Change(.., follow) if follow != Follow::Never).into();
+    Some(SyscallSpec { class, target, source, flags, padding, ..UNDESCRIBED })
 }
 
 /// The file whose arguments start at `first`.

@@ -125,7 +125,9 @@ impl BatchBuilder {
             ReaderCommand::Update(key, update) => {
                 let tracker = self.change(key)?;
                 let Event { session, labels, time, .. } = tracker.own_event(Kind::Session, "");
-                for event in update(&mut tracker.session) {
+                let events = update(&mut tracker.session);
+                tracker.review_coverage();
+                for event in events {
                     let (session, labels) = (session.clone(), labels.clone());
                     self.add(key, Event { session, labels, time, ..event });
                 }

@@ -4,7 +4,7 @@ use super::naming::{Doubt, Moment, Named, Namer, Question, Spelling, needs_name}
 use super::record::{Record, text_for};
 use super::tracker::SessionTracker;
 use fence_common::record::{RecordFlags, Subject};
-use fence_model::{Coverage, Event, Kind, Outcome, Time, Verdict};
+use fence_model::{Event, Kind, Outcome, Time, Verdict};
 use fence_policy::judge::{Act, Change, Judgement};
 use fence_policy::syscalls::{self, Role};
 use fence_policy::{Facts, builtin};
@@ -137,14 +137,9 @@ impl SessionTracker {
     /// Any file that is gone may have been a symlink. But a call that follows the last name changes
     /// only a file that exists, and where mounts hold the rules it cannot have been a forbidden one.
     pub(super) fn minds(&self, doubt: Doubt) -> bool {
-        let is_unheld = |id: &str| self.session.coverage.get(id) == Some(&Coverage::Detected);
-        let denies = self.policy.bound().denies.iter();
-        let mut on_paths = denies.filter(|rule| !rule.read.is_empty() || !rule.write.is_empty());
         match doubt {
             Doubt::None => false,
-            Doubt::Last => {
-                is_unheld(builtin::DEFAULT_WRITE) || on_paths.any(|it| is_unheld(&it.id))
-            }
+            Doubt::Last => self.has_unheld_files,
             Doubt::Folder => true,
         }
     }
@@ -188,7 +183,9 @@ impl SessionTracker {
                 Some(self.unexplained_violation(rule, why, Outcome::Killed))
             }
             0 if is_unfinished => Some(self.unexplained_violation(rule, why, Outcome::Allowed)),
-            _ if let Some(judgement) = self.judge_moved_mask(record, path, from) => Some(judgement),
+            _ if let Some(judgement) = self.judge_moved_mask(record, path, from, event) => {
+                Some(judgement)
+            }
             _ if self.session.attached || record.subject == Subject::FAILED_EXEC => None,
             libc::EROFS if !paths.clone().any(|path| self.root.is_read_only(path)) => {
                 event.unresolved = true;
@@ -201,7 +198,7 @@ impl SessionTracker {
                         || path.starts_with(b"/proc/")
                         || self.root.may_have_denied(path, self.uid, writes, event.time)
                 };
-                event.unresolved = !paths.any(is_explained);
+                event.unresolved |= !paths.any(is_explained);
                 None
             }
             _ => None,

@@ -3,7 +3,7 @@
 
 use super::record::Record;
 use super::tracker::SessionTracker;
-use fence_model::Verdict;
+use fence_model::{Event, Verdict};
 use fence_policy::judge::Judgement;
 use fence_policy::syscalls;
 use fence_sandbox::confine::mounts;
@@ -30,24 +30,35 @@ impl SessionTracker {
         record: &Record,
         path: &[u8],
         from: Option<&[u8]>,
+        event: &mut Event,
     ) -> Option<Judgement> {
-        if !matches!(record.error(), libc::EACCES | libc::EROFS | libc::EBUSY | libc::EXDEV) {
+        let is_refusal =
+            matches!(record.error(), libc::EACCES | libc::EROFS | libc::EBUSY | libc::EXDEV);
+        if !is_refusal || self.masks.0.lock().is_empty() {
             return None;
         }
-        let (old_path, old_from) = (self.as_masked(path), from.and_then(|it| self.as_masked(it)));
+        let mut as_masked = |path| {
+            let mount = self.mount_of(path);
+            event.unresolved |= mount.is_none();
+            self.as_masked(path, mount?)
+        };
+        let (old_path, old_from) = (as_masked(path), from.and_then(as_masked));
         old_path.as_ref().or(old_from.as_ref())?;
         let (path, from) = (old_path.as_deref().unwrap_or(path), old_from.as_deref().or(from));
         let change = syscalls::role(record.syscall_or("open")).change();
         Some(self.judge_file(record, path, from, change)).filter(|it| it.verdict != Verdict::Allow)
     }
 
-    /// The name that `path` would have if its mask were where it was laid.
-    fn as_masked(&self, path: &[u8]) -> Option<Vec<u8>> {
-        let mount_of = |path: &[u8]| mounts::id(self.root.nearest(path)?.0).ok();
-        let mount = mount_of(path)?;
+    /// `None` once the session's mounts are gone.
+    fn mount_of(&self, path: &[u8]) -> Option<u64> {
+        mounts::id(self.root.nearest(path)?.0).ok()
+    }
+
+    /// The name that `path`, on this mount, would have if its mask were where it was laid.
+    fn as_masked(&self, path: &[u8], mount: u64) -> Option<Vec<u8>> {
         let laid_at = self.masks.0.lock().get(&mount)?.clone();
         let mut ends = memchr::memchr_iter(b'/', path).skip(1).chain([path.len()]);
-        let top = ends.find(|&end| mount_of(&path[..end]) == Some(mount))?;
+        let top = ends.find(|&end| self.mount_of(&path[..end]) == Some(mount))?;
         Some([laid_at.as_bytes(), &path[top..]].concat())
     }
 }

@@ -8,13 +8,12 @@ use super::stderr_capture::StderrCapture;
 use super::tracker::Watched;
 use super::{Owner, ReaderCommand};
 use crate::journal::Journal;
-use crate::kernel::{Kernel, Ring};
+use crate::kernel::{Kernel, Ring, clock};
 use crate::metrics::Metrics;
 use anyhow::Result;
 use fence_model::Time;
 use parking_lot::Mutex;
 use rustix::event::{Timespec, epoll};
-use rustix::time::{ClockId, clock_gettime};
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, mpsc};
@@ -139,7 +138,7 @@ impl RingReader {
     /// Takes the records of both rings in the order of their times.
     fn read(&mut self, ends: [u64; 2], owner: &dyn Owner) -> Result<usize> {
         let overtakes = ends[BULK] - self.rings[BULK].position() > OVERTAKE_BYTES;
-        let booted = Time::now().0 - nanoseconds(clock_gettime(ClockId::Boottime));
+        let booted = Time::now().0 - clock::now() as i64;
         let time = |bytes: &[u8]| record::header(bytes).map(|header| header.time);
         self.stderr_capture.lock().capture_up_to(ends[URGENT])?;
         self.batch_builder.namer.read_ahead()?;
@@ -206,8 +205,4 @@ impl RingReader {
             Err(error) => Err(error.into()),
         }
     }
-}
-
-fn nanoseconds(time: Timespec) -> i64 {
-    time.tv_sec * 1_000_000_000 + time.tv_nsec
 }

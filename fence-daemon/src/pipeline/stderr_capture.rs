@@ -5,12 +5,11 @@
 
 use super::feedback::StderrHandle;
 use super::record;
-use crate::kernel::Ring;
+use crate::kernel::{Ring, clock};
 use anyhow::Result;
 use fence_common::record::{Header, Subject};
 use parking_lot::Mutex;
 use rustix::event::epoll;
-use rustix::time::{ClockId, clock_gettime};
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
@@ -70,7 +69,7 @@ fn start(record: &[u8]) -> Option<Header> {
 }
 
 fn is_fresh(header: &Header) -> bool {
-    header.time / 1_000_000_000 + MAX_AGE_SECONDS >= clock_gettime(ClockId::Boottime).tv_sec as u64
+    header.time + MAX_AGE_SECONDS * clock::SECOND >= clock::now()
 }
 
 fn capture_loop(stderr_capture: &Weak<Mutex<StderrCapture>>, poller: &OwnedFd) -> Option<()> {

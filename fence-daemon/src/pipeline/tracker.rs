@@ -9,8 +9,8 @@ use super::root::Root;
 use fence_common::automaton::Endpoint;
 use fence_common::record::{RecordFlags, Subject};
 use fence_model::{Event, Kind, Labels, Mode, Outcome, Session, Time, Verdict, result_name};
-use fence_policy::Compiled;
 use fence_policy::judge::{Act, Attempt, Judgement, judge};
+use fence_policy::{Compiled, has_unheld_files};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -43,6 +43,8 @@ pub struct SessionTracker {
     pub must_kill: bool,
     /// It has changed since the last batch.
     pub is_changed: bool,
+    /// Some forbidden change to a file would only be recorded.
+    pub has_unheld_files: bool,
     id: Arc<str>,
     labels: Option<Arc<Labels>>,
     programs: FxHashMap<Vec<u8>, (Arc<str>, bool)>,
@@ -60,6 +62,7 @@ impl SessionTracker {
             feedback: Feedback::default(),
             must_kill: false,
             is_changed: false,
+            has_unheld_files: false,
             session,
             shared,
             policy,
@@ -68,7 +71,12 @@ impl SessionTracker {
             uid,
         };
         tracker.relabel(tracker.session.labels.clone());
+        tracker.review_coverage();
         tracker
+    }
+
+    pub fn review_coverage(&mut self) {
+        self.has_unheld_files = has_unheld_files(self.policy.bound(), &self.session.coverage);
     }
 
     pub fn relabel(&mut self, labels: Labels) {

@@ -3,11 +3,14 @@
 use super::live::Live;
 use crate::pipeline::Pipeline;
 use anyhow::Result;
-use fence_model::{End, Event, Kind, Session};
-use fence_policy::Assessment;
+use fence_model::{Caveat, Coverage, End, Event, Kind, Session};
+use fence_policy::{Assessment, builtin};
 use fence_sandbox::client::{Follower, recorded_end};
 use fence_sandbox::status::{Fault, FaultKind, Status};
 use std::os::fd::AsFd;
+
+const SILENT: &str = "An earlier release started this session, so its coverage is a prediction. A \
+    lost mask, a refusal at a file that the host renames and the resolver's death go unreported.";
 
 pub struct StatusRecorder<'a> {
     live: &'a Live,
@@ -59,6 +62,9 @@ impl<'a> StatusRecorder<'a> {
             }
             let status = follower.receive()?;
             self.record(&status);
+            if follower.is_silent() && status.end.is_none() {
+                self.pipeline.update(self.live.key, note_silence);
+            }
             if !status.faults.is_empty() {
                 follower.acknowledge(self.stored);
             }
@@ -103,9 +109,22 @@ fn lower(session: &mut Session, reported: &Assessment) -> Vec<Event> {
     events
 }
 
+/// For a session that the first release started. Nothing has changed, so there is no event.
+fn note_silence(session: &mut Session) -> Vec<Event> {
+    for (rule, &held) in &session.coverage {
+        let caveat = Caveat { rule: rule.clone(), text: SILENT.into() };
+        let is_concerned = held == Coverage::Killed || rule == builtin::DEFAULT_CONNECT;
+        if is_concerned && !session.caveats.contains(&caveat) {
+            session.caveats.push(caveat);
+        }
+    }
+    Vec::new()
+}
+
 fn fault_event(fault: &Fault) -> Event {
     match &fault.kind {
         FaultKind::Resolver => event(Kind::Lost, "resolver", "", fault.reason.clone()),
+        FaultKind::Dropped => event(Kind::Lost, "supervisor", "", fault.reason.clone()),
         FaultKind::Unsaved(path) => event(Kind::Session, "unsaved", path, fault.reason.clone()),
     }
 }

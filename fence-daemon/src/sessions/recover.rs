@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use fence_model::{End, Event, Kind, Session, State, Time};
 use fence_policy::Compiled;
 use rustc_hash::FxHashMap;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 impl Registry {
@@ -77,13 +77,8 @@ impl Registry {
             Some(pid) => Root::of_supervisor(pid, (owner != 0).then_some(account)),
             None => Root::default(),
         };
-        if let Ok(mut control) = live.control() {
-            // This replaces the BPF links that it holds. A supervisor that is gone is noticed by `keep`.
-            let bpf_links = self.kernel.wake()?;
-            if let Err(error) = control.hold(&bpf_links.iter().map(AsFd::as_fd).collect::<Vec<_>>())
-            {
-                log::warn!("session {} does not hold the current programs: {error:#}", live.id);
-            }
+        if !live.is_attached {
+            renew_links(live.clone(), self.kernel.wake()?)?;
         }
         let namespace = root.namespace();
         self.keep(&live, namespace)?;
@@ -127,4 +122,17 @@ impl Registry {
             }
         }
     }
+}
+
+/// Replaces the BPF links that a supervisor holds. One that is stuck must not hold up the daemon.
+fn renew_links(live: Arc<Live>, links: Arc<[OwnedFd]>) -> Result<()> {
+    let renew = move || {
+        let links: Vec<_> = links.iter().map(AsFd::as_fd).collect();
+        // A supervisor that is gone is noticed by `keep`.
+        if let Ok(Err(error)) = live.control().map(|mut control| control.hold(&links)) {
+            log::warn!("session {} does not hold the current programs: {error:#}", live.id);
+        }
+    };
+    std::thread::Builder::new().name("renew-links".into()).spawn(renew)?;
+    Ok(())
 }

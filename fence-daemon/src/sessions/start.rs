@@ -11,6 +11,7 @@ use crate::kernel::rules_of;
 use crate::pipeline::{Root, Watched};
 use crate::service::{Caller, Refusal};
 use anyhow::{Context, Result};
+use fence_common::maps::SessionFlags;
 use fence_model::{End, NewSession, Session};
 use fence_policy::host::{self, CheckedSymlinks};
 use fence_policy::{Assessment, Bound, Limits};
@@ -81,9 +82,9 @@ impl Registry {
         session.user.clone_from(&spec.account.name);
         session.control = Some(spec.folder.join(SOCKET_NAME).to_string_lossy().into());
         (session.ephemeral, session.withheld_env) = (spec.ephemeral, withheld);
-        if let Err(error) = host::mark_writable(spec.account.uid, &spec.bound) {
-            log::warn!("cannot note where session {} may write: {error}", session.id);
-        }
+        host::mark_writable(spec.account.uid, &spec.bound)
+            .context("cannot note in the state folder where the session may write")
+            .map_err(unavailable)?;
         self.make_cgroups(&session.id, &named.policy.limits)?;
         self.supervise(launcher, spec, &installed, session).map_err(unavailable)
     }
@@ -131,6 +132,8 @@ impl Registry {
         let bpf_links = self.kernel.wake()?;
         let ready = launcher.launch(spec)?;
         rules.resolver_port = ready.resolver_port.to_be().into();
+        let has_gap = fence_policy::has_unheld_files(&spec.bound, &ready.assessment.coverage);
+        rules.flags.set(SessionFlags::CHECKS_LINKS, has_gap);
         self.kernel.put_session(spec.key, rules)?;
         let Assessment { coverage, caveats } = ready.assessment;
         (session.coverage, session.caveats) = (coverage, caveats);

@@ -174,3 +174,26 @@ fn a_refusal_is_a_violation_of_its_rule_after_the_host_renames_the_file() {
     fence.restart();
     fence.exec(&id, &script).assert_violations(&[&*expected, &expected].concat());
 }
+
+#[test]
+fn a_mask_that_is_lost_and_renewed_at_once_lowers_its_rule_too() {
+    let fence = Fence::start();
+    let folder = fence.mkdir("private");
+    let policy = fence.policy("[[deny]]\nid = 'private'\nread = '$WORKDIR/private'");
+    let id = fence.session(&["--policy", &policy]);
+    assert_eq!(shown(&fence, &id).coverage["private"], Prevented);
+    fs::rename(fence.mkdir("other"), folder).unwrap();
+    wait_until("the rule to be lowered", || shown(&fence, &id).coverage["private"] == Detected);
+}
+
+#[test]
+fn a_match_of_a_glob_in_a_new_folder_gets_a_mask() {
+    let fence = Fence::start();
+    let rule = format!("[[deny]]\nid = 'keys'\nread = '{}/*/keys'", fence.outside);
+    let id = fence.session(&["--policy", &fence.policy(&rule)]);
+    // The first may be found by the search that follows every start.
+    for user in ["ann", "bob"] {
+        let file = fence.write(&format!("{}/{user}/keys/id", fence.outside), SECRET);
+        wait_until("the mask", || fence.exec(&id, &format!("test -e {file}")).status == 1);
+    }
+}

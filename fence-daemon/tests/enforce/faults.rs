@@ -2,7 +2,7 @@
 
 use crate::coverage::has_caveat;
 use crate::helpers::helper;
-use crate::probe::shown;
+use crate::probe::{Outcomes, shown};
 use crate::support::{Fence, Run, User, finish, wait_for, wait_until};
 use fence_daemon::model::{Coverage, End, State};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
@@ -183,4 +183,50 @@ fn nothing_in_a_sessions_folder_can_be_written_by_others() {
     // A layer has the mode of the tree that it covers.
     let open = [&folder, "-name", "upper", "-prune", "-o", "-perm", "/022", "-print"];
     finish(fence.command("find").args(open)).assert_status(0).assert_stdout("");
+}
+
+#[test]
+fn a_supervisor_that_is_stuck_does_not_keep_the_daemon_from_starting() {
+    let fence = Fence::start();
+    let id = fence.session(&[]);
+    let supervisor = pid_of(&fence, &id, "fence-session");
+    kill_process(supervisor, Signal::STOP).unwrap();
+    fence.restart();
+    fence.sh("echo fine").assert_clean().assert_words("fine");
+    kill_process(supervisor, Signal::CONT).unwrap();
+    fence.exec(&id, "echo back").assert_clean().assert_words("back");
+}
+
+#[test]
+fn a_lookup_that_nobody_waits_for_is_recorded() {
+    let fence = Fence::start();
+    let query = r"b'\0\1\1\0\0\1\0\0\0\0\0\0\6hidden\4test\0\0\1\0\1'";
+    let code = format!(
+        "import socket; socket.socket(2, 2).sendto({query}, ('127.70.69.78', 53)); os._exit(0)"
+    );
+    for _ in 0..5 {
+        let run = fence.sh(&format!("exec {}", crate::probe::python(&code)));
+        run.assert_event(json!({"target": "hidden.test"}));
+        assert!(run.find(json!({"kind": "lost"})).is_empty(), "{run:?}");
+    }
+}
+
+#[test]
+fn a_session_that_ends_with_unsaved_changes_is_inconclusive() {
+    let fence = Fence::start_as(User::Nobody);
+    let folder = fence.mkdir("~/settings");
+    let id = fence.session(&["--allow-write", &format!("{folder}/tool*")]);
+    fence.unfenced("chmod 555 ~/settings").assert_status(0);
+    fence.exec(&id, "echo x > ~/settings/tool").assert_status(0);
+    fence.fencectl(&["stop", &id, "--fail-on-violation"]).assert_status(3);
+    record(&fence, &id).assert_event(json!({"kind": "lost", "op": "supervisor"}));
+}
+
+#[test]
+fn no_session_starts_unless_root_will_know_where_it_wrote() {
+    let fence = Fence::start();
+    fs::write(format!("{}/footprint", fence.state), "").unwrap();
+    let run = fence.fencectl(&["run", "--", "touch", "ran"]);
+    run.assert_status(125).assert_stderr_has("where the session may write");
+    assert!(!fence.exists("ran"));
 }

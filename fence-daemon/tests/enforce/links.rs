@@ -124,6 +124,51 @@ fn a_folder_from_before_the_session_can_become_a_file() {
 }
 
 #[test]
+fn files_from_before_the_session_can_be_changed_and_removed_at_once() {
+    let fence = Fence::start();
+    let env = fence.policy("[[deny]]\nid = 'env'\nread = '**/.env'");
+    let code = format!(
+        "os.chmod('{}/./a//b/a-name-of-three-words', 0o600); os.truncate('a/b/7', 0)
+os.system('chmod -R u+w a; touch -c a/b/*; rm -rf a')",
+        fence.work
+    );
+    for options in [AUDIT, &["--policy", &env]] {
+        fence.unfenced("mkdir -p a/b; cd a/b; touch a-name-of-three-words $(seq 300)");
+        unwatched(&fence, options, &code).assert_clean();
+        assert!(!fence.exists("a"));
+    }
+}
+
+#[test]
+fn a_link_is_not_taken_for_a_file_of_a_like_name() {
+    let fence = Fence::start();
+    let victim = fence.write("~/victim", "");
+    // Each decoy is cached after the link: one differs in its last byte, and one is removed but open.
+    let decoys = [
+        ("link-of-12-a", "open('link-of-12-b', 'w')"),
+        ("m", "os.rename('m', 'n'); f = open('m', 'w'); os.unlink('m'); os.rename('n', 'm')"),
+    ];
+    for (link, decoy) in decoys {
+        fence.unfenced(&format!("ln -s {victim} {link}")).assert_status(0);
+        let code = format!("{decoy}; os.chmod('{link}', 0o600); os.unlink('{link}')");
+        unwatched(&fence, AUDIT, &code).assert_event(json!({"unresolved": true}));
+    }
+}
+
+#[test]
+fn a_link_on_a_mount_is_not_taken_for_the_file_that_it_covers() {
+    crate::probe::isolate_mounts();
+    let fence = Fence::start();
+    let victim = fence.write("~/victim", "");
+    fence.write("d/name", "");
+    fence.unfenced(&format!("mkdir top; ln -s {victim} top/name")).assert_status(0);
+    rustix::mount::mount_bind(fence.path("top"), fence.path("d")).unwrap();
+    let _mounted = crate::probe::Mounted(fence.path("d"));
+    let run = unwatched(&fence, AUDIT, "os.chmod('d/name', 0o600); os.unlink('d/name')");
+    run.assert_event(json!({"target": fence.path("d/name"), "unresolved": true}));
+}
+
+#[test]
 fn a_denied_name_made_through_a_link_that_is_gone_is_a_violation() {
     let fence = Fence::start();
     fence.mkdir("conf");

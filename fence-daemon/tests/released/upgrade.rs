@@ -71,6 +71,8 @@ fn upgrade(release: &Release, end_daemon: impl Fn(&Fence)) {
     let session = fence.describe(&id);
     assert_eq!((&session["end"], &session["labels"]), (&json!("stopped"), &json!({"team": "red"})));
 
+    assert!(session["caveats"].to_string().contains("earlier release"), "{session}");
+
     // With no input the agent makes one round. Without fence, all three acts go through.
     finish(fence.command(argv[0]).args(&argv[1..])).assert_stdout("1 3\n");
     assert_eq!((mock.hits(), count_files(&fence, "forbidden-")), (1, 1));

@@ -2,7 +2,6 @@
 
 use super::session_options::absolute;
 use anyhow::{Context, Result};
-use fence_model::DEFAULT_STATE_DIR;
 use fence_model::Mode;
 use fence_policy::host::{self, HostSymlinks};
 use fence_policy::{Compiled, Policy};
@@ -48,10 +47,8 @@ impl Setting {
             (None, None) => std::env::home_dir().context("cannot tell the home; give --home")?,
         };
         let workdir = absolute(self.workdir.as_deref().unwrap_or(Path::new(".")))?;
-        let state = std::env::var_os("FENCE_STATE_DIR").filter(|folder| !folder.is_empty());
-        let state = state.map_or_else(|| DEFAULT_STATE_DIR.into(), PathBuf::from);
         let context = fence_policy::Context {
-            hidden: vec![absolute(&state)?, absolute(socket)?],
+            hidden: vec![absolute(&host::state_folder())?, absolute(socket)?],
             read_only: loaded.files.iter().map(|file| absolute(file)).collect::<Result<_>>()?,
             ..loaded.policy.context(&workdir, &absolute(&home)?, self.mode)
         };

@@ -56,6 +56,17 @@ impl Resolver {
         self.answerer.grant_listed_hosts();
     }
 
+    /// Datagrams are recorded in order, so this sends one that has no question, and awaits the reply.
+    pub fn await_earlier_lookups(&self, patience: Duration) -> io::Result<()> {
+        const NO_QUESTION: [u8; 12] = [0; _];
+        let Some((udp, _)) = &self.sockets else { return Ok(()) };
+        let asker = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+        asker.set_read_timeout(Some(patience))?;
+        asker.connect(udp.local_addr()?)?;
+        asker.send(&NO_QUESTION)?;
+        asker.recv(&mut [0; 512]).map(drop)
+    }
+
     /// Answers lookups for as long as the process lives.
     pub fn serve(&self) -> io::Result<()> {
         let Some((udp, tcp)) = &self.sockets else { return Ok(()) };

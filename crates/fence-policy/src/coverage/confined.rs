@@ -116,7 +116,8 @@ const ABSTRACT: &str = "Abstract unix sockets are not scoped in this session. A 
 const OWN_ABSTRACT: &str = "The host's abstract unix sockets are refused. A datagram to one of the \
     session's own is only recorded.";
 const LATE_SOCKETS: &str = "A unix socket that the host binds later, outside /run and the temp \
-    folders, has no mask. A process that connects to it is killed, and a datagram is only recorded.";
+    folders, has no mask. Nor has one that was bound by a relative name or in another network \
+    namespace, or renamed. A process that connects to it is killed, and a datagram is only recorded.";
 const LATE_SOCKETS_NEARBY: &str = "A unix socket that the host binds later is refused, unless it is \
     in a writable tree or below the folder of an allowed socket. A process that connects to one there \
     is killed, and a datagram is only recorded.";

@@ -80,6 +80,12 @@ impl Assessment {
     }
 }
 
+/// Whether some forbidden change to a file is only recorded.
+pub fn has_unheld_files(bound: &Bound, coverage: &BTreeMap<String, Coverage>) -> bool {
+    let is_unheld = |id: &str| coverage.get(id) == Some(&Detected);
+    is_unheld(DEFAULT_WRITE) || bound.denies.iter().any(|it| has_paths(it) && is_unheld(&it.id))
+}
+
 fn has_paths(rule: &BoundRule) -> bool {
     !rule.read.is_empty() || !rule.write.is_empty()
 }

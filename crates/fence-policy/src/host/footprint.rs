@@ -24,10 +24,15 @@ pub fn set_state_folder(folder: &Path) {
     STATE_FOLDER.get_or_init(|| folder.to_owned());
 }
 
-fn markers() -> PathBuf {
+/// The daemon's state folder, as far as this process knows.
+pub fn state_folder() -> PathBuf {
     let given = || std::env::var_os("FENCE_STATE_DIR").filter(|folder| !folder.is_empty());
     let state = STATE_FOLDER.get().cloned().or_else(|| given().map(PathBuf::from));
-    state.unwrap_or_else(|| DEFAULT_STATE_DIR.into()).join(MARKERS)
+    state.unwrap_or_else(|| DEFAULT_STATE_DIR.into())
+}
+
+fn markers() -> PathBuf {
+    state_folder().join(MARKERS)
 }
 
 /// FNV-1a, which is the same in every build.
@@ -50,12 +55,15 @@ pub fn mark_writable(uid: u32, policy: &Bound) -> io::Result<()> {
     // A session that may write everywhere needs no deputy, and its marker would cover every link.
     for tree in trees.filter(|&tree| tree != "/").map(Path::new) {
         let marker = markers.join(marker_name(uid, tree));
-        match File::options().write(true).create_new(true).mode(0o600).open(marker) {
+        let mut marker = match File::options().write(true).create_new(true).mode(0o600).open(marker)
+        {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => continue,
-            made => made?.write_all(tree.as_os_str().as_bytes())?,
-        }
+            made => made?,
+        };
+        // The name is what protects. If the rest fails, as on a full disk, markers only stay longer.
+        let _ = marker.write_all(tree.as_os_str().as_bytes());
         if hash(tree).is_multiple_of(SWEEP_EVERY) {
-            sweep(&markers)?;
+            let _ = sweep(&markers);
         }
     }
     Ok(())

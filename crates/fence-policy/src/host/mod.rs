@@ -6,7 +6,7 @@ mod grants;
 mod load;
 mod open;
 
-pub use footprint::{mark_writable, set_state_folder};
+pub use footprint::{mark_writable, set_state_folder, state_folder};
 pub use git::git_dirs;
 pub use grants::CheckedSymlinks;
 pub use load::{LoadedPolicy, load_policy, read_text};

@@ -35,7 +35,7 @@ impl MaskWatcher {
             folders: FxHashMap::default(),
         };
         watch.listen_to(&watch.timer)?;
-        watch.refresh_after(FIRST_REFRESH)?;
+        watch.refresh_soon();
         Ok(watch)
     }
 
@@ -47,9 +47,10 @@ impl MaskWatcher {
         epoll::add(&self.epoll, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
     }
 
-    fn refresh_after(&self, delay: Timespec) -> io::Result<()> {
+    fn refresh_after(&self, delay: Timespec) {
         let once = Itimerspec { it_interval: Timespec::default(), it_value: delay };
-        rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).map(drop)
+        rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)
+            .expect("the timer is ours, and the delay is valid");
     }
 
     /// Whether the masks need another look. It never waits. `matters` is told whether the name is new.
@@ -79,9 +80,14 @@ impl MaskWatcher {
         needs_refresh
     }
 
+    /// For folders that were found after the last [`Self::follow`].
+    pub fn refresh_soon(&self) {
+        self.refresh_after(FIRST_REFRESH);
+    }
+
     /// If the folders cannot be watched, it looks again after a pause.
     pub fn follow(&mut self, folders: Vec<&Path>) -> io::Result<()> {
-        self.add_watches(folders).or_else(|_| self.refresh_after(RETRY_PAUSE))
+        self.add_watches(folders).inspect_err(|_| self.refresh_after(RETRY_PAUSE))
     }
 
     fn add_watches(&mut self, folders: Vec<&Path>) -> io::Result<()> {

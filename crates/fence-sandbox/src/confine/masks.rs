@@ -32,7 +32,7 @@ pub struct Masks {
     /// By device and inode.
     pinned: FxHashSet<(u64, u64)>,
     /// The folders that were searched for wildcards.
-    searched: Vec<PathBuf>,
+    pub searched: Vec<PathBuf>,
     /// The folders at which the last search gave up.
     pub unsearched: Vec<PathBuf>,
     /// Where each mask was laid, by its mount's id.
@@ -271,8 +271,12 @@ impl Masks {
     /// Whether something new at `path` could need a mask, or a name that is gone could have had one
     /// that a rule's coverage rests on.
     pub fn concerns(&self, path: &Path, is_new: bool) -> bool {
+        // Every new name could lead to a match of `**`, which would mean a search for each.
+        let leads_on = |pattern: &PathPattern| {
+            !scan::is_unbounded(pattern) && pattern.may_match_in(bytes(path)) && path.is_dir()
+        };
         self.named().any(|named| named.starts_with(path))
-            || (is_new && self.patterns().any(|pattern| pattern.matches(bytes(path))))
+            || (is_new && self.patterns().any(|it| it.matches(bytes(path)) || leads_on(it)))
     }
 
     /// The paths that are masked by name, and the folders from which wildcards start.

@@ -115,19 +115,28 @@ impl Confinement {
             return;
         }
         // Watching comes first, so that no change falls between the two.
-        let watched = self.watch.follow(self.masks.folders_to_watch());
+        self.follow_masked_paths();
+        // A mask that is about to be renewed was missing until now.
+        self.lower_coverage(&[]);
+        let searched = self.masks.searched.clone();
         let failures = self.masks.cover();
         failures.iter().for_each(|failure| log::warn!("{:#}", failure.error));
-        self.assessment.lower_to(&survey::assess(
-            &self.layout,
-            &self.masks,
-            &self.ruleset,
-            &failures,
-        ));
-        if let Err(error) = watched {
-            log::warn!("cannot watch the masked paths: {error}");
-            survey::give_up_watching(self.masks.bound(), &mut self.assessment);
+        self.lower_coverage(&failures);
+        if self.masks.searched != searched {
+            self.watch.refresh_soon();
         }
+    }
+
+    fn follow_masked_paths(&mut self) {
+        if let Err(error) = self.watch.follow(self.masks.folders_to_watch()) {
+            log::warn!("cannot watch the masked paths: {error}");
+            survey::note_polling(self.masks.bound(), &mut self.assessment);
+        }
+    }
+
+    fn lower_coverage(&mut self, failures: &[masks::Failure]) {
+        let now = survey::assess(&self.layout, &self.masks, &self.ruleset, failures);
+        self.assessment.lower_to(&now);
     }
 
     /// The weakest that each rule has been so far.

@@ -97,7 +97,7 @@ fn walk(start: PathBuf, globs: &[&PathPattern], found: &mut Found) {
     found.unsearched.extend(pending.into_iter().map(|folder| folder.0.path));
 }
 
-fn is_unbounded(pattern: &PathPattern) -> bool {
+pub fn is_unbounded(pattern: &PathPattern) -> bool {
     pattern.rest().is_some_and(|rest| rest.contains("**"))
 }
 

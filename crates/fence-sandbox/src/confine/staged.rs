@@ -172,6 +172,8 @@ impl StagedFolder {
             if self.saved.get(&name) != Some(&stamp) {
                 match self.save(&name, stamp) {
                     Ok(()) => drop(self.saved.insert(name, stamp)),
+                    // A process that still runs has removed it.
+                    Err(_) if self.lacks(&name) => {}
                     Err(error) => failures.push((name, error)),
                 }
             }
@@ -181,6 +183,10 @@ impl StagedFolder {
             cause: error.to_string(),
         };
         Ok(failures.into_iter().map(unsaved).collect())
+    }
+
+    fn lacks(&self, name: &Path) -> bool {
+        matches!(mounts::open_at(&self.view, name, OFlags::PATH), Err(Errno::NOENT))
     }
 
     fn remove(&self, name: &Path) -> io::Result<()> {

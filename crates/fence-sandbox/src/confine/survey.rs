@@ -16,7 +16,8 @@ const CUT_SHORT: &str = "The search for files to mask was cut short, so some tha
 const NOT_MASKED: &str = "A denied path could not be masked. The supervisor's log says why.";
 const NOT_PINNED: &str = "A folder above a denied path could not be kept in place, so renaming it \
     may succeed. The supervisor's log says why.";
-const NOT_WATCHED: &str = "A mask is no longer renewed when the host replaces or removes its file.";
+const POLLED: &str = "The host has no inotify instance or watch left, so a denied path that it makes \
+    or replaces has no mask for up to 2 s.";
 
 struct Survey<'a> {
     layout: &'a Layout,
@@ -55,11 +56,11 @@ pub fn assess(
     all
 }
 
-/// Any mask may now be lost unnoticed.
-pub fn give_up_watching(bound: &Bound, all: &mut Assessment) {
+/// A lost mask is still noticed, but later.
+pub fn note_polling(bound: &Bound, all: &mut Assessment) {
     for rule in bound.denies.iter().filter(|rule| rule.stops(bound.mode)) {
         if [&rule.read, &rule.write, &rule.unix].iter().any(|entries| !entries.is_empty()) {
-            all.qualify(&rule.id, Detected, NOT_WATCHED);
+            all.qualify(&rule.id, Prevented, POLLED);
         }
     }
 }

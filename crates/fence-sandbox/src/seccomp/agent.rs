@@ -1,6 +1,6 @@
-//! The agent's filters. seccompiler gives a filter one errno, so there is one filter for each.
+//! The agent's filter. seccompiler gives a program one errno, so it is a chain of one for each.
 
-use super::program::{Rules, argument, deny_list, number, refuse_unreviewed, rule};
+use super::program::{Rules, argument, chain, deny_list, number, refuse_unreviewed, rule};
 use anyhow::Result;
 use fence_common::calls;
 use fence_policy::Bound;
@@ -21,21 +21,20 @@ const NAMESPACE_FLAGS: [libc::c_int; 7] = [
     libc::CLONE_NEWNET,
 ];
 
-/// In the order of installation. Where two refuse a call, the later one's errno is returned.
-pub struct AgentFilters([BpfProgram; 3]);
+pub struct AgentFilters(BpfProgram);
 
 impl AgentFilters {
     pub fn new(bound: &Bound) -> Result<Self> {
         let opaque = OPAQUE_CALLS.iter().map(|&call| (number(call), Vec::new())).collect();
-        Ok(Self([
-            deny_list(other_families()?, libc::EAFNOSUPPORT)?,
-            [refuse_unreviewed(), deny_list(opaque, libc::ENOSYS)?].concat(),
+        Ok(Self(chain([
             deny_list(forbidden(bound)?, libc::EPERM)?,
-        ]))
+            [refuse_unreviewed(), deny_list(opaque, libc::ENOSYS)?].concat(),
+            deny_list(other_families()?, libc::EAFNOSUPPORT)?,
+        ])))
     }
 
     pub fn install(&self) -> Result<()> {
-        Ok(self.0.iter().try_for_each(|filter| seccompiler::apply_filter(filter))?)
+        Ok(seccompiler::apply_filter(&self.0)?)
     }
 }
 

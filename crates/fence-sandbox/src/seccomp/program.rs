@@ -51,6 +51,21 @@ fn compile(rules: Rules, on_match: SeccompAction, otherwise: SeccompAction) -> R
     Ok(program)
 }
 
+/// One program in which each takes over what the one before it allows. The kernel compiles every
+/// filter that is installed, which costs far more than its length does.
+pub fn chain(programs: impl IntoIterator<Item = BpfProgram>) -> BpfProgram {
+    let mut all = BpfProgram::new();
+    for next in programs {
+        for (distance, step) in all.iter_mut().rev().enumerate() {
+            if u32::from(step.code) == libc::BPF_RET && step.k == libc::SECCOMP_RET_ALLOW {
+                (step.code, step.k) = ((libc::BPF_JMP | libc::BPF_JA) as u16, distance as u32);
+            }
+        }
+        all.extend(next);
+    }
+    all
+}
+
 /// Refuses calls that are newer than fence, and x32 calls, which pass for x86-64's under high numbers.
 pub fn refuse_unreviewed() -> BpfProgram {
     let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };

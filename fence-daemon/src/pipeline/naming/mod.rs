@@ -15,12 +15,11 @@ pub use question::{Doubt, Named, Question, needs_name};
 
 use super::record::{self, Record};
 use super::root::Root;
-use crate::kernel::Ring;
+use crate::kernel::{Ring, clock};
 use anyhow::Result;
 use change::Change;
 use history::{History, Look};
 use rustc_hash::FxHashMap;
-use rustix::time::{ClockId, clock_gettime};
 
 /// How often a name is resolved anew because a change to it came in meanwhile.
 const MAX_RETRIES: usize = 3;
@@ -82,7 +81,7 @@ impl Namer {
                 if !is_current {
                     named.doubt = Doubt::Folder;
                 }
-                history.remember(Look { question, answer, at: boot_time() });
+                history.remember(Look { question, answer, at: clock::now() });
                 return named;
             }
         }
@@ -105,7 +104,7 @@ impl Namer {
     /// The names that calls went through, and that something other than the session has removed.
     /// While it runs, the record of its own removal is awaited for a while.
     pub fn unexplained(&mut self, root: &Root, session: u64, has_ended: bool) -> Vec<Vec<u8>> {
-        let now = if has_ended { u64::MAX } else { boot_time() };
+        let now = if has_ended { u64::MAX } else { clock::now() };
         let history = self.histories.get_mut(&session);
         history.map(|history| history.unexplained(root, now)).unwrap_or_default()
     }
@@ -115,9 +114,4 @@ impl Namer {
         let history = self.histories.entry(record.session).or_default();
         history.add_found(Moment::of(record), path, trace::Entry::NoLink);
     }
-}
-
-fn boot_time() -> u64 {
-    let now = clock_gettime(ClockId::Boottime);
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
