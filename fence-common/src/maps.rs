@@ -287,5 +287,5 @@ pub enum FullTable {
 /// A value of `OVERFLOWS`, by session: how often each table had no room.
 pub type Overflows = [u32; 8];
 
-/// How many programs need scratch memory of their own on each CPU.
+/// How many slots of scratch memory there are for each CPU.
 pub const SCRATCH_OWNERS: u32 = 3;

@@ -13,8 +13,9 @@ macro_rules! offsets {
         #[derive(Clone, Copy, Debug, Pod, Zeroable)]
         pub struct Offsets {
             $(pub $field: u32,)+
-            /// The syscall's number and its six arguments in `pt_regs`.
+            /// The syscall's number, result and six arguments in `pt_regs`.
             pub register_number: u32,
+            pub register_result: u32,
             pub register_arguments: [u32; 6],
             /// The word in `task_struct`, and the bit of it, that mark a call from a 32-bit ABI.
             pub task_compat: u32,
@@ -47,6 +48,11 @@ offsets! {
     task_mm = "task_struct" "mm",
     task_signal = "task_struct" "signal",
     task_pid = "task_struct" "thread_pid",
+    task_start = "task_struct" "start_time",
+    task_execs = "task_struct" "self_exec_id",
+    exec_filename_place = "trace_event_raw_sched_process_exec" "__data_loc_filename",
+    new_task_id = "trace_event_raw_task_newtask" "pid",
+    new_task_flags = "trace_event_raw_task_newtask" "clone_flags",
     signal_live = "signal_struct" "live",
     signal_exit_code = "signal_struct" "group_exit_code",
     pid_level = "pid" "level",

@@ -38,6 +38,7 @@ pub struct Metrics {
     delay: Histogram,
     pub(crate) sessions_started: IntCounter,
     pub(crate) expired: IntCounter,
+    pub(crate) kernel_misses: IntCounter,
     pub(crate) store_size: IntGauge,
     pub(crate) store_healthy: IntGauge,
     pub(crate) subscribers: IntGauge,
@@ -115,6 +116,10 @@ impl Metrics {
             delay: register(&registry, Histogram::with_opts(delay.buckets(DELAY_BUCKETS.into()))),
             sessions_started: counter("fence_sessions_started_total", "Sessions started."),
             expired: counter("fence_events_expired_total", "Stored events dropped by retention."),
+            kernel_misses: counter(
+                "fence_kernel_misses_total",
+                "Events of any task for which the kernel skipped the programs.",
+            ),
             store_size: gauge("fence_store_size_bytes", "The size of the store's files."),
             store_healthy: gauge("fence_store_healthy", "1 if events are being stored, else 0."),
             subscribers: gauge("fence_stream_subscribers", "Open event streams and exports."),
@@ -148,6 +153,14 @@ impl Metrics {
                 self.violations.with_label_values(&[policy, rule, kind.as_str(), outcome.as_str()]);
             }
         }
+    }
+
+    /// Call it once.
+    pub(crate) fn describe_kernel(&self, tracepoints: &str) {
+        let about = Opts::new("fence_kernel_info", "How the programs are attached. Always 1.");
+        register(&self.registry, IntGaugeVec::new(about, &["tracepoints"]))
+            .with_label_values(&[tracepoints])
+            .set(1);
     }
 
     pub fn set_sessions_active(&self, count: usize) {

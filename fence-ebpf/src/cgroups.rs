@@ -4,7 +4,7 @@ use crate::kernel::{self, Cgroup};
 use crate::maps::{self, SESSIONS};
 use crate::overflows;
 use crate::records::{Priority, Small};
-use crate::scratch::{MAX_STRING, Owner, Scratch};
+use crate::scratch::{MAX_STRING, Scratch};
 use crate::session::{self, PolicyTable, Session};
 use crate::verifier::{below, repeat};
 use aya_ebpf::macros::btf_tracepoint;
@@ -25,8 +25,12 @@ pub fn fence_mkdir(context: BtfTracePointContext) -> u32 {
 fn on_mkdir(cgroup: Cgroup, path: u64) -> Option<()> {
     let control = maps::control().filter(|control| control.attach_rule_count != 0)?;
     let key = cgroup.id().filter(|_| session::my_turn())?;
-    // SAFETY: it is this run's only call.
-    let scratch = unsafe { Scratch::of(Owner::Cgroups) }?;
+    let Some(mut scratch) = Scratch::claim() else {
+        // The daemon looks at a cgroup that has a count, and attaches it if it matches.
+        overflows::count(key, FullTable::Sessions);
+        return None;
+    };
+    let scratch = &mut *scratch;
     scratch.begin(key, 0, Subject::ADOPTED);
     scratch.length += kernel::copy_string(scratch.at(scratch.length), MAX_STRING, path)?;
     scratch.header.detail = NO_RULE;

@@ -2,14 +2,13 @@
 //! instruction.
 
 use crate::kernel::{self, Task};
-use crate::maps::PROCESSES;
+use crate::maps::{Hash, PROCESSES};
 use crate::records::Priority;
-use crate::scratch::{MAX_STRING, Owner, Scratch, WordScan};
+use crate::scratch::{MAX_STRING, Scratch, WordScan};
 use crate::session::{self, PolicyTable, Session};
 use crate::verifier::{below, repeat};
 use crate::{commands, processes};
-use aya_ebpf::macros::btf_tracepoint;
-use aya_ebpf::programs::BtfTracePointContext;
+use aya_ebpf::macros::map;
 use fence_common::automaton::{KernelAction, MatchResult};
 use fence_common::command::{ArgumentScan, Finding, MAX_LIST, NO_RANK, TermScan};
 use fence_common::maps::ProcessFlags;
@@ -20,20 +19,21 @@ const MAX_CHUNKS: u32 = 2048;
 /// The most that `bpf_loop` allows.
 const MAX_TURNS: u32 = 1 << 23;
 
-#[btf_tracepoint(function = "sched_process_exec")]
-pub fn fence_exec(context: BtfTracePointContext) -> u32 {
-    let _ = on_exec(context.arg(2));
-    0
-}
+/// The last exec of each thread that one of this generation's programs has taken on.
+#[map]
+static JUDGED: Hash<u32, [u64; 2]> = Hash::lru(4096);
 
+/// `filename` is the address of the name that was given to exec.
 #[inline(always)]
-fn on_exec(binprm: u64) -> Option<()> {
+pub fn on_exec(filename: u64) -> Option<()> {
     let mut session = Session::current()?;
-    if !session::my_turn() {
+    if !is_first_to_see() || !session::my_turn() {
         return None;
     }
-    // SAFETY: it is this run's only call.
-    let scratch = unsafe { Scratch::of(Owner::Exec) }?;
+    let Some(mut scratch) = Scratch::claim_for(&mut session) else {
+        return (session.strictest() == KernelAction::Stop && kernel::kill_current()).then_some(());
+    };
+    let scratch = &mut *scratch;
     let (pid, memory) = (kernel::pid(), Task::current().memory());
     (scratch.arguments[0], scratch.arguments[1]) = memory.arguments();
     (scratch.header.syscall, scratch.header.errno) = (u16::MAX, 0);
@@ -54,7 +54,6 @@ fn on_exec(binprm: u64) -> Option<()> {
     let readable = MatchResult(scratch.match_part(table, roots.paths)).read();
     let program_terms = scratch.match_part(table, roots.programs);
     scratch.end_part::<0>();
-    let filename = kernel::exec_filename(binprm);
     scratch.name.length =
         kernel::copy_string(scratch.string.as_mut_ptr(), MAX_STRING, filename).unwrap_or(0);
     let program_flags = scratch.header.flags;
@@ -95,6 +94,17 @@ fn on_exec(binprm: u64) -> Option<()> {
         if action == KernelAction::Allow { Priority::Kept } else { Priority::Now },
     );
     None
+}
+
+/// Several programs may be attached, in case the kernel skips one.
+#[inline(never)]
+fn is_first_to_see() -> bool {
+    let (thread, exec) = (kernel::thread_id(), Task::current().exec_identity());
+    if JUDGED.get(&thread).is_some_and(|last| last[0] == exec[0] && last[1] == exec[1]) {
+        return false;
+    }
+    JUDGED.put(&thread, &exec);
+    true
 }
 
 impl Scratch {

@@ -184,6 +184,12 @@ pub struct Registers(pub *const u8);
 
 impl Registers {
     #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the second helper takes what the first gives.
+        Self(unsafe { helper::bpf_task_pt_regs(helper::bpf_get_current_task_btf()) } as _)
+    }
+
+    #[inline(always)]
     fn load<T>(self, offset: u64) -> T {
         // SAFETY: the verifier checks the load against the type of `pt_regs`.
         unsafe { self.0.wrapping_add(offset as usize).cast::<T>().read_volatile() }
@@ -195,8 +201,37 @@ impl Registers {
     }
 
     #[inline(always)]
+    pub fn result(self) -> i64 {
+        self.load(offset!(register_result))
+    }
+
+    #[inline(always)]
     pub fn argument<const N: usize>(self) -> u64 {
         self.load(offset!(register_arguments[N]))
+    }
+}
+
+/// What a tracepoint has written for a perf event's program.
+#[derive(Clone, Copy)]
+pub struct PerfEntry(pub u64);
+
+impl PerfEntry {
+    /// Of `sched_process_exec`: the address of the name that was given to exec.
+    #[inline(always)]
+    pub fn exec_filename(self) -> u64 {
+        self.0 + u64::from(read::<u16>(self.0 + offset!(exec_filename_place)))
+    }
+
+    /// Of `task_newtask`, as is the next.
+    #[inline(always)]
+    pub fn new_thread_id(self) -> u32 {
+        read(self.0 + offset!(new_task_id))
+    }
+
+    #[inline(always)]
+    pub fn joins_process(self) -> bool {
+        const CLONE_THREAD: u64 = 0x1_0000;
+        read::<u64>(self.0 + offset!(new_task_flags)) & CLONE_THREAD != 0
     }
 }
 
@@ -272,6 +307,12 @@ impl Task {
         let signal: u64 = read(self.0 + offset!(task_signal));
         (read::<u32>(signal + offset!(signal_live)) == 0)
             .then(|| read(signal + offset!(signal_exit_code)))
+    }
+
+    /// Differs for each exec, even under a thread id that has been used before.
+    #[inline(always)]
+    pub fn exec_identity(self) -> [u64; 2] {
+        [read(self.0 + offset!(task_start)), read(self.0 + offset!(task_execs))]
     }
 
     #[inline(always)]

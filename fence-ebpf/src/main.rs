@@ -23,11 +23,13 @@ mod messages;
 mod overflows;
 mod packets;
 mod paths;
+mod pool;
 mod processes;
 mod records;
 mod scratch;
 mod session;
 mod syscalls;
+mod tracepoints;
 mod unix;
 mod verifier;
 

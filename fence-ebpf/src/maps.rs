@@ -65,7 +65,7 @@ impl<K, V> Hash<K, V> {
     }
 
     /// When it is full, the entry that was used longest ago goes.
-    const fn lru(entries: u32) -> Self {
+    pub const fn lru(entries: u32) -> Self {
         Self { lru: core::mem::ManuallyDrop::new(maps::LruHashMap::with_max_entries(entries, 0)) }
     }
 

@@ -2,7 +2,7 @@
 
 use crate::maps::{ASKERS, EFFECTS, GRANTS, PROCESSES};
 use crate::records::Priority;
-use crate::scratch::{Owner, Scratch};
+use crate::scratch::Scratch;
 use crate::session::{self, Session};
 use crate::{kernel, overflows};
 use fence_common::maps::{Effect, FullTable, GrantEffect, GrantKey, ProcessFlags};
@@ -15,8 +15,7 @@ pub fn receive(message: u64, session: u64) -> Option<()> {
     if session.rules().supervisor != kernel::cgroup_id() || !session::my_turn() {
         return None;
     }
-    // SAFETY: it is this run's only call.
-    let scratch = unsafe { Scratch::of(Owner::Syscalls) }?;
+    let scratch = &mut *Scratch::claim_for(&mut session)?;
     kernel::copy_user((&raw mut scratch.message).cast(), size_of::<SupervisorMessage>(), message);
     match scratch.message.topic {
         Topic::AGENT | Topic::TOOL_CALL => expect_call(scratch, &session),

@@ -7,28 +7,23 @@ use crate::scratch::Scratch;
 use crate::session::{self, Session};
 use crate::verifier::below;
 use crate::{commands, overflows};
-use aya_ebpf::macros::btf_tracepoint;
-use aya_ebpf::programs::BtfTracePointContext;
 use core::ptr::NonNull;
 use fence_common::maps::{FullTable, Name, Process, ProcessFlags};
 use fence_common::record::Subject;
 
-#[btf_tracepoint(function = "sched_process_fork")]
-pub fn fence_fork(context: BtfTracePointContext) -> u32 {
+/// To do this twice for one child does no harm. `applies` is asked only within a session.
+#[inline(always)]
+pub fn on_fork(child_pid: u32, applies: impl FnOnce() -> bool) -> Option<()> {
     let parent_pid = kernel::pid();
-    let Some(parent) = PROCESSES.get(&parent_pid) else { return 0 };
-    let child_pid = Task(context.arg(1)).pid();
-    if child_pid == parent_pid || !session::my_turn() {
-        return 0;
-    }
+    let parent = PROCESSES.get(&parent_pid).filter(|_| applies())?;
     if !PROCESSES.put(&child_pid, parent) {
         aya_log_ebpf::warn!(
-            &context,
+            &(),
             "the process table is full, so the events of pid {} will not name its program",
             child_pid
         );
         overflows::count(parent.session, FullTable::Processes);
-        return 0;
+        return None;
     }
     // SAFETY: the child's entry is not the parent's.
     if let Some(child) = unsafe { PROCESSES.get_mut(&child_pid) } {
@@ -40,17 +35,11 @@ pub fn fence_fork(context: BtfTracePointContext) -> u32 {
             false,
         );
     }
-    0
-}
-
-#[btf_tracepoint(function = "sched_process_exit")]
-pub fn fence_exit(_: BtfTracePointContext) -> u32 {
-    let _ = on_exit();
-    0
+    None
 }
 
 #[inline(always)]
-fn on_exit() -> Option<()> {
+pub fn on_exit() -> Option<()> {
     let pid = kernel::pid();
     let process = NonNull::new(PROCESSES.pointer(&pid))?.as_ptr();
     let status = Task::current().final_status()?;

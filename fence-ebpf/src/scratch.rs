@@ -7,8 +7,6 @@ use crate::maps::PROCESSES;
 use crate::records::{self, Priority};
 use crate::session::{PolicyTable, Session};
 use crate::verifier::{below, repeat};
-use aya_ebpf::macros::map;
-use aya_ebpf::maps::Array;
 use fence_common::automaton::{self, KernelAction};
 use fence_common::command::{ArgumentScan, Finding, TermScan, Words};
 use fence_common::maps::{Grant, Name, Process, ProcessFlags, Shell};
@@ -20,12 +18,11 @@ pub const MAX_STRING: usize = 4096;
 /// A longer folder is matched anew for each file.
 pub const MAX_FOLDER: usize = 256;
 
-#[map]
-static SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
-
 /// The buffers have slack, so that any start in range plus any length in range is in bounds.
 #[repr(C)]
 pub struct Scratch {
+    /// Nonzero while a run of a program has it. Only `pool` touches this.
+    pub is_claimed: u64,
     /// How many bytes of the record are filled, counting the header.
     pub length: u32,
     /// Where the part being filled starts.
@@ -120,7 +117,7 @@ pub struct ShellOptions {
     pub padding: u32,
 }
 
-/// The folder of the last file that was opened on this CPU, and how far it took the automaton.
+/// The folder of the last file that was opened with this memory, and how far it took the automaton.
 #[repr(C)]
 pub struct LastFolder {
     pub session: u64,
@@ -132,24 +129,7 @@ pub struct LastFolder {
     pub name: [u8; 2 * MAX_FOLDER],
 }
 
-/// A program may be preempted by another, so each has its own memory on each CPU.
-#[derive(Clone, Copy)]
-pub enum Owner {
-    Syscalls = 0,
-    Exec = 1,
-    Cgroups = 2,
-}
-
 impl Scratch {
-    /// # Safety
-    /// A run of a program may call this once, and only for its own `owner`.
-    #[inline(always)]
-    pub unsafe fn of(owner: Owner) -> Option<&'static mut Self> {
-        let index = kernel::cpu() * fence_common::maps::SCRATCH_OWNERS + owner as u32;
-        // SAFETY: the kernel does not run a tracepoint program twice at once on one CPU.
-        SCRATCH.get_ptr_mut(index).map(|scratch| unsafe { &mut *scratch })
-    }
-
     /// The record's byte at `offset`, with at least `MAX_PATH` bytes of room after it.
     #[inline(always)]
     pub fn at(&mut self, offset: u32) -> *mut u8 {

@@ -5,12 +5,10 @@
 use crate::kernel::{self, EPERM, Registers};
 use crate::maps::{self, PROCESSES};
 use crate::records::Priority;
-use crate::scratch::{Owner, Scratch};
+use crate::scratch::Scratch;
 use crate::session::{self, Session};
 use crate::verifier::below;
 use crate::{commands, files, inet, messages, processes, unix};
-use aya_ebpf::macros::btf_tracepoint;
-use aya_ebpf::programs::BtfTracePointContext;
 use fence_common::automaton::KernelAction;
 use fence_common::calls::{self, AF_VSOCK, is_among};
 use fence_common::maps::{Class, MAX_SYSCALLS, ProcessFlags, SessionFlags, SyscallSpec};
@@ -21,16 +19,9 @@ const X32_CALL: u32 = 0x4000_0000;
 const NEW_NAMESPACES: u64 = 0x7e02_0000;
 const ENOSYS: i64 = 38;
 
-#[btf_tracepoint(function = "sys_exit")]
-pub fn fence_sys_exit(context: BtfTracePointContext) -> u32 {
-    let registers = Registers(context.arg::<*const u8>(0));
-    let _ = on_exit(registers, context.arg(1));
-    0
-}
-
 #[inline(always)]
-fn on_exit(registers: Registers, result: i64) -> Option<()> {
-    let number = registers.number();
+pub fn on_exit(registers: Registers) -> Option<()> {
+    let (number, result) = (registers.number(), registers.result());
     if (kernel::in_compat_call() || number & X32_CALL != 0) && number != u32::MAX {
         return foreign_call();
     }
@@ -50,8 +41,7 @@ fn on_exit(registers: Registers, result: i64) -> Option<()> {
     if !session::my_turn() {
         return None;
     }
-    // SAFETY: it is this run's only call.
-    let scratch = unsafe { Scratch::of(Owner::Syscalls) }?;
+    let scratch = &mut *Scratch::claim_for(&mut session)?;
     scratch.arguments[0] = registers.argument::<0>();
     scratch.arguments[1] = registers.argument::<1>();
     scratch.arguments[2] = registers.argument::<2>();
@@ -170,8 +160,7 @@ fn foreign_call() -> Option<()> {
     if !session::my_turn() {
         return None;
     }
-    // SAFETY: it is this run's only call.
-    let scratch = unsafe { Scratch::of(Owner::Syscalls) }?;
+    let scratch = &mut *Scratch::claim_for(&mut session)?;
     processes::make_known(scratch, session.key);
     // SAFETY: nothing in the block looks the process up again.
     if let Some(process) = unsafe { PROCESSES.get_mut(&kernel::pid()) } {

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Makes what `cargo xtask vm-test` boots, in the folder $1: a Debian 12 root image with systemd,
-# Debian's 6.1 and 6.12 cloud kernels, and a QEMU. Needs root on Debian 12.
+# Debian's 6.1, 6.12 and newest 7.x cloud kernels, and a QEMU. Needs root on Debian 12.
 set -euo pipefail
 out=$(realpath "$1")
 work=$(mktemp -d)
@@ -29,10 +29,30 @@ unpack_kernel() {
     mv "$series"/boot/vmlinuz-* "$out/vmlinuz-$series"
 }
 
+# From Debian 13's backports, by lists of our own, so that the machine's stay as they are.
+unpack_kernel_7() {
+    local mirror release apt
+    # shellcheck disable=SC2016
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | head -n 1)
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie-backports main" >backports.list
+    mkdir -p lists/partial
+    apt=(-qq -o Dir::Etc::sourcelist="$work/backports.list" -o Dir::Etc::sourceparts=-
+        -o Dir::State::lists="$work/lists" -o Dir::Cache="$work/cache" -o APT::Sandbox::User=root)
+    apt-get "${apt[@]}" update
+    release=$(apt-cache "${apt[@]}" pkgnames linux-binary-7. | grep -- '-cloud-amd64$' | sort -V | tail -n 1)
+    release=${release#linux-binary-}
+    apt-get "${apt[@]}" download "linux-"{base,binary,modules}"-$release"
+    for package in linux-*-"$release"_*.deb; do
+        dpkg-deb -x "$package" 7
+    done
+    cp "$(find 7 -type f -name 'vmlinuz*')" "$out/vmlinuz-7"
+}
+
 {
     unpack_qemu
     unpack_kernel 6.1 linux-image-cloud-amd64
     unpack_kernel 6.12 linux-image-6.12-cloud-amd64
+    unpack_kernel_7
 } &
 unpacking=$!
 
@@ -43,7 +63,7 @@ mmdebstrap --quiet --variant=essential \
 wait "$unpacking"
 
 mkdir -p "$root/usr/lib/modules"
-find 6.1 6.12 -path '*/lib/modules/*' -prune -exec mv -t "$root/usr/lib/modules" {} +
+find 6.1 6.12 7 -path '*/lib/modules/*' -prune -exec mv -t "$root/usr/lib/modules" {} +
 for modules in "$root"/usr/lib/modules/*; do
     rm -rf "$modules/kernel/drivers/"{infiniband,scsi,net/ethernet}
     chroot "$root" depmod "${modules##*/}"

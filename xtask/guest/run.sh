@@ -45,8 +45,6 @@ the_package_installs_and_the_service_is_ready() {
     is_ready
     same "$(stat -c '%G %a' /run/fence/fence.sock)" "fence 660"
     ls /usr/share/man/man8/fence-daemon.8.gz /usr/share/bash-completion/completions/fencectl
-    mkdir $test/bin
-    cp /usr/bin/fencectl /usr/bin/fence-daemon $test/bin
 }
 
 doctor_proves_each_mechanism() {
@@ -210,9 +208,11 @@ a_purge_leaves_nothing() {
 }
 
 the_enforcement_tests_pass() {
-    local filters
+    local filters variables
     mapfile -t filters <$test/filters
-    FENCE_BIN_DIR=$test/bin $test/enforce --test-threads=1 "${filters[@]}" | tee $test/results >&3
+    mapfile -t variables <$test/variables
+    env FENCE_BIN_DIR=$test/bin "${variables[@]}" $test/enforce --test-threads=1 --nocapture "${filters[@]}" 2>&1 |
+        tee $test/results >&3
     grep -q '^test result: ok. [1-9]' $test/results
 }
 
@@ -232,9 +232,11 @@ checks=(
     a_purge_leaves_nothing
     the_enforcement_tests_pass
 )
+[ -e $test/fence.deb ] || checks=(the_enforcement_tests_pass)
 
 exec 3>&1
-echo "Linux $(uname -r), $(systemctl --version | head -n 1)"
+echo "Linux $(uname -r), $(nproc) CPUs, $(systemctl --version | head -n 1)"
+echo "$(dmesg --notime | grep -m 1 Preempt:); LSMs: $(cat /sys/kernel/security/lsm)"
 as member sh -c 'mkdir ~/work; echo decoy >~/.bash_history'
 cd $work || exit
 files >$test/files-before

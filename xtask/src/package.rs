@@ -9,7 +9,7 @@ use std::process::Command;
 use std::{env, fs};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
-const BINARIES: [&str; 2] = ["fence-daemon", "fencectl"];
+pub const BINARIES: [&str; 2] = ["fence-daemon", "fencectl"];
 /// From the checkout to below the prefix.
 const FILES: &[(&str, &str)] = &[
     ("deploy/fence.service", "lib/systemd/system/fence.service"),

@@ -1,7 +1,7 @@
 //! Boots Debian guests under QEMU's emulator, with no network, and runs guest/run.sh in each.
 
 use crate::cargo::{self, Profile};
-use crate::package::{Tree, VERSION};
+use crate::package::{BINARIES, Tree, VERSION};
 use crate::setup;
 use crate::shell::{self, Run, as_root, both, copy, fresh_folder, root, unless_made};
 use anyhow::{Context, Result, ensure};
@@ -10,9 +10,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
-const KERNELS: [&str; 2] = ["6.1", "6.12"];
+const KERNELS: [&str; 3] = ["6.1", "6.12", "7"];
 /// run.sh's last line when all went well. A guest that hangs or crashes never prints it.
 const PASSED: &str = "guest: passed";
+/// These variables are passed on to the guest's tests.
+const TEST_SIZES: [&str; 2] = ["FENCE_MODEL_SEQUENCES", "FENCE_PREEMPTION_TRIES"];
+const BOOT: &str = "root=/dev/nvme0n1 rw console=ttyS0 panic=-1 mitigations=off \
+                    systemd.unit=guest-test.service";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,6 +27,14 @@ pub struct Args {
     /// Give up on a guest after this many minutes
     #[arg(long, default_value_t = 60)]
     minutes: u32,
+    #[arg(long, default_value_t = 1)]
+    cpus: u32,
+    /// Add to the kernel's command line, as in `preempt=full` or `lsm=landlock,yama`
+    #[arg(long, value_name = "OPTION")]
+    boot: Vec<String>,
+    /// Leave out the checks of the package and the service
+    #[arg(long)]
+    tests_only: bool,
     /// Only make the guest image
     #[arg(long)]
     prepare: bool,
@@ -36,7 +48,7 @@ pub fn run(args: Args) -> Result<()> {
         return make_image(&folder);
     }
     both(|| make_image(&folder), || make_test_disk(&folder, &args))?;
-    args.kernel.iter().try_for_each(|kernel| boot(&folder, kernel, args.minutes))
+    args.kernel.iter().try_for_each(|kernel| boot(&folder, kernel, &args))
 }
 
 fn make_image(folder: &Path) -> Result<()> {
@@ -55,29 +67,38 @@ fn make_image(folder: &Path) -> Result<()> {
 
 /// A tar archive that the guest unpacks to /opt/test.
 fn make_test_disk(folder: &Path, args: &Args) -> Result<()> {
-    let tree = Tree::new(args.profile)?;
     let test = fresh_folder(folder.join("opt/test"))?;
-    fs::rename(tree.deb(VERSION)?, test.join("fence.deb"))?;
-    fs::rename(tree.deb(&format!("{VERSION}+next"))?, test.join("fence-next.deb"))?;
+    let built = setup::binaries(args.profile)?;
+    for binary in BINARIES {
+        copy(&built.join(binary), &test.join("bin").join(binary))?;
+    }
+    if !args.tests_only {
+        let tree = Tree::new(args.profile)?;
+        fs::rename(tree.deb(VERSION)?, test.join("fence.deb"))?;
+        fs::rename(tree.deb(&format!("{VERSION}+next"))?, test.join("fence-next.deb"))?;
+    }
     copy(&cargo::build_test("enforce")?, &test.join("enforce"))?;
     copy(&root().join("xtask/guest/run.sh"), &test.join("run.sh"))?;
     shell::write(&test.join("filters"), args.filters.join("\n"))?;
+    let sizes =
+        TEST_SIZES.iter().filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)));
+    shell::write(&test.join("variables"), sizes.collect::<Vec<_>>().join("\n"))?;
     Command::new("tar")
         .args(["--owner=root:0", "--group=root:0", "--mode=go=rX", "-cf", "test.tar", "opt"])
         .current_dir(folder)
         .run()
 }
 
-fn boot(folder: &Path, kernel: &str, minutes: u32) -> Result<()> {
+fn boot(folder: &Path, kernel: &str, args: &Args) -> Result<()> {
     eprintln!("xtask: booting Linux {kernel}");
     let console = format!("console-{kernel}.log");
     let mut qemu = Command::new("timeout");
-    qemu.args(["--foreground", &format!("{minutes}m")]).current_dir(folder);
+    qemu.args(["--foreground", &format!("{}m", args.minutes)]).current_dir(folder);
     add_qemu(&mut qemu, &folder.join("qemu"));
-    qemu.args(["-accel", "tcg", "-smp", "1", "-m", "2G", "-nic", "none"])
+    qemu.args(["-accel", "tcg", "-smp", &args.cpus.to_string(), "-m", "2G", "-nic", "none"])
         .args(["-nodefaults", "-display", "none", "-no-reboot"])
         .args(["-kernel", &format!("vmlinuz-{kernel}"), "-append"])
-        .arg("root=/dev/nvme0n1 rw console=ttyS0 panic=-1 mitigations=off systemd.unit=guest-test.service")
+        .arg(format!("{BOOT} {}", args.boot.join(" ")))
         .args(["-serial", &format!("file:{console}"), "-serial", "stdio"])
         // On two buses, since Linux 6.12 numbers the disks of one NVMe controller in any order.
         .args(["-device", "nvme,serial=guest,drive=root", "-device", "virtio-blk-pci,drive=test"]);

@@ -10,7 +10,7 @@ pub use options::Options;
 
 use crate::api::{self, Server};
 use crate::journal::Journal;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, Tracepoints};
 use crate::metrics::Metrics;
 use crate::pipeline::{Pipeline, RingReader};
 use crate::sessions::{Cgroup, Registry, Site};
@@ -99,6 +99,7 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
     let kernel =
         Arc::new(Kernel::open(&state.path, &state.instance, &cgroup_root.0, config.ring_size)?);
     let metrics = Metrics::new();
+    metrics.describe_kernel(Tracepoints::of_this_kernel().as_str());
     expect_known_rules(&metrics, &config.policy_dir);
     let journal = Journal::open(&state.path, config.store, metrics.clone());
     let first_seq = journal.last_seq();

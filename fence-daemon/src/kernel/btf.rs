@@ -60,6 +60,7 @@ pub fn offsets(btf: &[u8]) -> Result<(Offsets, Option<u32>)> {
         const TIF_32BIT: u32 = 1 << 22;
         let registers = find("pt_regs", "regs")?;
         offsets.register_number = find("pt_regs", "syscallno")?;
+        offsets.register_result = registers;
         offsets.register_arguments = std::array::from_fn(|index| registers + 8 * index as u32);
         // By the call's exit, its result has taken the first argument's place.
         offsets.register_arguments[0] = find("pt_regs", "orig_x0")?;
@@ -68,6 +69,7 @@ pub fn offsets(btf: &[u8]) -> Result<(Offsets, Option<u32>)> {
     } else {
         const TS_COMPAT: u32 = 2;
         offsets.register_number = find("pt_regs", "orig_ax")?;
+        offsets.register_result = find("pt_regs", "ax")?;
         let names = ["di", "si", "dx", "r10", "r8", "r9"];
         for (offset, name) in offsets.register_arguments.iter_mut().zip(names) {
             *offset = find("pt_regs", name)?;

@@ -5,7 +5,9 @@ mod btf;
 pub(crate) mod clock;
 mod control;
 mod dfa_tables;
+mod hooks;
 mod overflows;
+mod perf;
 mod pins;
 mod programs;
 mod ring;
@@ -15,6 +17,7 @@ pub mod syscalls;
 
 pub use control::ControlMap;
 pub use dfa_tables::Lease;
+pub(crate) use hooks::Tracepoints;
 pub use ring::{Freed, Ring};
 pub use session_maps::rules_of;
 
@@ -25,6 +28,7 @@ use anyhow::{Context, Result};
 use fence_common::maps::{AttachMatcher, MAX_SYSCALLS, Overflows, SessionRules, template_key};
 use overflows::OverflowMaps;
 use parking_lot::Mutex;
+use perf::unpreempted;
 use pins::Pins;
 use programs::Generation;
 use session_maps::SessionMaps;
@@ -45,6 +49,8 @@ pub struct Kernel {
     cgroup_root: PathBuf,
     programs: Generation,
     tracers: Vec<OwnedFd>,
+    /// The generation that this one replaced, and how often the kernel had skipped it.
+    replaced: Option<(u32, u64)>,
     /// `None` while the programs are detached.
     bpf_links: Mutex<Option<Arc<[OwnedFd]>>>,
     control: ControlMap,
@@ -62,19 +68,22 @@ impl Kernel {
     ) -> Result<Self> {
         let pins = Pins::open(state_dir, instance)?;
         let was_empty = Generation::all(&pins)?.is_empty();
-        let (programs, control) = take_over(&pins, cgroup_root, ring_size).inspect_err(|_| {
-            if was_empty {
-                let _ = pins.remove();
-            }
-        })?;
+        let (programs, control, replaced) =
+            take_over(&pins, cgroup_root, ring_size).inspect_err(|_| {
+                if was_empty {
+                    let _ = pins.remove();
+                }
+            })?;
         Ok(Self {
             cgroup_root: cgroup_root.to_owned(),
             tracers: programs.tracers()?,
             bpf_links: Mutex::new(Some(programs.bpf_links()?.into())),
             session_maps: Mutex::new(
-                SessionMaps::open(&pins).context("cannot open the session table")?,
+                unpreempted(|| SessionMaps::open(&pins))
+                    .context("cannot open the session table")?,
             ),
             overflows: OverflowMaps::open(&pins).context("cannot open the overflow maps")?,
+            replaced,
             control,
             programs,
             pins,
@@ -131,8 +140,11 @@ impl Kernel {
 
     /// How often the kernel skipped this generation's programs, for any task on the machine.
     pub(crate) fn try_misses(&self) -> Result<u64> {
-        let misses: std::io::Result<u64> = self.tracers.iter().map(sys::recursion_misses).sum();
-        misses.context("cannot tell whether the kernel has skipped the programs")
+        misses_of(&self.tracers)
+    }
+
+    pub(crate) fn replaced(&self) -> Option<(u32, u64)> {
+        self.replaced
     }
 
     /// The most there can be, if the kernel will not say.
@@ -150,7 +162,7 @@ impl Kernel {
     }
 
     pub(crate) fn try_session(&self, key: u64) -> Result<Option<SessionRules>> {
-        self.session_maps.lock().get(key)
+        unpreempted(|| self.session_maps.lock().get(key))
     }
 
     /// Logs a failure, and gives none.
@@ -169,7 +181,7 @@ impl Kernel {
     }
 
     pub(crate) fn overflows(&self, key: u64) -> Result<Overflows> {
-        self.overflows.of(key)
+        unpreempted(|| self.overflows.of(key))
     }
 
     /// The cgroups that the programs know of, if only as having found no room.
@@ -184,7 +196,7 @@ impl Kernel {
     pub fn put_session(&self, key: u64, rules: SessionRules) -> Result<()> {
         let is_named = |number: &usize| rules.syscalls[number / 64] >> (number % 64) & 1 != 0;
         (0..MAX_SYSCALLS).filter(is_named).for_each(|number| self.control.name_syscall(number));
-        self.session_maps.lock().put(key, rules)
+        unpreempted(|| self.session_maps.lock().put(key, rules))
     }
 
     /// Takes charge of a session that the programs made from a template.
@@ -193,8 +205,10 @@ impl Kernel {
     }
 
     pub fn remove_session(&self, key: u64) {
-        let removed = self.session_maps.lock().remove(key);
-        let removed = removed.and_then(|()| self.overflows.remove(key));
+        let removed = unpreempted(|| {
+            self.session_maps.lock().remove(key)?;
+            self.overflows.remove(key)
+        });
         logged(removed.context("cannot remove a session from the kernel"));
     }
 
@@ -203,8 +217,11 @@ impl Kernel {
     }
 }
 
+/// The last is for [`Kernel::replaced`].
+type TakenOver = (Generation, ControlMap, Option<(u32, u64)>);
+
 /// Every step leaves one generation in force, so the daemon may die at any of them.
-fn take_over(pins: &Pins, cgroup_root: &Path, ring_size: u32) -> Result<(Generation, ControlMap)> {
+fn take_over(pins: &Pins, cgroup_root: &Path, ring_size: u32) -> Result<TakenOver> {
     pins.check_layouts()?;
     let open_control = || ControlMap::map(sys::open_pin(&pins.map("CONTROL"))?);
     let mut in_force = 0;
@@ -231,8 +248,15 @@ fn take_over(pins: &Pins, cgroup_root: &Path, ring_size: u32) -> Result<(Generat
         control.handover().store(0, SeqCst);
     }
     control.generation().store(own.number, SeqCst);
+    let replaced = earlier.iter().find(|old| old.number == in_force);
+    let replaced = replaced.map(|old| misses_of(&old.tracers()?)).transpose()?;
     earlier.into_iter().try_for_each(Generation::remove)?;
-    Ok((own, control))
+    Ok((own, control, replaced.map(|misses| (in_force, misses))))
+}
+
+fn misses_of(tracers: &[OwnedFd]) -> Result<u64> {
+    let misses: std::io::Result<u64> = tracers.iter().map(sys::recursion_misses).sum();
+    misses.context("cannot tell whether the kernel has skipped the programs")
 }
 
 fn logged<T>(result: Result<T>) -> Option<T> {

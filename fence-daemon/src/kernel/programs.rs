@@ -1,12 +1,13 @@
 //! One generation of the programs: loaded once, pinned, and attached while they are needed.
 
+use super::hooks::{self, Hook};
 use super::pins::{Pins, make_folder};
-use super::{btf, sys};
+use super::{btf, perf, sys};
 use anyhow::{Context, Result, anyhow};
 use aya::programs::links::FdLink;
 use aya::programs::{
-    BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, CgroupSock, CgroupSockAddr,
-    CgroupSockAddrAttachType as Address, CgroupSockAttachType, Program, ProgramError, ProgramInfo,
+    BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSock, CgroupSockAddr, CgroupSockAttachType,
+    Program, ProgramError, ProgramInfo,
 };
 use aya::{Btf, EbpfLoader, Endianness};
 use fence_common::maps::SCRATCH_OWNERS;
@@ -18,35 +19,7 @@ use std::path::{Path, PathBuf};
 
 static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/fence-ebpf.o"));
 
-const VERIFIER_LINES_SHOWN: usize = 12;
-
-#[derive(Clone, Copy)]
-enum Hook {
-    Tracepoint(&'static str),
-    Address(Address),
-    NewSocket,
-    Packet(CgroupSkbAttachType),
-}
-
-const HOOKS: [(&str, Hook); 17] = [
-    ("fence_sys_exit", Hook::Tracepoint("sys_exit")),
-    ("fence_fork", Hook::Tracepoint("sched_process_fork")),
-    ("fence_exec", Hook::Tracepoint("sched_process_exec")),
-    ("fence_exit", Hook::Tracepoint("sched_process_exit")),
-    ("fence_mkdir", Hook::Tracepoint("cgroup_mkdir")),
-    ("fence_rmdir", Hook::Tracepoint("cgroup_rmdir")),
-    ("fence_connect4", Hook::Address(Address::Connect4)),
-    ("fence_connect6", Hook::Address(Address::Connect6)),
-    ("fence_sendmsg4", Hook::Address(Address::UDPSendMsg4)),
-    ("fence_sendmsg6", Hook::Address(Address::UDPSendMsg6)),
-    ("fence_bind4", Hook::Address(Address::Bind4)),
-    ("fence_bind6", Hook::Address(Address::Bind6)),
-    ("fence_recvmsg4", Hook::Address(Address::UDPRecvMsg4)),
-    ("fence_recvmsg6", Hook::Address(Address::UDPRecvMsg6)),
-    ("fence_socket", Hook::NewSocket),
-    ("fence_egress", Hook::Packet(CgroupSkbAttachType::Egress)),
-    ("fence_ingress", Hook::Packet(CgroupSkbAttachType::Ingress)),
-];
+const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
 
 /// Its folder of pins is named for its number, and for the daemon's build that loaded it.
 pub struct Generation {
@@ -72,13 +45,14 @@ impl Generation {
         let types = btf::read()?;
         let (offsets, cast) = btf::offsets(&types)?;
         let types = Btf::parse(&types, Endianness::default())?;
-        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
+        let slots = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32 * SCRATCH_OWNERS;
         let mut loader = EbpfLoader::new();
         loader
             .btf(Some(&types))
             .override_global("OFFSETS", bytemuck::bytes_of(&offsets), true)
             .override_global("GENERATION", &number, true)
-            .map_max_entries("SCRATCH", cpus * SCRATCH_OWNERS)
+            .override_global("SCRATCH_SLOTS", &slots, true)
+            .map_max_entries("SCRATCH", slots)
             .map_max_entries("URGENT", ring_size)
             .map_max_entries("BULK", ring_size);
         for PinnedMap { name, .. } in PINNED_MAPS {
@@ -90,7 +64,7 @@ impl Generation {
         pins.check_layouts()?;
         let folder = pins.folder().join(format!("programs-{number}-{build}"));
         make_folder(&folder)?;
-        for (name, hook) in HOOKS {
+        for (name, hook) in hooks::in_use() {
             let program = object.program_mut(name).context("the eBPF object is incomplete")?;
             verify(program, hook, &types)
                 .with_context(|| format!("the kernel refuses the eBPF program {name}"))?;
@@ -102,10 +76,15 @@ impl Generation {
     /// Attaches the programs that are not attached.
     pub fn attach(&self, cgroup_root: &Path) -> Result<()> {
         let cgroup = File::open(cgroup_root).context("cannot open the root cgroup")?;
-        for (name, hook) in HOOKS.into_iter().filter(|(name, _)| !self.link(name).exists()) {
-            let link = attach(&self.folder.join(name), hook, &cgroup).with_context(|| match hook {
-                Hook::Tracepoint(point) => format!(
+        for (name, hook) in hooks::in_use().filter(|(name, _)| !self.link(name).exists()) {
+            let attached = attach(&self.folder.join(name), hook, &cgroup, &self.link(name));
+            attached.with_context(|| match hook {
+                Hook::Raw(point) | Hook::Spare(point) => format!(
                     "cannot attach {name} to the tracepoint {point}; use a kernel built with CONFIG_BPF_EVENTS"
+                ),
+                Hook::Perf(point) => format!(
+                    "cannot attach {name} to the tracepoint {point}; from Linux 7.0, rules on files and \
+                     commands need tracefs and `perf_event_open`"
                 ),
                 _ => format!(
                     "cannot attach {name} to {}; the kernel needs CONFIG_CGROUP_BPF, and no other \
@@ -113,13 +92,12 @@ impl Generation {
                     cgroup_root.display()
                 ),
             })?;
-            link.pin(self.link(name)).with_context(|| format!("cannot pin the link of {name}"))?;
         }
         Ok(())
     }
 
     pub fn detach(&self) {
-        HOOKS.iter().for_each(|(name, _)| drop(std::fs::remove_file(self.link(name))));
+        hooks::in_use().for_each(|(name, _)| drop(std::fs::remove_file(self.link(name))));
     }
 
     pub fn remove(self) -> Result<()> {
@@ -131,17 +109,19 @@ impl Generation {
     }
 
     pub fn bpf_links(&self) -> Result<Vec<OwnedFd>> {
-        HOOKS.iter().map(|(name, _)| Ok(sys::open_pin(&self.link(name))?)).collect()
+        hooks::in_use().map(|(name, _)| Ok(sys::open_pin(&self.link(name))?)).collect()
     }
 
-    /// The programs that the kernel passes over if they would recurse.
+    /// The programs that the kernel may skip.
     pub fn tracers(&self) -> Result<Vec<OwnedFd>> {
-        let tracers = HOOKS.iter().filter(|(_, hook)| matches!(hook, Hook::Tracepoint(_)));
-        tracers.map(|(name, _)| Ok(sys::open_pin(&self.folder.join(name))?)).collect()
+        let pins = hooks::skippable().map(|name| self.folder.join(name)).filter(|pin| pin.exists());
+        pins.map(|pin| Ok(sys::open_pin(&pin)?)).collect()
     }
 
     pub fn logger(&self) -> Result<super::Logger> {
-        let id = ProgramInfo::from_pin(self.folder.join("fence_fork"))?.id();
+        let mut names = hooks::in_use().map(|(name, _)| name);
+        let logs = names.find(|name| name.ends_with("_fork")).context("no program has a log")?;
+        let id = ProgramInfo::from_pin(self.folder.join(logs))?.id();
         aya_log::EbpfLogger::init_from_id(id).context("cannot read the programs' log")
     }
 }
@@ -164,7 +144,10 @@ fn linked(cast: Option<u32>) -> Vec<u64> {
 
 fn verify(program: &mut Program, hook: Hook, types: &Btf) -> Result<()> {
     let loaded = match (program, hook) {
-        (Program::BtfTracePoint(program), Hook::Tracepoint(point)) => program.load(point, types),
+        (Program::BtfTracePoint(program), Hook::Raw(point) | Hook::Spare(point)) => {
+            program.load(point, types)
+        }
+        (Program::TracePoint(program), _) => program.load(),
         (Program::CgroupSockAddr(program), _) => program.load(),
         (Program::CgroupSock(program), _) => program.load(),
         (Program::CgroupSkb(program), _) => program.load(),
@@ -172,17 +155,31 @@ fn verify(program: &mut Program, hook: Hook, types: &Btf) -> Result<()> {
     };
     loaded.map_err(|error| match error {
         ProgramError::LoadError { io_error, verifier_log } => {
-            let log = verifier_log.to_string();
-            log::debug!("{log}");
-            let lines: Vec<_> = log.trim_end().lines().collect();
-            let last = &lines[lines.len().saturating_sub(VERIFIER_LINES_SHOWN)..];
-            anyhow!("{io_error}\n{}", last.join("\n"))
+            log::debug!("{verifier_log}");
+            anyhow!(refusal(&io_error, &verifier_log.to_string()))
         }
         other => other.into(),
     })
 }
 
-fn attach(pin: &Path, hook: Hook, cgroup: &File) -> Result<FdLink> {
+/// Why the kernel refused a program, in one line.
+fn refusal(error: &std::io::Error, log: &str) -> String {
+    let lockdown = std::fs::read_to_string(LOCKDOWN);
+    if lockdown.is_ok_and(|modes| modes.contains("[confidentiality]")) {
+        return "`lockdown=confidentiality` keeps it from reading kernel memory, so no rule on files \
+                or commands can be held; boot with `lockdown=integrity`"
+            .into();
+    }
+    let is_statistic = |line: &str| {
+        ["processed ", "verification time", "stack depth"].iter().any(|it| line.starts_with(it))
+    };
+    match log.lines().rfind(|line| !line.is_empty() && !is_statistic(line)) {
+        Some(verdict) => format!("{verdict}; RUST_LOG=debug shows the verifier's whole log"),
+        None => error.to_string(),
+    }
+}
+
+fn attach(pin: &Path, hook: Hook, cgroup: &File, link: &Path) -> Result<()> {
     macro_rules! link {
         ($program:expr, $($place:expr),*) => {{
             let mut program = $program?;
@@ -192,8 +189,9 @@ fn attach(pin: &Path, hook: Hook, cgroup: &File) -> Result<FdLink> {
     }
     // A link always lets other programs share the hook; the kernel rejects the flag that says so.
     let mode = CgroupAttachMode::Single;
-    Ok(match hook {
-        Hook::Tracepoint(_) => link!(BtfTracePoint::from_pin(pin),).into(),
+    let made: FdLink = match hook {
+        Hook::Perf(point) => return perf::attach(pin, point, link),
+        Hook::Raw(_) | Hook::Spare(_) => link!(BtfTracePoint::from_pin(pin),).into(),
         Hook::Address(kind) => {
             link!(CgroupSockAddr::from_pin(pin, kind), cgroup, mode).try_into()?
         }
@@ -202,5 +200,6 @@ fn attach(pin: &Path, hook: Hook, cgroup: &File) -> Result<FdLink> {
                 .try_into()?
         }
         Hook::Packet(way) => link!(CgroupSkb::from_pin(pin, way), cgroup, way, mode).try_into()?,
-    })
+    };
+    Ok(made.pin(link).map(drop)?)
 }

@@ -1,6 +1,7 @@
 //! Which cgroups are sessions, and under which compiled policy.
 
 use super::dfa_tables::{DfaTables, Lease};
+use super::perf::unpreempted;
 use super::pins::Pins;
 use super::{bash, sys, syscalls};
 use anyhow::{Context, Result, bail};
@@ -127,5 +128,5 @@ pub fn rules_of(policy: &Compiled, lease: &Lease, supervisor: u64) -> SessionRul
 }
 
 pub fn clear(pins: &Pins, name: &str) -> Result<()> {
-    sys::clear(&pins.map(name)).with_context(|| format!("cannot empty {name}"))
+    unpreempted(|| sys::clear(&pins.map(name))).with_context(|| format!("cannot empty {name}"))
 }

@@ -1,4 +1,4 @@
-//! What aya does not offer: untyped access to pins, a program's misses, and part of a map in
+//! What aya does not offer: untyped access to pins and links, a program's misses, and part of a map in
 //! memory.
 
 use rustix::mm::{MapFlags, ProtFlags};
@@ -10,8 +10,10 @@ use std::path::Path;
 
 const BPF_MAP_DELETE_ELEM: i32 = 3;
 const BPF_MAP_GET_NEXT_KEY: i32 = 4;
+const BPF_OBJ_PIN: i32 = 6;
 const BPF_OBJ_GET: i32 = 7;
 const BPF_OBJ_GET_INFO_BY_FD: i32 = 15;
+const BPF_LINK_CREATE: i32 = 28;
 
 /// # Safety
 /// Every address in `attributes` must be valid for what `command` does with it.
@@ -27,6 +29,21 @@ pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the path outlives the call.
     let descriptor = unsafe { bpf(BPF_OBJ_GET, &mut [path.as_ptr() as u64, 0]) }?;
+    // SAFETY: the kernel has just opened it for us.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+}
+
+pub fn pin(object: OwnedFd, path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the path outlives the call.
+    unsafe { bpf(BPF_OBJ_PIN, &mut [path.as_ptr() as u64, object.as_raw_fd() as u64]) }.map(drop)
+}
+
+pub fn link_to_perf_event(program: OwnedFd, event: OwnedFd) -> io::Result<OwnedFd> {
+    const BPF_PERF_EVENT: i32 = 41;
+    let mut request = [program.as_raw_fd(), event.as_raw_fd(), BPF_PERF_EVENT, 0];
+    // SAFETY: the request holds no address.
+    let descriptor = unsafe { bpf(BPF_LINK_CREATE, &mut request) }?;
     // SAFETY: the kernel has just opened it for us.
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
@@ -50,7 +67,7 @@ pub fn clear(pin: &Path) -> anyhow::Result<()> {
     }
 }
 
-/// How often the kernel passed over a program because it was already running on that CPU.
+/// How often the kernel passed over a program because its guard on that CPU was taken.
 pub fn recursion_misses(program: impl AsFd) -> io::Result<u64> {
     /// `bpf_prog_info`, up to and including `recursion_misses`.
     type Info = [u64; 27];

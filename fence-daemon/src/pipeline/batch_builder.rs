@@ -122,16 +122,7 @@ impl BatchBuilder {
                 );
                 self.add(key, event);
             }
-            ReaderCommand::Update(key, update) => {
-                let tracker = self.change(key)?;
-                let Event { session, labels, time, .. } = tracker.own_event(Kind::Session, "");
-                let events = update(&mut tracker.session);
-                tracker.review_coverage();
-                for event in events {
-                    let (session, labels) = (session.clone(), labels.clone());
-                    self.add(key, Event { session, labels, time, ..event });
-                }
-            }
+            ReaderCommand::Update(key, update) => self.update(key, update),
             ReaderCommand::Share(key, tell) => {
                 tell.send(self.trackers.get(&key)?.shared.clone()).ok()?
             }
@@ -152,6 +143,18 @@ impl BatchBuilder {
             }
         }
         Some(())
+    }
+
+    /// Changes a session, and adds the events that `update` gives.
+    pub fn update(&mut self, key: u64, update: impl FnOnce(&mut Session) -> Vec<Event>) {
+        let Some(tracker) = self.change(key) else { return };
+        let Event { session, labels, time, .. } = tracker.own_event(Kind::Session, "");
+        let events = update(&mut tracker.session);
+        tracker.review_coverage();
+        for event in events {
+            let (session, labels) = (session.clone(), labels.clone());
+            self.add(key, Event { session, labels, time, ..event });
+        }
     }
 
     pub fn add_late_doubts(&mut self, key: u64, has_ended: bool) {

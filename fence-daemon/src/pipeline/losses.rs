@@ -9,6 +9,7 @@ use anyhow::Result;
 use fence_common::maps::{FullTable, MAX_SESSIONS};
 use fence_common::record::Subject;
 use std::collections::VecDeque;
+use std::time::Instant;
 
 const FULL_TABLES: [(FullTable, &str); 7] = [
     (FullTable::Sessions, "the kernel's table of sessions was full, so the cgroup was not watched"),
@@ -28,6 +29,8 @@ pub struct Losses {
     searched: Option<u64>,
     /// The keys of the sessions that ended last. An attached one's processes go on.
     ended: VecDeque<u64>,
+    /// When the sessions' CPU times were last read.
+    pub sampled: Option<Instant>,
 }
 
 impl BatchBuilder {
@@ -94,13 +97,7 @@ impl BatchBuilder {
                 self.count_overflows(key)?;
             }
         }
-        let misses = (self.kernel.generation(), self.kernel.try_misses()?);
-        let (generation, seen) = std::mem::replace(&mut self.cursor.misses, misses);
-        let missed = misses.1.saturating_sub(if generation == misses.0 { seen } else { 0 });
-        if missed > 0 {
-            let why = "the kernel passed over fence's programs, for this session or another task";
-            self.lose_for_all("kernel", missed, why);
-        }
+        self.count_misses()?;
         self.give_up_unclaimed()
     }
 

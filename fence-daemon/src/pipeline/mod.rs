@@ -9,6 +9,7 @@ mod feedback;
 mod files;
 mod losses;
 mod masks;
+mod misses;
 mod naming;
 mod network;
 mod processes;
@@ -24,6 +25,7 @@ pub use masks::MaskTable;
 pub use reader::RingReader;
 pub use root::Root;
 pub use session_events::ending_event;
+pub(crate) use session_events::{bare_event, lower_coverage};
 pub use tracker::Watched;
 
 // The released name.

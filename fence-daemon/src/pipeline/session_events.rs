@@ -1,7 +1,8 @@
-//! The first and last events of a session's record.
+//! The events about a session itself: its first, its last, and changes to its coverage.
 
 use super::tracker::SessionTracker;
 use fence_model::{Counts, Details, End, Event, Kind, Session, Time};
+use fence_policy::Assessment;
 use std::sync::Arc;
 
 impl SessionTracker {
@@ -52,4 +53,31 @@ pub fn ending_event(session: &Session) -> Event {
 fn add_coverage(details: &mut Details, session: &Session) {
     details.coverage = Some(session.coverage.clone());
     details.caveats = Some(session.caveats.clone());
+}
+
+/// Gives the session every weakness in `reported`, with one event for each rule that changes.
+pub fn lower_coverage(session: &mut Session, reported: &Assessment) -> Vec<Event> {
+    let mut now =
+        Assessment { coverage: session.coverage.clone(), caveats: session.caveats.clone() };
+    now.lower_to(reported);
+    let new_caveats = &now.caveats[session.caveats.len()..];
+    let mut events = Vec::new();
+    for (rule, held) in &now.coverage {
+        let before = session.coverage.get(rule).filter(|&before| before != held);
+        let change = before.map(|before| format!("It was `{before}`, and is now `{held}`."));
+        let caveats = new_caveats.iter().filter(|caveat| caveat.rule == *rule);
+        let why: Vec<_> = change.into_iter().chain(caveats.map(|it| it.text.clone())).collect();
+        if !why.is_empty() {
+            events.push(bare_event(Kind::Session, "coverage", rule, why.join(" ")));
+        }
+    }
+    (session.coverage, session.caveats) = (now.coverage, now.caveats);
+    events
+}
+
+/// For `Pipeline::update`, which fills in the rest.
+pub fn bare_event(kind: Kind, op: &'static str, target: &str, reason: String) -> Event {
+    let mut event = Event { kind, op: op.into(), target: target.into(), ..Event::default() };
+    event.details_mut().reason = Some(reason);
+    event
 }

@@ -2,6 +2,7 @@
 
 use super::feedback::Feedback;
 use super::masks::MaskTable;
+use super::misses::Activity;
 use super::naming::Namer;
 use super::recent_peers::RecentPeers;
 use super::record::{Record, text_for};
@@ -39,6 +40,7 @@ pub struct SessionTracker {
     pub uid: u32,
     pub peers: RecentPeers,
     pub feedback: Feedback,
+    pub activity: Activity,
     /// A violation has happened that ends the session.
     pub must_kill: bool,
     /// It has changed since the last batch.
@@ -52,7 +54,7 @@ pub struct SessionTracker {
 
 impl SessionTracker {
     pub fn new(watched: Watched) -> Self {
-        let Watched { session: shared, policy, root, masks, uid, .. } = watched;
+        let Watched { session: shared, policy, root, masks, uid, is_new, .. } = watched;
         let session = shared.lock().clone();
         let mut tracker = Self {
             id: session.id.as_str().into(),
@@ -60,6 +62,11 @@ impl SessionTracker {
             programs: FxHashMap::default(),
             peers: RecentPeers::default(),
             feedback: Feedback::default(),
+            activity: if is_new && !session.attached {
+                Activity::unused()
+            } else {
+                Activity::default()
+            },
             must_kill: false,
             is_changed: false,
             has_unheld_files: false,

@@ -1,10 +1,10 @@
 //! Putting what a supervisor reports into its session's record.
 
 use super::live::Live;
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Pipeline, bare_event, lower_coverage};
 use anyhow::Result;
 use fence_model::{Caveat, Coverage, End, Event, Kind, Session};
-use fence_policy::{Assessment, builtin};
+use fence_policy::builtin;
 use fence_sandbox::client::{Follower, recorded_end};
 use fence_sandbox::status::{Fault, FaultKind, Status};
 use std::os::fd::AsFd;
@@ -43,7 +43,8 @@ impl<'a> StatusRecorder<'a> {
                     .into()
             }
         };
-        self.pipeline.update(self.live.key, |_| vec![event(Kind::Lost, "supervisor", "", why)]);
+        self.pipeline
+            .update(self.live.key, |_| vec![bare_event(Kind::Lost, "supervisor", "", why)]);
         recorded.unwrap_or(End::Broken)
     }
 
@@ -78,35 +79,18 @@ impl<'a> StatusRecorder<'a> {
         self.live.masks.replace(&status.masks);
         let faults = status.faults.iter().filter(|fault| fault.number > self.stored);
         let faults: Vec<_> = faults.map(fault_event).collect();
-        if faults.is_empty() && lower(&mut self.live.snapshot(), &status.weakened).is_empty() {
+        if faults.is_empty()
+            && lower_coverage(&mut self.live.snapshot(), &status.weakened).is_empty()
+        {
             return;
         }
         let weakened = status.weakened.clone();
-        let update = move |session: &mut Session| [lower(session, &weakened), faults].concat();
+        let update =
+            move |session: &mut Session| [lower_coverage(session, &weakened), faults].concat();
         if self.pipeline.update(self.live.key, update) {
             self.stored = status.faults.iter().map(|it| it.number).fold(self.stored, u32::max);
         }
     }
-}
-
-/// Gives the session every weakness in `reported`, with one event for each rule that changes.
-fn lower(session: &mut Session, reported: &Assessment) -> Vec<Event> {
-    let mut now =
-        Assessment { coverage: session.coverage.clone(), caveats: session.caveats.clone() };
-    now.lower_to(reported);
-    let new_caveats = &now.caveats[session.caveats.len()..];
-    let mut events = Vec::new();
-    for (rule, held) in &now.coverage {
-        let before = session.coverage.get(rule).filter(|&before| before != held);
-        let change = before.map(|before| format!("It was `{before}`, and is now `{held}`."));
-        let caveats = new_caveats.iter().filter(|caveat| caveat.rule == *rule);
-        let why: Vec<_> = change.into_iter().chain(caveats.map(|it| it.text.clone())).collect();
-        if !why.is_empty() {
-            events.push(event(Kind::Session, "coverage", rule, why.join(" ")));
-        }
-    }
-    (session.coverage, session.caveats) = (now.coverage, now.caveats);
-    events
 }
 
 /// For a session that the first release started. Nothing has changed, so there is no event.
@@ -123,14 +107,10 @@ fn note_silence(session: &mut Session) -> Vec<Event> {
 
 fn fault_event(fault: &Fault) -> Event {
     match &fault.kind {
-        FaultKind::Resolver => event(Kind::Lost, "resolver", "", fault.reason.clone()),
-        FaultKind::Dropped => event(Kind::Lost, "supervisor", "", fault.reason.clone()),
-        FaultKind::Unsaved(path) => event(Kind::Session, "unsaved", path, fault.reason.clone()),
+        FaultKind::Resolver => bare_event(Kind::Lost, "resolver", "", fault.reason.clone()),
+        FaultKind::Dropped => bare_event(Kind::Lost, "supervisor", "", fault.reason.clone()),
+        FaultKind::Unsaved(path) => {
+            bare_event(Kind::Session, "unsaved", path, fault.reason.clone())
+        }
     }
-}
-
-fn event(kind: Kind, op: &'static str, target: &str, reason: String) -> Event {
-    let mut event = Event { kind, op: op.into(), target: target.into(), ..Event::default() };
-    event.details_mut().reason = Some(reason);
-    event
 }

@@ -20,6 +20,7 @@ mod model;
 mod modes;
 mod names;
 mod network;
+mod preemption;
 mod probe;
 mod processes;
 mod routes;

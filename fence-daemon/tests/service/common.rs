@@ -241,15 +241,6 @@ impl Fence {
         Stream(reader)
     }
 
-    /// The sum of the series whose names and labels start with this.
-    #[track_caller]
-    pub fn metric(&self, series: &str) -> f64 {
-        let text = self.get("/metrics").body;
-        let lines = text.lines().filter(|line| line.starts_with(series));
-        let values = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
-        values.reduce(|sum, value| sum + value).unwrap_or_else(|| panic!("no series {series}"))
-    }
-
     /// The daemon's heap and stacks, in KiB.
     pub fn memory(&self) -> u64 {
         let status = self.read(&format!("/proc/{}/status", self.daemon_pid().unwrap()));

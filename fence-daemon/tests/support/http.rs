@@ -73,4 +73,13 @@ impl Fence {
     pub fn post(&self, path: &str, body: Value) -> Response {
         self.http("POST", path, &body.to_string())
     }
+
+    /// The sum of the series whose names and labels start with this.
+    #[track_caller]
+    pub fn metric(&self, series: &str) -> f64 {
+        let text = self.get("/metrics").body;
+        let lines = text.lines().filter(|line| line.starts_with(series));
+        let values = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+        values.reduce(|sum, value| sum + value).unwrap_or_else(|| panic!("no series {series}"))
+    }
 }

@@ -117,6 +117,7 @@ fn examine(socket: &Path) -> Vec<Finding> {
             let ready =
                 fixture.client.get_text("/readyz").map(|_| "events are being stored".into());
             findings.push(Finding::new("store", true, ready));
+            findings.push(Finding::new("preemption", false, fixture.preemption()));
             findings.push(Finding::new("limits", false, fixture.limits()));
         }
         Err(error) => findings.push(Finding::new("sessions", true, Err(error))),
@@ -246,6 +247,19 @@ impl Fixture {
             ),
             prove("seccomp", "a dangerous syscall", Chroot, "/", builtin::SYSCALLS, libc::EPERM),
         ]
+    }
+
+    fn preemption(&self) -> Result<String> {
+        let metrics = self.client.get_text("/metrics")?;
+        let count =
+            metrics.lines().find_map(|line| line.strip_prefix("fence_kernel_misses_total "));
+        let count = count.context("the daemon is too old to say; restart it")?;
+        ensure!(
+            count == "0",
+            "the kernel has skipped fence's programs {count} times, as it does while another program \
+             uses BPF maps on a busy CPU; the sessions that ran then are inconclusive"
+        );
+        Ok("the kernel has not skipped fence's programs since the daemon started".into())
     }
 
     fn limits(&self) -> Result<String> {

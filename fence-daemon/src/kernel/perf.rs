@@ -1,0 +1,102 @@
+//! Attaching a program to a tracepoint's perf event, and keeping the daemon out of its way.
+
+use super::hooks::Tracepoints;
+use super::sys;
+use anyhow::{Context, Result};
+use rustix::fs::{Mode, OFlags};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::path::Path;
+
+const TRACEFS_EVENTS: &str = "/sys/kernel/tracing/events";
+
+/// Pins the link at `link`. aya would need tracefs mounted, and would have the event count each hit.
+pub fn attach(program: &Path, tracepoint: &str, link: &Path) -> Result<()> {
+    let id = event_id(tracepoint).context("cannot read its id in tracefs")?;
+    let event = open_event(id).context("cannot open its perf event")?;
+    Ok(sys::pin(sys::link_to_perf_event(sys::open_pin(program)?, event)?, link)?)
+}
+
+fn event_id(tracepoint: &str) -> Result<u64> {
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    let events = rustix::fs::open(TRACEFS_EVENTS, flags, Mode::empty())
+        .or_else(|_| rustix::fs::openat(own_tracefs()?, "events", flags, Mode::empty()))?;
+    let id = rustix::fs::openat(events, format!("{tracepoint}/id"), flags, Mode::empty())?;
+    Ok(io::read_to_string(File::from(id))?.trim().parse()?)
+}
+
+/// A mount that is attached nowhere, and goes with its descriptor.
+fn own_tracefs() -> rustix::io::Result<OwnedFd> {
+    let context = rustix::mount::fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    rustix::mount::fsconfig_create(context.as_fd())?;
+    rustix::mount::fsmount(
+        context,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        MountAttrFlags::MOUNT_ATTR_RDONLY,
+    )
+}
+
+/// The event stays disabled, on one CPU. A program that is linked to it runs on all of them.
+fn open_event(id: u64) -> io::Result<OwnedFd> {
+    /// The first version of `perf_event_attr`.
+    #[repr(C)]
+    struct Attributes {
+        kind: u32,
+        size: u32,
+        config: u64,
+        sampling: [u64; 3],
+        flags: u64,
+        rest: [u64; 2],
+    }
+    const TRACEPOINT: u32 = 2;
+    const DISABLED: u64 = 1;
+    const CLOEXEC: libc::c_ulong = 8;
+    let size = size_of::<Attributes>() as u32;
+    let attributes = Attributes {
+        kind: TRACEPOINT,
+        size,
+        config: id,
+        sampling: [0; _],
+        flags: DISABLED,
+        rest: [0; _],
+    };
+    let (any_task, cpu, no_group) = (-1, rustix::thread::sched_getcpu(), -1);
+    // SAFETY: the attributes are as long as they say, and outlive the call.
+    match unsafe {
+        libc::syscall(
+            libc::SYS_perf_event_open,
+            &raw const attributes,
+            any_task,
+            cpu,
+            no_group,
+            CLOEXEC,
+        )
+    } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: the kernel has just opened it for us.
+        descriptor => Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) }),
+    }
+}
+
+/// Runs `work`, which reads or changes maps, so that no session's task can preempt it.
+///
+/// A CPU skips every perf event's program while one of its tasks is within such a syscall, even if
+/// that task has been preempted. Where real-time scheduling is not allowed, those skips are counted.
+pub fn unpreempted<T>(work: impl FnOnce() -> T) -> T {
+    let set = |policy, sched_priority| {
+        // SAFETY: it only reads the parameters, and 0 is this thread.
+        unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) == 0 }
+    };
+    // SAFETY: it has no precondition.
+    let is_ordinary = || unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER;
+    let is_raised = Tracepoints::of_this_kernel() == Tracepoints::Perf
+        && is_ordinary()
+        && set(libc::SCHED_FIFO, 1);
+    let result = work();
+    if is_raised {
+        set(libc::SCHED_OTHER, 0);
+    }
+    result
+}
