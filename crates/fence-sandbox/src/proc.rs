@@ -20,13 +20,15 @@ pub fn mounts() -> Result<Vec<MountInfo>> {
 /// procfs takes text and splits it at any white space, while the kernel escapes only four bytes.
 /// So the others are escaped in the same way first.
 fn parse_mount(line: &[u8]) -> Result<MountInfo> {
-    let escaped = |&byte: &u8| match byte {
-        b' '..=b'~' => char::from(byte).to_string(),
-        _ => format!("\\{byte:03o}"),
-    };
+    let mut text = String::with_capacity(line.len() + 2);
+    for &byte in line {
+        match byte {
+            b' '..=b'~' => text.push(byte.into()),
+            _ => text += &format!("\\{byte:03o}"),
+        }
+    }
     // The extra word keeps a mount whose source is empty from being a field short.
-    let line = line.iter().map(escaped).collect::<String>() + " -";
-    let mount = MountInfo::from_line(&line)?;
+    let mount = MountInfo::from_line(&(text + " -"))?;
     Ok(MountInfo { mount_point: unescape(&mount.mount_point).context("bad escape")?, ..mount })
 }
 

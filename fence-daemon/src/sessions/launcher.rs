@@ -21,14 +21,15 @@ impl Launcher {
         Ok(Self(Some(command.spawn().context("cannot start a supervisor")?)))
     }
 
-    /// Returns once the session is confined and its supervisor listens.
-    pub fn launch(mut self, spec: &Spec) -> Result<Ready> {
+    /// Returns once the session is confined and its supervisor listens. `meanwhile` runs as it does so.
+    pub fn launch(mut self, spec: &Spec, meanwhile: impl FnOnce()) -> Result<Ready> {
         let launcher = self.0.as_mut().context("the launcher has gone")?;
         let (mut stdin, stdout) =
             launcher.stdin.take().zip(launcher.stdout.take()).context("it has no pipes")?;
         // If it has gone, its output says why.
         let _ = stdin.write_all(&serde_json::to_vec(spec)?);
         drop(stdin);
+        meanwhile();
         let mut line = String::new();
         BufReader::new(stdout).read_line(&mut line).context("cannot hear from the supervisor")?;
         if let Ok(answer) = serde_json::from_str::<Result<Ready, String>>(&line) {

@@ -231,7 +231,6 @@ impl Sessions for Arc<Registry> {
         let named = request::policy(&request, caller, &policy_dir).map_err(invalid)?;
         let session =
             new_session(caller, request.name.clone(), request.labels.clone(), &named.name);
-        let session = Session { policy_digest: named.digest(), ..session };
         let id = session.id.clone();
 
         let is_open = self.is_open.read();
@@ -240,7 +239,10 @@ impl Sessions for Arc<Registry> {
         }
         self.reserve(&session)?;
         let made = match &request.cgroup {
-            Some(folder) => self.attach(caller, &request, folder, named, session),
+            Some(folder) => {
+                let session = Session { policy_digest: named.digest(), ..session };
+                self.attach(caller, &request, folder, named, session)
+            }
             None => self
                 .start(caller, groups, &request, named, session)
                 .inspect_err(|_| self.clean_up(&id, false)),

@@ -86,7 +86,7 @@ impl Registry {
             .context("cannot note in the state folder where the session may write")
             .map_err(unavailable)?;
         self.make_cgroups(&session.id, &named.policy.limits)?;
-        self.supervise(launcher, spec, &installed, session).map_err(unavailable)
+        self.supervise(launcher, spec, &named, &installed, session).map_err(unavailable)
     }
 
     fn make_cgroups(&self, id: &str, limits: &Limits) -> Result<(), Refusal> {
@@ -103,6 +103,7 @@ impl Registry {
         self: &Arc<Self>,
         launcher: Launcher,
         mut spec: Spec,
+        named: &Named,
         installed: &InstalledPolicy,
         session: Session,
     ) -> Result<Session> {
@@ -110,18 +111,19 @@ impl Registry {
         spec.key = own.child("agent").id()?;
         make_folder(&spec.folder)?;
         let supervisor = own.child("supervisor").id()?;
-        self.run_supervisor(launcher, &spec, installed, supervisor, session).inspect_err(|_| {
-            match own.empty() {
+        self.run_supervisor(launcher, &spec, named, installed, supervisor, session).inspect_err(
+            |_| match own.empty() {
                 Ok(()) => self.kernel.remove_session(spec.key),
                 Err(error) => log::warn!("session {} keeps its rules: {error:#}", spec.id),
-            }
-        })
+            },
+        )
     }
 
     fn run_supervisor(
         self: &Arc<Self>,
         launcher: Launcher,
         spec: &Spec,
+        named: &Named,
         installed: &InstalledPolicy,
         supervisor: u64,
         mut session: Session,
@@ -130,7 +132,7 @@ impl Registry {
         let mut rules = rules_of(&installed.policy, &installed.lease, supervisor);
         self.kernel.put_session(spec.key, rules)?;
         let bpf_links = self.kernel.wake()?;
-        let ready = launcher.launch(spec)?;
+        let ready = launcher.launch(spec, || session.policy_digest = named.digest())?;
         rules.resolver_port = ready.resolver_port.to_be().into();
         let has_gap = fence_policy::has_unheld_files(&spec.bound, &ready.assessment.coverage);
         rules.flags.set(SessionFlags::CHECKS_LINKS, has_gap);

@@ -216,7 +216,7 @@ fn weakest_spot(rule: &BoundRule, entry: &PathPattern, walls: &impl Walls) -> Sp
         top.ground = top.ground.max(Ground::ReadOnly);
     }
     let holds_match = |tree: &&PathBuf| {
-        tree.starts_with(entry.prefix())
+        bytes(tree).starts_with(entry.prefix().as_bytes())
             && entry.may_match_in(bytes(tree))
             && !any_matches(&rule.except_paths, bytes(tree))
     };

@@ -1,21 +1,24 @@
 //! Keeping a link that one session left from choosing what the next is given.
 
-use super::{HostSymlinks, footprint};
+use super::footprint;
 use crate::pattern::{Anchors, WrittenPath};
 use crate::symlinks::resolve;
 use crate::{Context, Symlinks};
 use anyhow::{Result, bail};
 use fence_model::text::printable;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::RefCell;
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+use std::io::ErrorKind;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 /// The links of the real file system, each read once, so that what is checked is what is bound.
 #[derive(Default)]
 pub struct CheckedSymlinks {
     seen: RefCell<FxHashMap<Vec<u8>, Option<Vec<u8>>>>,
+    /// Nothing below these needs a look.
+    missing: RefCell<FxHashSet<Vec<u8>>>,
     /// The first that a session could have made.
     doubted: RefCell<Option<String>>,
 }
@@ -23,7 +26,7 @@ pub struct CheckedSymlinks {
 impl Symlinks for CheckedSymlinks {
     fn read_link(&self, path: &[u8]) -> Option<Vec<u8>> {
         let read = || {
-            let text = HostSymlinks.read_link(path)?;
+            let text = self.text_of(path)?;
             // Asked second, since a link that is swapped meanwhile has a new time.
             let link = Path::new(OsStr::from_bytes(path));
             let is_settled = |about: std::fs::Metadata| !footprint::covers(link, &about);
@@ -37,6 +40,19 @@ impl Symlinks for CheckedSymlinks {
 }
 
 impl CheckedSymlinks {
+    fn text_of(&self, path: &[u8]) -> Option<Vec<u8>> {
+        let folder = &path[..memchr::memrchr(b'/', path).unwrap_or(0)];
+        let mut missing = self.missing.borrow_mut();
+        let read = match missing.contains(folder) {
+            true => Err(ErrorKind::NotFound.into()),
+            false => std::fs::read_link(OsStr::from_bytes(path)),
+        };
+        if read.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+            missing.insert(path.to_vec());
+        }
+        Some(read.ok()?.into_os_string().into_vec())
+    }
+
     /// Fails if the work folder, the home or one of these entries of an allow list leads through a
     /// link that a session could have made.
     pub fn new<'a>(context: &Context, entries: impl Iterator<Item = &'a String>) -> Result<Self> {

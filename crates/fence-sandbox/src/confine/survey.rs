@@ -4,10 +4,13 @@ use super::landlock::Ruleset;
 use super::layout::Layout;
 use super::masks::{Failure, Masks};
 use super::mounts::{self, bytes};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use fence_model::Coverage::{Detected, Prevented};
 use fence_policy::{Assessment, Bound, Ground, Mask, PathPattern, Spot, Walls};
+use rustc_hash::FxHashMap;
 use rustix::fs::FileType;
+use std::cell::RefCell;
+use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
@@ -24,6 +27,16 @@ struct Survey<'a> {
     masks: &'a Masks,
     writable_trees: Vec<PathBuf>,
     ruleset: &'a Ruleset,
+    looks: RefCell<FxHashMap<OsString, Look>>,
+}
+
+#[derive(Clone, Copy)]
+struct Look {
+    own: Spot,
+    /// Of a missing name below it.
+    below: Spot,
+    /// Only for a folder.
+    ground: Option<Ground>,
 }
 
 /// `failures` are those of the masks' last refresh.
@@ -36,7 +49,8 @@ pub fn assess(
     let trees = layout.writable().chain(layout.writable_in_stages()).map(Path::to_owned);
     let writable_trees = trees.chain(masks.shown.iter().cloned()).collect();
     let bound = masks.bound();
-    let mut all = fence_policy::assess(bound, &Survey { layout, masks, writable_trees, ruleset });
+    let survey = Survey { layout, masks, writable_trees, ruleset, looks: RefCell::default() };
+    let mut all = fence_policy::assess(bound, &survey);
     for rule in bound.denies.iter().filter(|rule| rule.stops(bound.mode)) {
         let is_cut_short = |entry: &PathPattern| {
             entry.rest().is_some()
@@ -66,24 +80,36 @@ pub fn note_polling(bound: &Bound, all: &mut Assessment) {
 }
 
 impl Survey<'_> {
-    fn look_at(&self, path: &Path) -> Result<Spot> {
-        let mut found = path.ancestors().filter_map(|above| {
-            Some(mounts::find(above).transpose()?.map(|handle| (above, handle)))
-        });
-        let (nearest, handle) = found.next().context("there is no root folder")??;
-        let (kind, exists) = (mounts::kind(&handle)?, nearest == path);
-        let is_hidden = self.masks.stubs().holds(&handle)?;
-        Ok(match kind {
+    fn look_at(&self, path: &Path) -> Result<Look> {
+        if let Some(&known) = self.looks.borrow().get(path.as_os_str()) {
+            return Ok(known);
+        }
+        // Most denied paths are missing, and share the folder that is nearest to them.
+        let above = path.parent().map(|folder| self.look_at(folder)).transpose()?;
+        let handle = match above {
+            Some(Look { ground: None, .. }) => None,
+            _ => mounts::find(path)?,
+        };
+        let look = match (handle, above) {
+            (Some(handle), _) => self.look_into(&handle, above)?,
+            (None, Some(Look { below, .. })) => Look { own: below, below, ground: None },
+            (None, None) => bail!("there is no root folder"),
+        };
+        self.looks.borrow_mut().insert(path.into(), look);
+        Ok(look)
+    }
+
+    fn look_into(&self, handle: &OwnedFd, above: Option<Look>) -> Result<Look> {
+        let (kind, ground) = (mounts::kind(handle)?, self.ground(handle)?);
+        let is_hidden = self.masks.stubs().holds(handle)?;
+        let own = match kind {
             FileType::Directory if is_hidden => Ground::Closed.into(),
-            FileType::Directory if !exists && self.layout.is_sealed(&handle)? => {
-                Ground::Closed.into()
-            }
-            FileType::Directory => self.ground(&handle)?.into(),
-            // No path that the kernel resolves leads through a link, and the link is kept in place.
-            FileType::Symlink if !exists || mounts::is_read_only(&handle)? => Ground::Closed.into(),
-            _ if mounts::is_read_only(&handle)? => {
-                let (_, folder) = found.next().context("a file has no folder")??;
-                let ground = match self.ground(&folder)? {
+            FileType::Directory => ground.into(),
+            _ if ground != Ground::ReadOnly => ground.into(),
+            // The link is kept in place.
+            FileType::Symlink => Ground::Closed.into(),
+            _ => {
+                let ground = match above.and_then(|it| it.ground).context("a file has no folder")? {
                     // A stand-in keeps showing the file that it was made with.
                     Ground::StandIn => Ground::ReadOnly,
                     ground => ground,
@@ -91,8 +117,14 @@ impl Survey<'_> {
                 let mask = if is_hidden { Mask::Hides } else { Mask::ReadOnly };
                 Spot { ground, mask: Some(mask) }
             }
-            _ => self.ground(&handle)?.into(),
-        })
+        };
+        let below = match kind {
+            FileType::Directory if self.layout.is_sealed(handle)? => Ground::Closed.into(),
+            // No path that the kernel resolves leads through a link.
+            FileType::Symlink => Ground::Closed.into(),
+            _ => own,
+        };
+        Ok(Look { own, below, ground: (kind == FileType::Directory).then_some(ground) })
     }
 
     fn ground(&self, handle: &OwnedFd) -> Result<Ground> {
@@ -111,7 +143,7 @@ impl Survey<'_> {
 impl Walls for Survey<'_> {
     /// What cannot be looked at counts as unprotected.
     fn at(&self, path: &Path) -> Spot {
-        self.look_at(path).unwrap_or_else(|error| {
+        self.look_at(path).map(|look| look.own).unwrap_or_else(|error| {
             log::warn!("cannot tell whether {} is protected: {error:#}", path.display());
             Ground::Writable.into()
         })
