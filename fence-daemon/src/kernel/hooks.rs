@@ -1,6 +1,8 @@
 //! Which program goes on which hook, on this kernel.
 
+use super::sys;
 use aya::programs::{CgroupSkbAttachType, CgroupSockAddrAttachType as Address};
+use std::io;
 use std::sync::LazyLock;
 
 #[derive(Clone, Copy)]
@@ -62,13 +64,23 @@ const CGROUPS: &[Entry] = &[
 impl Tracepoints {
     pub fn of_this_kernel() -> Self {
         static KIND: LazyLock<Tracepoints> = LazyLock::new(|| {
-            Tracepoints::of_release(&rustix::system::uname().release().to_string_lossy())
+            Tracepoints::of(&rustix::system::uname().release().to_string_lossy(), sys::kernel_log)
         });
         *KIND
     }
 
-    fn of_release(release: &str) -> Self {
-        if release.starts_with("6.") { Self::Raw } else { Self::Perf }
+    /// Raw only with proof. The command line is none, since stock kernels ignore `preempt=none`.
+    fn of(release: &str, log: impl FnOnce() -> io::Result<String>) -> Self {
+        let never_preempts = |log: String| {
+            let mut messages = log.lines().rev().filter_map(|line| line.split_once("] "));
+            let model = messages.find_map(|(_, message)| message.strip_prefix("Dynamic Preempt: "));
+            matches!(model, Some("none" | "voluntary"))
+        };
+        if release.starts_with("6.") || log().is_ok_and(never_preempts) {
+            Self::Raw
+        } else {
+            Self::Perf
+        }
     }
 
     pub fn as_str(self) -> &'static str {
@@ -89,4 +101,25 @@ pub fn in_use() -> impl Iterator<Item = Entry> {
 pub fn skippable() -> impl Iterator<Item = &'static str> {
     let all = [RAW, PERF, CGROUPS].into_iter().flatten();
     all.filter(|(_, hook)| matches!(hook, Hook::Raw(_) | Hook::Perf(_))).map(|&(name, _)| name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn from_linux_7_raw_tracepoints_need_the_kernels_own_word() {
+        let of = |release, messages: &[&str]| {
+            let log = messages.iter().map(|it| format!("<6>[    0.07] {it}\n")).collect();
+            Tracepoints::of(release, || Ok(log)).as_str()
+        };
+        let (none, lazy) = ("Dynamic Preempt: none", "Dynamic Preempt: lazy");
+        assert_eq!([of("6.12.1", &["Dynamic Preempt: full"]), of("7.3.0", &[none])], ["raw"; 2]);
+        let ignored = "Dynamic Preempt: unsupported mode: none";
+        let imitated = "x[7]: segfault at 0 in a] Dynamic Preempt: none";
+        for log in [&[][..], &[lazy], &[none, lazy], &[ignored], &[lazy, imitated]] {
+            assert_eq!([of("7.3.0", log), of("10.0.1", log)], ["perf"; 2], "{log:?}");
+        }
+        assert!(Tracepoints::of("7.0.4", || Err(io::Error::other("closed"))) == Tracepoints::Perf);
+    }
 }

@@ -263,8 +263,9 @@ fn logged<T>(result: Result<T>) -> Option<T> {
     result.inspect_err(|error| log::error!("{error:#}")).ok()
 }
 
-/// Differs for each installed copy of the daemon.
+/// Differs for each installed copy of the daemon, and for each choice of its programs.
 fn own_build() -> Result<String> {
     let file = std::fs::metadata("/proc/self/exe").context("cannot find the daemon's own file")?;
-    Ok(format!("{:x}-{:x}-{:x}", file.ino(), file.mtime(), file.mtime_nsec()))
+    let choice = Tracepoints::of_this_kernel().as_str();
+    Ok(format!("{:x}-{:x}-{:x}-{choice}", file.ino(), file.mtime(), file.mtime_nsec()))
 }

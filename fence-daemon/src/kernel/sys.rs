@@ -1,4 +1,4 @@
-//! What aya does not offer: untyped access to pins and links, a program's misses, and part of a map in
+//! What aya does not offer: untyped access to pins and links, a program's misses, the kernel's log, and part of a map in
 //! memory.
 
 use rustix::mm::{MapFlags, ProtFlags};
@@ -78,6 +78,16 @@ pub fn recursion_misses(program: impl AsFd) -> io::Result<u64> {
     // SAFETY: `info` is as long as the request says, and outlives the call.
     unsafe { bpf(BPF_OBJ_GET_INFO_BY_FD, &mut request) }?;
     Ok(info[26])
+}
+
+/// What is left of the kernel's log, oldest line first.
+pub fn kernel_log() -> io::Result<String> {
+    const READ_ALL: i32 = 3;
+    let mut text = vec![0u8; 4 << 20];
+    // SAFETY: the buffer has the size that is passed.
+    let length = unsafe { libc::klogctl(READ_ALL, text.as_mut_ptr().cast(), text.len() as i32) };
+    let length = usize::try_from(length).map_err(|_| io::Error::last_os_error())?;
+    Ok(String::from_utf8_lossy(&text[..length]).into_owned())
 }
 
 /// Memory that is shared with the programs. Every mapped page counts as the daemon's own, so

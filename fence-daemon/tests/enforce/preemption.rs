@@ -3,7 +3,7 @@
 //! Only a kernel that preempts can fail these: `cargo xtask vm-test --kernel 7 --cpus 2`.
 //! `FENCE_PREEMPTION_TRIES` sets how often each forbidden act is tried.
 
-use crate::probe::{Outcomes, SECRET, python, shown};
+use crate::probe::{Outcomes, SECRET, fail_call, is_linux_6, python, shown};
 use crate::support::{Fence, Run, wait_until};
 use aya::maps::{HashMap, Map, MapData};
 use fence_daemon::model::{Conclusion, Coverage};
@@ -19,6 +19,20 @@ const POLICY: &str = "[[deny]]\nid = 'env'\nread = '**/.env'\n\
 
 fn tries() -> usize {
     std::env::var("FENCE_PREEMPTION_TRIES").map_or(TRIES_IN_CI, |count| count.parse().unwrap())
+}
+
+/// Without the kernel's log, a daemon cannot tell that a kernel never preempts.
+fn on_a_stock_kernel() -> Fence {
+    fail_call(syscalls::Sysno::syslog, None, libc::EPERM);
+    let fence = Fence::start();
+    assert_attached_by(&fence, if is_linux_6() { "raw" } else { "perf" });
+    fence
+}
+
+#[track_caller]
+fn assert_attached_by(fence: &Fence, kind: &str) {
+    let metrics = fence.get("/metrics").body;
+    assert!(metrics.contains(&format!("tracepoints=\"{kind}\"")), "{metrics}");
 }
 
 /// A session in which three loops of `grep -r` and `true` run until it is finished.
@@ -61,7 +75,7 @@ fn violations(fence: &Fence, session: &str, rule: &str) -> usize {
 
 #[test]
 fn under_load_every_forbidden_act_fails_and_nothing_is_lost() {
-    let fence = Fence::start();
+    let fence = on_a_stock_kernel();
     // No search for masks comes here, so only the tripwire holds the rule.
     let secret = fence.write(&format!("{}/.env", fence.outside), SECRET);
     let opens = python(&format!(
@@ -92,7 +106,7 @@ fn under_load_every_forbidden_act_fails_and_nothing_is_lost() {
 
 #[test]
 fn sessions_that_come_and_go_cost_a_busy_one_nothing() {
-    let fence = Fence::start();
+    let fence = on_a_stock_kernel();
     let load = Load::start(&fence);
     for _ in 0..tries().div_ceil(TRIES_AT_ONCE) {
         fence.run(&[], &["true"]).assert_clean();
@@ -116,7 +130,7 @@ fn while_a_map_is_used(fence: &Fence, work: impl FnOnce()) {
 
 #[test]
 fn a_skip_frees_no_command_and_concerns_only_the_sessions_that_ran() {
-    let fence = Fence::start();
+    let fence = on_a_stock_kernel();
     let (idle, session) = (fence.session(&[]), fence.session(&["--policy", &fence.policy(POLICY)]));
     let (load, rounds) = (Load::start(&fence), tries().div_ceil(TRIES_AT_ONCE));
     while_a_map_is_used(&fence, || (0..rounds).for_each(|_| try_commands(&fence, &session)));
@@ -135,4 +149,17 @@ fn a_skip_frees_no_command_and_concerns_only_the_sessions_that_ran() {
     assert_eq!((busy.conclusion(), busy.coverage["credentials"], works), expected);
     let idle = shown(&fence, &idle);
     assert_eq!((idle.lost, idle.coverage["credentials"]), (0, Coverage::Killed));
+}
+
+#[test]
+fn a_busy_session_goes_on_when_the_programs_are_attached_anew() {
+    let fence = Fence::start();
+    let session = fence.session(&["--policy", &fence.policy(POLICY)]);
+    let load = Load::start(&fence);
+    fail_call(syscalls::Sysno::syslog, None, libc::EPERM);
+    fence.restart();
+    assert_attached_by(&fence, if is_linux_6() { "raw" } else { "perf" });
+    try_commands(&fence, &session);
+    assert_eq!(violations(&fence, &session, "marks"), TRIES_AT_ONCE);
+    assert_eq!(shown(&fence, &load.finish(&fence)).conclusion(), Conclusion::Clean);
 }

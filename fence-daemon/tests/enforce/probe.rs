@@ -4,8 +4,13 @@ use crate::support::{Fence, Run};
 use fence_daemon::model::Session;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
 use serde_json::{Value, json};
 use std::ffi::CString;
+use syscalls::Sysno;
 
 /// `attempt(f, ...)` prints `ok` or the name of the error. `call` does so for a raw syscall.
 const PRELUDE: &str = r#"
@@ -82,4 +87,21 @@ impl Drop for Mounted {
     fn drop(&mut self) {
         let _ = rustix::mount::unmount(&self.0, UnmountFlags::DETACH);
     }
+}
+
+/// Makes a call fail for this thread and all that it starts, as it would on a lesser kernel.
+pub fn fail_call(call: Sysno, first_argument: Option<u64>, errno: i32) {
+    let is = |value| SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value);
+    let rules = first_argument.map(|value| SeccompRule::new(vec![is(value).unwrap()]).unwrap());
+    let filter = SeccompFilter::new(
+        [(call.id().into(), Vec::from_iter(rules))].into(),
+        SeccompAction::Allow,
+        SeccompAction::Errno(errno as u32),
+        std::env::consts::ARCH.try_into().unwrap(),
+    );
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+}
+
+pub fn is_linux_6() -> bool {
+    rustix::system::uname().release().to_bytes().starts_with(b"6.")
 }

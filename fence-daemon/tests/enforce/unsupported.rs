@@ -1,28 +1,11 @@
 //! A machine that lacks something gets one clear message, and never an unconfined run.
 
-use crate::probe::isolate_mounts;
+use crate::probe::{fail_call, isolate_mounts};
 use crate::support::{Fence, Run, cgroup_root, finish};
 use rustix::mount::{MountFlags, UnmountFlags};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
-};
 use syscalls::Sysno;
 
 const BPF_LINK_CREATE: u64 = 28;
-
-/// Makes a call fail for this thread and all that it starts, as it would on a lesser kernel.
-fn fail_call(call: Sysno, first_argument: Option<u64>, errno: i32) {
-    let is = |value| SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value);
-    let rules = first_argument.map(|value| SeccompRule::new(vec![is(value).unwrap()]).unwrap());
-    let filter = SeccompFilter::new(
-        [(call.id().into(), Vec::from_iter(rules))].into(),
-        SeccompAction::Allow,
-        SeccompAction::Errno(errno as u32),
-        std::env::consts::ARCH.try_into().unwrap(),
-    );
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
-}
 
 #[track_caller]
 fn assert_refused(fence: &Fence, run: Run, words: &[&str]) {
@@ -91,4 +74,15 @@ fn not_root() {
 fn a_filter_that_cannot_be_installed() {
     fail_call(Sysno::landlock_restrict_self, None, libc::EPERM);
     assert_nothing_runs(&["cannot confine", "Landlock"]);
+}
+
+#[test]
+fn no_perf_events_where_tracepoints_may_be_preempted() {
+    fail_call(Sysno::syslog, None, libc::EPERM);
+    fail_call(Sysno::perf_event_open, None, libc::EPERM);
+    if crate::probe::is_linux_6() {
+        Fence::start().sh("true").assert_clean();
+    } else {
+        assert_nothing_runs(&["rules on files and commands", "perf_event_open"]);
+    }
 }
