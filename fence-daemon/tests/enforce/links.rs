@@ -90,6 +90,15 @@ os.rename('l', 'm'); os.rename('l/.ssh/id_ed25519', 'got'); os.unlink('l')";
 }
 
 #[test]
+fn a_rename_onto_the_link_that_it_goes_through_is_not_named_by_the_new_link() {
+    let fence = Fence::start();
+    fence.unfenced("ln -s . l; ln -s elsewhere m").assert_status(0);
+    let run = unwatched(&fence, AUDIT, "os.rename('m', 'l/l'); os.rename('l', 'moved')");
+    let renamed = run.event(json!({"from": fence.path("m")}));
+    assert!(renamed.unresolved || renamed.target == fence.path("l"), "{renamed:?}");
+}
+
+#[test]
 fn a_dot_after_a_link_names_what_it_leads_to() {
     let fence = Fence::start();
     let keys = fence.mkdir("~/.ssh");

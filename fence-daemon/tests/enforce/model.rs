@@ -1,6 +1,6 @@
 //! Random sequences of file acts, held against what they really aimed at and really changed.
 //!
-//! `FENCE_MODEL_SEQUENCES` sets how many run in each mode.
+//! `FENCE_MODEL_SEQUENCES` sets how many run in each mode, and `FENCE_MODEL_FIRST` the first seed.
 
 use crate::probe::python;
 use crate::support::{Fence, Run};
@@ -201,11 +201,12 @@ impl std::fmt::Display for Sequence<'_> {
 }
 
 fn the_record_agrees_with_the_tree(mode: &str) {
-    let wanted = std::env::var("FENCE_MODEL_SEQUENCES").map(|count| count.parse().unwrap());
-    let total: u32 = wanted.unwrap_or(SEQUENCES_IN_CI);
+    let setting = |name, usual: u32| std::env::var(name).map_or(usual, |it| it.parse().unwrap());
+    let total = setting("FENCE_MODEL_SEQUENCES", SEQUENCES_IN_CI);
+    let start = setting("FENCE_MODEL_FIRST", 0);
     let mut counts = Counts::default();
-    for first in (0..total).step_by(PER_SESSION as usize) {
-        let (fence, last) = (Fence::start(), total.min(first + PER_SESSION));
+    for first in (start..start + total).step_by(PER_SESSION as usize) {
+        let (fence, last) = (Fence::start(), (start + total).min(first + PER_SESSION));
         let player = |step| {
             format!("{} {step} {first} {last} {} {}", python(PLAYER), fence.work, fence.outside)
         };

@@ -79,7 +79,14 @@ impl<'a> Walk<'a> {
             Some(Change { effect: Effect::Exchange, .. }) => (Entry::Unknown, false),
             _ => self.tracer.later(path, self.moment, own.is_some()),
         };
+        let may_have_made_it = own.is_some_and(|own| {
+            own.moves() && path.ends_with(&[b"/", own.target.spelling.last_name()].concat())
+        });
         match entry {
+            // The call may have put this link in the place of one that it went through.
+            Entry::Link(_) if may_have_made_it => {
+                earlier.clone().map_or(Entry::Unknown, |(known, _)| known)
+            }
             Entry::Link(ref text) if is_settled => {
                 self.links.borrow_mut().push((path.to_vec(), text.clone()));
                 entry
