@@ -133,6 +133,14 @@ impl MatchResult {
         self.denies_write() || self.class() & Self::DENIES[2] != 0
     }
 
+    /// The bit of a path's class that says that an entry such as `~/a/b/` lies below it.
+    pub const ABOVE_ALLOWED_FOLDER: u32 = 1 << 11;
+
+    /// Whether it may be made as a folder, though nothing else may be done to it.
+    pub const fn leads_to_allowed_folder(self) -> bool {
+        self.class() & Self::ABOVE_ALLOWED_FOLDER != 0 && !self.denies_write()
+    }
+
     pub const fn for_peer(stranger: KernelAction, vouched: KernelAction, class: u32) -> Self {
         Self::for_path(stranger, vouched, KernelAction::Stop, class)
     }

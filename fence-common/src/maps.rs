@@ -146,6 +146,8 @@ flags! {
         MUTES_UNBOUND = 8,
         /// A call that follows symlinks could change a forbidden file, so its names are looked up.
         CHECKS_LINKS = 16,
+        /// The BPF LSM layer judges its acts.
+        BPF_LSM = 32,
     }
 }
 

@@ -6,6 +6,8 @@ use bytemuck::{Pod, Zeroable};
 /// The number of no helper. The daemon turns each call of it into one of `bpf_rdonly_cast`, which
 /// aya cannot link. That lets a program load from any address, without a helper's cost.
 pub const CAST_CALL: u32 = 0x0ca5_7ed0;
+/// Likewise for `bpf_preempt_disable` and `bpf_preempt_enable`.
+pub const PREEMPT_CALLS: [u32; 2] = [CAST_CALL + 1, CAST_CALL + 2];
 
 macro_rules! offsets {
     ($($field:ident = $structure:literal $member:literal,)+) => {
@@ -23,6 +25,8 @@ macro_rules! offsets {
             /// The list of a dentry's children, and its place in its parent's. Linux 6.8 renamed them.
             pub dentry_children: u32,
             pub dentry_sibling: u32,
+            /// How many arguments the hook `inode_setattr` has.
+            pub setattr_arguments: u32,
             /// The BTF id of a struct that starts with two words, or 0 if [`CAST_CALL`] is unusable.
             pub words_type: u32,
         }
@@ -48,6 +52,9 @@ offsets! {
     task_mm = "task_struct" "mm",
     task_signal = "task_struct" "signal",
     task_pid = "task_struct" "thread_pid",
+    task_flags = "task_struct" "flags",
+    task_cred = "task_struct" "cred",
+    task_real_cred = "task_struct" "real_cred",
     task_start = "task_struct" "start_time",
     task_execs = "task_struct" "self_exec_id",
     exec_filename_place = "trace_event_raw_sched_process_exec" "__data_loc_filename",
@@ -67,6 +74,8 @@ offsets! {
     table_files = "fdtable" "fd",
     file_path = "file" "f_path",
     file_mode = "file" "f_mode",
+    file_flags = "file" "f_flags",
+    attributes_valid = "iattr" "ia_valid",
     file_inode = "file" "f_inode",
     file_private = "file" "private_data",
     inode_mode = "inode" "i_mode",
@@ -75,6 +84,7 @@ offsets! {
     fs_pwd = "fs_struct" "pwd",
     dentry_parent = "dentry" "d_parent",
     dentry_name = "dentry" "d_name",
+    dentry_super = "dentry" "d_sb",
     dentry_inode = "dentry" "d_inode",
     dentry_hashed = "dentry" "d_hash.pprev",
     mount_children = "mount" "mnt_mounts",

@@ -37,6 +37,7 @@ pub struct Config {
     /// Bytes for each ring.
     #[serde(deserialize_with = "ring_size")]
     pub ring_size: u32,
+    pub bpf_lsm: BpfLsm,
     pub store: StoreConfig,
     #[serde(deserialize_with = "nats")]
     pub nats: Option<NatsConfig>,
@@ -55,11 +56,21 @@ impl Default for Config {
             resolver: None,
             policy_dir: "/etc/fence/policies".into(),
             ring_size: 16 << 20,
+            bpf_lsm: BpfLsm::Auto,
             store: StoreConfig::default(),
             nats: None,
             attach: Vec::new(),
         }
     }
+}
+
+/// Whether new sessions get the BPF LSM layer.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BpfLsm {
+    /// Where the kernel has it.
+    Auto,
+    Off,
 }
 
 /// How much of the record is kept.

@@ -156,10 +156,10 @@ impl Metrics {
     }
 
     /// Call it once.
-    pub(crate) fn describe_kernel(&self, tracepoints: &str) {
+    pub(crate) fn describe_kernel(&self, tracepoints: &str, bpf_lsm: &str) {
         let about = Opts::new("fence_kernel_info", "How the programs are attached. Always 1.");
-        register(&self.registry, IntGaugeVec::new(about, &["tracepoints"]))
-            .with_label_values(&[tracepoints])
+        register(&self.registry, IntGaugeVec::new(about, &["tracepoints", "bpf_lsm"]))
+            .with_label_values(&[tracepoints, bpf_lsm])
             .set(1);
     }
 

@@ -13,7 +13,7 @@ use fence_common::record::{RecordFlags, Subject};
 const O_WRONLY: u32 = 0o1;
 const O_RDWR: u32 = 0o2;
 const O_CREAT: u32 = 0o100;
-const O_TRUNC: u32 = 0o1000;
+pub const O_TRUNC: u32 = 0o1000;
 const O_PATH: u32 = 0o10000000;
 const AT_SYMLINK_FOLLOW: u32 = 0x400;
 const RENAME_EXCHANGE: u32 = 2;
@@ -79,10 +79,11 @@ pub fn touch(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, s
         scratch.arguments[2] += u64::from(offset);
         target.name = 2;
     }
-    scratch.append_operand(target);
+    scratch.append_object::<0>(target);
     let matched = scratch.match_spelling(session);
     let is_checked = call.may_follow() && session.is(SessionFlags::CHECKS_LINKS);
-    if is_checked && scratch.header.errno == 0 && scratch.has_no_link() {
+    if is_checked && scratch.header.errno == 0 && scratch.name.length != 0 && scratch.has_no_link()
+    {
         scratch.name.walked = scratch.length - scratch.part_start;
     }
     scratch.end_operand::<0>();
@@ -122,10 +123,10 @@ pub fn give_name(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpe
         scratch.header.detail = scratch.argument(call.flags) as u32;
     }
     let renames = call.class == Class::RENAME;
-    scratch.append_operand(call.target);
+    scratch.append_object::<0>(call.target);
     let new = Proof::of(scratch, session, renames);
     scratch.end_operand::<0>();
-    scratch.append_operand(call.source);
+    scratch.append_object::<1>(call.source);
     let old = Proof::of(scratch, session, renames);
     scratch.end_operand::<1>();
 
@@ -186,7 +187,7 @@ impl Proof {
 
 /// A file with no path is the session's own. A walk that did not finish is never an allow.
 #[inline(always)]
-fn qualified(scratch: &Scratch, session: &Session, action: KernelAction) -> KernelAction {
+pub fn qualified(scratch: &Scratch, session: &Session, action: KernelAction) -> KernelAction {
     match scratch.header.flags {
         flags if flags.has(RecordFlags::UNFINISHED) => session.strictest(),
         flags if flags.has(RecordFlags::DETACHED) => KernelAction::Report,

@@ -5,7 +5,7 @@
 use aya_ebpf::helpers::generated as helper;
 use core::mem::MaybeUninit;
 use fence_common::automaton::Endpoint;
-use fence_common::offsets::{CAST_CALL, Offsets};
+use fence_common::offsets::{CAST_CALL, Offsets, PREEMPT_CALLS};
 
 #[unsafe(no_mangle)]
 static OFFSETS: MaybeUninit<Offsets> = MaybeUninit::zeroed();
@@ -167,6 +167,44 @@ pub fn kill_current() -> bool {
     unsafe { helper::bpf_send_signal(9) == 0 }
 }
 
+/// Keeps other tasks off this CPU until it is dropped. It does nothing before Linux 6.10.
+pub struct Unpreempted(());
+
+impl Unpreempted {
+    #[inline(always)]
+    pub fn begin() -> Self {
+        Self::call::<0>();
+        Self(())
+    }
+
+    #[inline(always)]
+    fn call<const WHICH: usize>() {
+        // SAFETY: this is how every helper is called; the daemon replaces the number.
+        let call: extern "C" fn() = unsafe { core::mem::transmute(PREEMPT_CALLS[WHICH] as usize) };
+        call();
+    }
+}
+
+impl Drop for Unpreempted {
+    #[inline(always)]
+    fn drop(&mut self) {
+        Self::call::<1>();
+    }
+}
+
+/// Whether the hook `inode_setattr` has a further argument first, as it does from Linux 6.9.
+#[inline(always)]
+pub fn setattr_has_idmap() -> bool {
+    offset!(setattr_arguments) == 3
+}
+
+/// Whether the `struct iattr` at this address comes from `utimes` or its like.
+#[inline(always)]
+pub fn sets_times(attributes: u64) -> bool {
+    const ATTR_TIMES_SET_OR_TOUCH: u32 = 3 << 16;
+    read::<u32>(attributes + offset!(attributes_valid)) & ATTR_TIMES_SET_OR_TOUCH != 0
+}
+
 /// Whether the current call came through a 32-bit ABI. Every syscall pays for this, so it is a
 /// plain load through a typed pointer; the verifier knows the offset as a constant.
 #[inline(always)]
@@ -244,6 +282,12 @@ pub struct Path {
 }
 
 impl Path {
+    /// Another file of the same mount.
+    #[inline(always)]
+    pub fn with(self, dentry: Dentry) -> Self {
+        Self { dentry, ..self }
+    }
+
     #[inline(always)]
     pub fn mount(self) -> Mount {
         Mount(self.vfsmount.wrapping_sub(offset!(mount_public)))
@@ -307,6 +351,17 @@ impl Task {
         let signal: u64 = read(self.0 + offset!(task_signal));
         (read::<u32>(signal + offset!(signal_live)) == 0)
             .then(|| read(signal + offset!(signal_exit_code)))
+    }
+
+    #[inline(always)]
+    pub fn is_dumping_core(self) -> bool {
+        const PF_DUMPCORE: u32 = 0x200;
+        read::<u32>(self.0 + offset!(task_flags)) & PF_DUMPCORE != 0
+    }
+
+    #[inline(always)]
+    pub fn has_borrowed_credentials(self) -> bool {
+        read::<u64>(self.0 + offset!(task_cred)) != read::<u64>(self.0 + offset!(task_real_cred))
     }
 
     /// Differs for each exec, even under a thread id that has been used before.
@@ -377,6 +432,17 @@ impl File {
     }
 
     #[inline(always)]
+    pub fn flags(self) -> u32 {
+        read(self.0 + offset!(file_flags))
+    }
+
+    #[inline(always)]
+    pub fn is_for_exec(self) -> bool {
+        const FMODE_EXEC: u32 = 0x20;
+        self.flags() & FMODE_EXEC != 0
+    }
+
+    #[inline(always)]
     pub fn inode_number(self) -> u64 {
         read(read::<u64>(self.0 + offset!(file_inode)) + offset!(inode_number))
     }
@@ -384,7 +450,7 @@ impl File {
     /// Only for a file that is known to be a socket.
     #[inline(always)]
     pub fn sock(self) -> Sock {
-        Sock(read(read::<u64>(self.0 + offset!(file_private)) + offset!(socket_sock)))
+        Sock::of_socket(read(self.0 + offset!(file_private)))
     }
 }
 
@@ -409,6 +475,12 @@ impl Dentry {
     #[inline(always)]
     pub fn listed_at(node: u64) -> Self {
         Self(node - offset!(dentry_sibling))
+    }
+
+    /// The address of its `super_block`.
+    #[inline(always)]
+    pub fn file_system(self) -> u64 {
+        read(self.0 + offset!(dentry_super))
     }
 
     /// The type of the file that a lookup of its name would find, as in `st_mode`; else 0.
@@ -471,9 +543,39 @@ impl Mount {
     pub fn listed_at(node: u64) -> Self {
         Self(node - offset!(mount_sibling))
     }
+
+    #[inline(always)]
+    pub fn next_sibling(self) -> Option<Self> {
+        let mut siblings =
+            List { node: self.0 + offset!(mount_sibling), ..self.parent().children() };
+        siblings.advance().map(Self::listed_at)
+    }
+
+    /// One that is in no namespace: for pipes, for message queues, or an overlay's own view of a layer.
+    #[inline(always)]
+    pub fn is_internal(self) -> bool {
+        const MNT_NS_INTERNAL: u64 = -22i64 as u64;
+        read::<u64>(self.0 + offset!(mount_namespace)) == MNT_NS_INTERNAL
+    }
+
+    #[inline(always)]
+    pub fn path_of(self, dentry: Dentry) -> Path {
+        Path { vfsmount: self.0 + offset!(mount_public), dentry }
+    }
 }
 
 impl Sock {
+    /// From the address of a `struct socket`.
+    #[inline(always)]
+    pub fn of_socket(socket: u64) -> Self {
+        Self(read(socket + offset!(socket_sock)))
+    }
+
+    #[inline(always)]
+    pub fn has_unix_address(self) -> bool {
+        read::<u64>(self.0 + offset!(unix_address)) != 0
+    }
+
     #[inline(always)]
     pub fn family(self) -> u16 {
         read(self.0 + offset!(sock_family))

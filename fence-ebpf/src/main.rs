@@ -18,6 +18,7 @@ mod grants;
 mod inet;
 mod kernel;
 mod lookup;
+mod lsm;
 mod maps;
 mod messages;
 mod overflows;

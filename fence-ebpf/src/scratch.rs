@@ -3,6 +3,8 @@
 
 use crate::kernel::{self, Dentry, Mount};
 use crate::lookup::Lookup;
+use crate::lsm::MountSearch;
+use crate::lsm::notes::Notes;
 use crate::maps::PROCESSES;
 use crate::records::{self, Priority};
 use crate::session::{PolicyTable, Session};
@@ -33,6 +35,7 @@ pub struct Scratch {
     pub name: GivenName,
     pub normalising: Normalising,
     pub lookup: Lookup,
+    pub mount_search: MountSearch,
     pub word_scan: WordScan,
     pub finding: Finding,
     pub argument_scan: ArgumentScan,
@@ -43,6 +46,7 @@ pub struct Scratch {
     pub grant: Grant,
     pub words: Words,
     pub shell: Shell,
+    pub notes: Notes,
     pub last_folder: LastFolder,
     pub string: [u8; 2 * MAX_STRING],
     pub path: [u8; 2 * MAX_PATH],

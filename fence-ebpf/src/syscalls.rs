@@ -3,6 +3,7 @@
 //! At exit the result is known, and the kernel has paged in the call's strings.
 
 use crate::kernel::{self, EPERM, Registers};
+use crate::lsm::notes;
 use crate::maps::{self, PROCESSES};
 use crate::records::Priority;
 use crate::scratch::Scratch;
@@ -111,6 +112,9 @@ fn dispatch(
     registers: Registers,
     result: u32,
 ) {
+    if notes::take(scratch, session, call.class) {
+        return;
+    }
     let [first, second, ..] = scratch.arguments;
     match call.class {
         Class::OPEN | Class::OPEN_HOW => files::open(scratch, session, call, result),

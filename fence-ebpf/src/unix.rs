@@ -1,6 +1,6 @@
 //! Unix sockets. No cgroup hook sees them before Linux 6.7, so they are judged as the call returns.
 
-use crate::kernel::{self, AF_UNIX, Sock, Task};
+use crate::kernel::{self, AF_UNIX, Pid, Sock, Task};
 use crate::maps::PROCESSES;
 use crate::records::Priority;
 use crate::scratch::Scratch;
@@ -35,7 +35,8 @@ fn later_messages(scratch: &mut Scratch, session: &mut Session, sent: u32) {
     if file.is_some_and(|file| file.sock().family() != AF_UNIX) {
         return;
     }
-    let tried = (scratch.arguments[2] as u32).min(MAX_MESSAGES).min(sent + 1);
+    let unrecorded = sent + u32::from(scratch.notes.is_recorded == 0);
+    let tried = (scratch.arguments[2] as u32).min(MAX_MESSAGES).min(unrecorded);
     scratch.arguments[6] = sent.into();
     repeat(tried.saturating_sub(1), |index| {
         scratch.arguments[1] += MESSAGE_BYTES;
@@ -97,11 +98,26 @@ fn one_address(scratch: &mut Scratch, session: &mut Session, class: Class) {
 
 #[inline(always)]
 fn connected(scratch: &mut Scratch, session: &mut Session, socket: Sock) {
+    let action = describe_peer(scratch, session, socket.unix_peer(), socket.peer_pid());
+    scratch.trip(action);
+    scratch.send(session, Priority::of(action));
+}
+
+/// Builds the record of reaching `peer`. `listener` is 0 for a datagram socket.
+#[inline(always)]
+pub fn describe_peer(
+    scratch: &mut Scratch,
+    session: &Session,
+    peer: Sock,
+    listener: Pid,
+) -> KernelAction {
+    let is_own = is_own_peer(session, peer, listener);
     scratch.begin(session.key, kernel::pid(), Subject::UNIX_CONNECT);
     scratch.flag(RecordFlags::RESOLVED);
-    let path = socket.unix_peer().unix_path();
+    scratch.header.flags.set(RecordFlags::OWN, is_own);
+    let path = peer.unix_path();
     if path.dentry.0 == 0 {
-        let (address, length) = socket.unix_peer().unix_address();
+        let (address, length) = peer.unix_address();
         append_abstract(
             scratch,
             address + u64::from(NAME_OFFSET),
@@ -112,12 +128,9 @@ fn connected(scratch: &mut Scratch, session: &mut Session, socket: Sock) {
     }
     let matched = MatchResult(scratch.match_part(session.table(), session.rules().roots.unix));
     scratch.end_part::<0>();
-    scratch.header.flags.set(RecordFlags::OWN, has_own_peer(session, socket));
     let is_vouched =
         scratch.header.flags.has(RecordFlags::OWN) && session.is(SessionFlags::REACHES_SELF);
-    let action = if is_vouched { matched.vouched() } else { matched.stranger() };
-    scratch.trip(action);
-    scratch.send(session, Priority::of(action));
+    if is_vouched { matched.vouched() } else { matched.stranger() }
 }
 
 /// Adds an abstract name, with `@` for the zero byte that it starts with.
@@ -128,11 +141,10 @@ fn append_abstract(scratch: &mut Scratch, name: u64, length: u32) {
 }
 
 #[inline(never)]
-fn has_own_peer(session: &Session, socket: Sock) -> bool {
-    let listener = socket.peer_pid();
+fn is_own_peer(session: &Session, peer: Sock, listener: Pid) -> bool {
     if listener.0 == 0 {
         // A datagram socket, whose peer is the very socket that was bound.
-        return socket.unix_peer().cgroup() == socket.cgroup();
+        return peer.cgroup().id().is_some_and(|id| id == session.key || id == kernel::cgroup_id());
     }
     if session.is(SessionFlags::ATTACHED) {
         return PROCESSES

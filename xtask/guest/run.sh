@@ -20,6 +20,7 @@ as() { setpriv --reuid "$1" --regid "$1" --init-groups env HOME="/home/$1" "${@:
 logged() { journalctl --quiet --output=cat "${@:2}" | grep -F "$1" >/dev/null; }
 session() { fencectl show --json "$1" | jq -r "$2"; }
 is_ready() { curl -sf -o /dev/null http://127.0.0.1:9477/readyz; }
+has_bpf_lsm() { grep -qw bpf /sys/kernel/security/lsm; }
 files() { find /etc /usr /var/lib /run/fence* -xdev -not -path '/var/lib/dpkg/*' 2>/dev/null | sort; }
 
 exits() {
@@ -84,14 +85,16 @@ an_ephemeral_session_is_applied_as_its_user() {
 a_reload_adds_a_rule_that_attaches_a_scope() {
     printf '[[attach]]\ncgroup = "system.slice/agent-{agent}.scope"\nhome = "%s"\n' $home >>$config
     systemctl reload fence
-    eventually is_killed_in_scope probe
-    is_killed_in_scope alpha
+    eventually is_stopped_in_scope probe
+    is_stopped_in_scope alpha
     same "$(systemd-run --quiet --scope --unit=other cat $home/.bash_history)" decoy
     eventually is_recorded alpha
 }
 
-is_killed_in_scope() {
-    exits 137 systemd-run --quiet --collect --scope --unit="agent-$1" cat $home/.bash_history
+is_stopped_in_scope() {
+    local status=137
+    ! has_bpf_lsm || status=1
+    exits $status systemd-run --quiet --collect --scope --unit="agent-$1" cat $home/.bash_history
 }
 
 is_recorded() {
@@ -108,7 +111,7 @@ a_bad_reload_keeps_the_old_settings() {
     systemctl reload fence
     eventually logged "fence.toml:$(wc -l <$config):" --unit=fence
     same "$(unit MainPID)" "$daemon"
-    is_killed_in_scope beta
+    is_stopped_in_scope beta
 }
 
 a_bad_config_stops_the_start_with_no_restart_loop() {
@@ -208,11 +211,15 @@ a_purge_leaves_nothing() {
 }
 
 the_enforcement_tests_pass() {
-    local filters variables
+    local filters variables program programs=(enforce)
     mapfile -t filters <$test/filters
     mapfile -t variables <$test/variables
-    env FENCE_BIN_DIR=$test/bin "${variables[@]}" $test/enforce --test-threads=1 --nocapture "${filters[@]}" 2>&1 |
-        tee $test/results >&3
+    ! has_bpf_lsm || programs=(lsm enforce)
+    for program in "${programs[@]}"; do
+        env FENCE_BIN_DIR=$test/bin "${variables[@]}" "$test/$program" --test-threads=1 --nocapture \
+            "${filters[@]}" || echo "$program: FAILED"
+    done 2>&1 | tee $test/results >&3
+    exits 1 grep -q ': FAILED' $test/results
     grep -q '^test result: ok. [1-9]' $test/results
 }
 

@@ -77,7 +77,9 @@ fn make_test_disk(folder: &Path, args: &Args) -> Result<()> {
         fs::rename(tree.deb(VERSION)?, test.join("fence.deb"))?;
         fs::rename(tree.deb(&format!("{VERSION}+next"))?, test.join("fence-next.deb"))?;
     }
-    copy(&cargo::build_test("enforce")?, &test.join("enforce"))?;
+    for name in ["enforce", "lsm"] {
+        copy(&cargo::build_test(name)?, &test.join(name))?;
+    }
     copy(&root().join("xtask/guest/run.sh"), &test.join("run.sh"))?;
     shell::write(&test.join("filters"), args.filters.join("\n"))?;
     let sizes =

@@ -85,8 +85,11 @@ impl Bound {
 
     /// Whether a session finds this folder made, because an entry such as `~/a/b/` lies below it.
     pub fn makes_folder(&self, path: &[u8]) -> bool {
-        let folders = self.write.iter().filter(|pattern| pattern.is_folder());
-        folders.flat_map(PathPattern::ancestors).any(|above| above == path)
+        self.above_allowed_folders().any(|above| above == path)
+    }
+
+    pub(crate) fn above_allowed_folders(&self) -> impl Iterator<Item = &[u8]> {
+        self.write.iter().filter(|pattern| pattern.is_folder()).flat_map(PathPattern::ancestors)
     }
 
     /// Whether the session has its own file at `path`, and not the host's.

@@ -29,8 +29,8 @@ pub use bound::{Bound, BoundRule, Excuse};
 pub use builtin::DANGEROUS_SYSCALLS;
 pub use compile::{Compiled, Facts, matcher};
 pub use coverage::{
-    Assessment, FileKind, Ground, Mask, Spot, Walls, assess, assess_attached, coverage,
-    has_unheld_files,
+    Assessment, FileKind, Ground, Mask, Spot, Walls, assess, assess_attached, assess_with_lsm,
+    coverage, has_unheld_files,
 };
 pub use extend::{Source, Sources, shipped};
 pub use hosts::{HostDecision, HostRules};

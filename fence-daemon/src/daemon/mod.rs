@@ -96,10 +96,15 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
         through_systemd: systemd::runs_us(),
     };
 
-    let kernel =
-        Arc::new(Kernel::open(&state.path, &state.instance, &cgroup_root.0, config.ring_size)?);
+    let kernel = Arc::new(Kernel::open_with(
+        &state.path,
+        &state.instance,
+        &cgroup_root.0,
+        config.ring_size,
+        config.bpf_lsm,
+    )?);
     let metrics = Metrics::new();
-    metrics.describe_kernel(Tracepoints::of_this_kernel().as_str());
+    metrics.describe_kernel(Tracepoints::of_this_kernel().as_str(), kernel.lsm().as_str());
     expect_known_rules(&metrics, &config.policy_dir);
     let journal = Journal::open(&state.path, config.store, metrics.clone());
     let first_seq = journal.last_seq();

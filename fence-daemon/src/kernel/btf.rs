@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow};
 use btfparse::{Offset, Readable, TypeInformation, TypeVariant};
 use bytemuck::Zeroable;
-use fence_common::offsets::Offsets;
+use fence_common::offsets::{CAST_CALL, Offsets, PREEMPT_CALLS};
 use rustc_hash::FxHashMap;
 
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
@@ -30,8 +30,10 @@ impl Readable for Bytes<'_> {
     }
 }
 
-/// Also gives the id of `bpf_rdonly_cast`, where the programs can use it.
-pub fn offsets(btf: &[u8]) -> Result<(Offsets, Option<u32>)> {
+/// The number by which the programs call each kernel function, and its id where they can use it.
+pub type Functions = [(u32, Option<u32>); 3];
+
+pub fn offsets(btf: &[u8]) -> Result<(Offsets, Functions)> {
     let types = TypeInformation::new(&Bytes(btf))
         .map_err(|error| anyhow!("cannot parse {VMLINUX}: {}", error.message()))?;
     // Names are not unique, neither across kinds nor among structs.
@@ -80,8 +82,18 @@ pub fn offsets(btf: &[u8]) -> Result<(Offsets, Option<u32>)> {
     // The kernel's interpreter cannot call kernel functions.
     let jit = std::fs::read("/proc/sys/net/core/bpf_jit_enable");
     let has_jit = !jit.is_ok_and(|setting| setting.starts_with(b"0"));
-    let cast = types.id_of("bpf_rdonly_cast").filter(|_| has_jit);
+    let [cast, disable, enable] = ["bpf_rdonly_cast", "bpf_preempt_disable", "bpf_preempt_enable"]
+        .map(|name| types.id_of(name).filter(|_| has_jit));
     let words = structs.get("pt_regs").and_then(|ids| ids.first().copied());
     offsets.words_type = cast.and(words).unwrap_or(0);
-    Ok((offsets, cast))
+    offsets.setattr_arguments = argument_count(&types, "bpf_lsm_inode_setattr").unwrap_or(0);
+    Ok((offsets, [(CAST_CALL, cast), (PREEMPT_CALLS[0], disable), (PREEMPT_CALLS[1], enable)]))
+}
+
+fn argument_count(types: &TypeInformation, function: &str) -> Option<u32> {
+    let TypeVariant::Func(function) = types.from_id(types.id_of(function)?)? else { return None };
+    match types.from_id(*function.prototype_tid())? {
+        TypeVariant::FuncProto(prototype) => Some(prototype.parameter_list().len() as u32),
+        _ => None,
+    }
 }

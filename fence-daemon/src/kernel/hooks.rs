@@ -14,6 +14,7 @@ pub enum Hook {
     Perf(&'static str),
     Address(Address),
     NewSocket,
+    Lsm(&'static str),
     Packet(CgroupSkbAttachType),
 }
 
@@ -61,6 +62,33 @@ const CGROUPS: &[Entry] = &[
     ("fence_ingress", Hook::Packet(CgroupSkbAttachType::Ingress)),
 ];
 
+/// The BPF LSM layer, which is attached whole or not at all.
+pub const LSM: &[Entry] = &[
+    ("fence_lsm_open", Hook::Lsm("file_open")),
+    ("fence_lsm_mknod", Hook::Lsm("path_mknod")),
+    ("fence_lsm_mkdir", Hook::Lsm("path_mkdir")),
+    ("fence_lsm_symlink", Hook::Lsm("path_symlink")),
+    ("fence_lsm_unlink", Hook::Lsm("path_unlink")),
+    ("fence_lsm_rmdir", Hook::Lsm("path_rmdir")),
+    ("fence_lsm_truncate", Hook::Lsm("path_truncate")),
+    ("fence_lsm_chmod", Hook::Lsm("path_chmod")),
+    ("fence_lsm_chown", Hook::Lsm("path_chown")),
+    ("fence_lsm_link", Hook::Lsm("path_link")),
+    ("fence_lsm_rename", Hook::Lsm("path_rename")),
+    ("fence_lsm_setattr", Hook::Lsm("inode_setattr")),
+    ("fence_lsm_setxattr", Hook::Lsm("inode_setxattr")),
+    ("fence_lsm_removexattr", Hook::Lsm("inode_removexattr")),
+    ("fence_lsm_set_acl", Hook::Lsm("inode_set_acl")),
+    ("fence_lsm_remove_acl", Hook::Lsm("inode_remove_acl")),
+    ("fence_lsm_file_setattr", Hook::Lsm("inode_file_setattr")),
+    ("fence_lsm_ioctl", Hook::Lsm("file_ioctl")),
+    ("fence_lsm_unix_connect", Hook::Lsm("unix_stream_connect")),
+    ("fence_lsm_unix_send", Hook::Lsm("unix_may_send")),
+];
+
+/// A kernel that lacks one of these has no such act, or passes it through another hook.
+pub const NEWER_LSM_HOOKS: [&str; 3] = ["inode_set_acl", "inode_remove_acl", "inode_file_setattr"];
+
 impl Tracepoints {
     pub fn of_this_kernel() -> Self {
         static KIND: LazyLock<Tracepoints> = LazyLock::new(|| {
@@ -91,7 +119,7 @@ impl Tracepoints {
     }
 }
 
-/// The programs that this kernel gets, in the order of attaching.
+/// The programs that this kernel always gets, in the order of attaching.
 pub fn in_use() -> impl Iterator<Item = Entry> {
     let tracepoints = if Tracepoints::of_this_kernel() == Tracepoints::Raw { RAW } else { PERF };
     tracepoints.iter().chain(CGROUPS).copied()

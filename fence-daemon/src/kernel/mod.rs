@@ -12,6 +12,7 @@ mod pins;
 mod programs;
 mod ring;
 mod session_maps;
+mod settings;
 mod sys;
 pub mod syscalls;
 
@@ -24,8 +25,11 @@ pub use session_maps::rules_of;
 // The released names.
 pub use {self::syscalls as calls, ControlMap as Control};
 
-use anyhow::{Context, Result};
-use fence_common::maps::{AttachMatcher, MAX_SYSCALLS, Overflows, SessionRules, template_key};
+use crate::config::BpfLsm;
+use anyhow::{Context, Result, ensure};
+use fence_common::maps::{
+    AttachMatcher, MAX_SYSCALLS, Overflows, SessionFlags, SessionRules, template_key,
+};
 use overflows::OverflowMaps;
 use parking_lot::Mutex;
 use perf::unpreempted;
@@ -44,6 +48,27 @@ pub type Logger = aya_log::EbpfLogger<&'static dyn log::Log>;
 /// Long enough for each event that the old programs have seen to pass the new ones too.
 const HANDOVER_PAUSE: Duration = Duration::from_millis(25);
 
+/// Whether new sessions get the BPF LSM layer, and if not, why.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum LsmState {
+    On,
+    Off,
+    /// The kernel's list of LSMs lacks it.
+    Inactive,
+    Refused,
+}
+
+impl LsmState {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::On => "on",
+            Self::Off => "off",
+            Self::Inactive => "inactive",
+            Self::Refused => "refused",
+        }
+    }
+}
+
 pub struct Kernel {
     pins: Pins,
     cgroup_root: PathBuf,
@@ -51,6 +76,7 @@ pub struct Kernel {
     tracers: Vec<OwnedFd>,
     /// The generation that this one replaced, and how often the kernel had skipped it.
     replaced: Option<(u32, u64)>,
+    lsm: LsmState,
     /// `None` while the programs are detached.
     bpf_links: Mutex<Option<Arc<[OwnedFd]>>>,
     control: ControlMap,
@@ -66,10 +92,23 @@ impl Kernel {
         cgroup_root: &Path,
         ring_size: u32,
     ) -> Result<Self> {
+        Self::open_with(state_dir, instance, cgroup_root, ring_size, BpfLsm::Auto)
+    }
+
+    pub(crate) fn open_with(
+        state_dir: &Path,
+        instance: &str,
+        cgroup_root: &Path,
+        ring_size: u32,
+        bpf_lsm: BpfLsm,
+    ) -> Result<Self> {
         let pins = Pins::open(state_dir, instance)?;
+        let is_active = settings::in_securityfs("lsm")
+            .is_ok_and(|all| all.trim().split(',').any(|it| it == "bpf"));
+        let wants_lsm = bpf_lsm == BpfLsm::Auto && is_active;
         let was_empty = Generation::all(&pins)?.is_empty();
-        let (programs, control, replaced) =
-            take_over(&pins, cgroup_root, ring_size).inspect_err(|_| {
+        let (programs, control, replaced) = take_over(&pins, cgroup_root, ring_size, wants_lsm)
+            .inspect_err(|_| {
                 if was_empty {
                     let _ = pins.remove();
                 }
@@ -84,6 +123,12 @@ impl Kernel {
             ),
             overflows: OverflowMaps::open(&pins).context("cannot open the overflow maps")?,
             replaced,
+            lsm: match bpf_lsm {
+                BpfLsm::Off => LsmState::Off,
+                _ if !is_active => LsmState::Inactive,
+                _ if programs.has_lsm() => LsmState::On,
+                _ => LsmState::Refused,
+            },
             control,
             programs,
             pins,
@@ -143,6 +188,10 @@ impl Kernel {
         misses_of(&self.tracers)
     }
 
+    pub(crate) fn lsm(&self) -> LsmState {
+        self.lsm
+    }
+
     pub(crate) fn replaced(&self) -> Option<(u32, u64)> {
         self.replaced
     }
@@ -193,7 +242,8 @@ impl Kernel {
         Ok(keys)
     }
 
-    pub fn put_session(&self, key: u64, rules: SessionRules) -> Result<()> {
+    pub fn put_session(&self, key: u64, mut rules: SessionRules) -> Result<()> {
+        rules.flags.set(SessionFlags::BPF_LSM, self.lsm == LsmState::On);
         let is_named = |number: &usize| rules.syscalls[number / 64] >> (number % 64) & 1 != 0;
         (0..MAX_SYSCALLS).filter(is_named).for_each(|number| self.control.name_syscall(number));
         unpreempted(|| self.session_maps.lock().put(key, rules))
@@ -221,7 +271,12 @@ impl Kernel {
 type TakenOver = (Generation, ControlMap, Option<(u32, u64)>);
 
 /// Every step leaves one generation in force, so the daemon may die at any of them.
-fn take_over(pins: &Pins, cgroup_root: &Path, ring_size: u32) -> Result<TakenOver> {
+fn take_over(
+    pins: &Pins,
+    cgroup_root: &Path,
+    ring_size: u32,
+    wants_lsm: bool,
+) -> Result<TakenOver> {
     pins.check_layouts()?;
     let open_control = || ControlMap::map(sys::open_pin(&pins.map("CONTROL"))?);
     let mut in_force = 0;
@@ -230,12 +285,20 @@ fn take_over(pins: &Pins, cgroup_root: &Path, ring_size: u32) -> Result<TakenOve
         control.handover().store(0, SeqCst);
         in_force = control.generation().load(SeqCst);
     }
-    let (build, mut earlier) = (own_build()?, Generation::all(pins)?);
+    // Such a session's coverage rests on the layer.
+    let needs_lsm = in_force != 0 && unpreempted(|| session_maps::any_has_lsm(pins))?;
+    let with_lsm = wants_lsm || needs_lsm;
+    let (build, mut earlier) = (own_build(with_lsm)?, Generation::all(pins)?);
     let next = earlier.iter().map(|old| old.number).fold(in_force, u32::max) + 1;
     let own = match earlier.iter().position(|old| old.number == in_force && old.build == build) {
         Some(place) => earlier.swap_remove(place),
-        None => Generation::load(pins, next, build, ring_size)?,
+        None => Generation::load(pins, next, build, ring_size, with_lsm)?,
     };
+    ensure!(
+        own.has_lsm() || !needs_lsm,
+        "running sessions have the BPF LSM layer, and the kernel refuses this build's; start the \
+         build that they have, and stop that once they have ended"
+    );
     let control = open_control().context("cannot map the programs' settings")?;
     control.set_syscalls(&syscalls::table());
     own.attach(cgroup_root)?;
@@ -264,8 +327,9 @@ fn logged<T>(result: Result<T>) -> Option<T> {
 }
 
 /// Differs for each installed copy of the daemon, and for each choice of its programs.
-fn own_build() -> Result<String> {
+fn own_build(with_lsm: bool) -> Result<String> {
     let file = std::fs::metadata("/proc/self/exe").context("cannot find the daemon's own file")?;
-    let choice = Tracepoints::of_this_kernel().as_str();
+    let choice =
+        Tracepoints::of_this_kernel().as_str().to_owned() + if with_lsm { "-lsm" } else { "" };
     Ok(format!("{:x}-{:x}-{:x}-{choice}", file.ino(), file.mtime(), file.mtime_nsec()))
 }

@@ -1,16 +1,11 @@
 //! Attaching a program to a tracepoint's perf event, and keeping the daemon out of its way.
 
 use super::hooks::Tracepoints;
-use super::sys;
+use super::{settings, sys};
 use anyhow::{Context, Result};
-use rustix::fs::{Mode, OFlags};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
-
-const TRACEFS_EVENTS: &str = "/sys/kernel/tracing/events";
 
 /// Pins the link at `link`. aya would need tracefs mounted, and would have the event count each hit.
 pub fn attach(program: &Path, tracepoint: &str, link: &Path) -> Result<()> {
@@ -20,22 +15,7 @@ pub fn attach(program: &Path, tracepoint: &str, link: &Path) -> Result<()> {
 }
 
 fn event_id(tracepoint: &str) -> Result<u64> {
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-    let events = rustix::fs::open(TRACEFS_EVENTS, flags, Mode::empty())
-        .or_else(|_| rustix::fs::openat(own_tracefs()?, "events", flags, Mode::empty()))?;
-    let id = rustix::fs::openat(events, format!("{tracepoint}/id"), flags, Mode::empty())?;
-    Ok(io::read_to_string(File::from(id))?.trim().parse()?)
-}
-
-/// A mount that is attached nowhere, and goes with its descriptor.
-fn own_tracefs() -> rustix::io::Result<OwnedFd> {
-    let context = rustix::mount::fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    rustix::mount::fsconfig_create(context.as_fd())?;
-    rustix::mount::fsmount(
-        context,
-        FsMountFlags::FSMOUNT_CLOEXEC,
-        MountAttrFlags::MOUNT_ATTR_RDONLY,
-    )
+    Ok(settings::in_tracefs(&format!("events/{tracepoint}/id"))?.trim().parse()?)
 }
 
 /// The event stays disabled, on one CPU. A program that is linked to it runs on all of them.

@@ -1,17 +1,17 @@
 //! One generation of the programs: loaded once, pinned, and attached while they are needed.
 
-use super::hooks::{self, Hook};
+use super::hooks::{self, Entry, Hook};
 use super::pins::{Pins, make_folder};
-use super::{btf, perf, sys};
+use super::{btf, perf, settings, sys};
 use anyhow::{Context, Result, anyhow};
 use aya::programs::links::FdLink;
 use aya::programs::{
     BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSock, CgroupSockAddr, CgroupSockAttachType,
-    Program, ProgramError, ProgramInfo,
+    Lsm, Program, ProgramError, ProgramInfo,
 };
-use aya::{Btf, EbpfLoader, Endianness};
+use aya::{Btf, Ebpf, EbpfLoader, Endianness};
+use aya_obj::btf::BtfKind;
 use fence_common::maps::SCRATCH_OWNERS;
-use fence_common::offsets::CAST_CALL;
 use fence_common::pinned::{PINNED_MAPS, PinnedMap};
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -19,7 +19,8 @@ use std::path::{Path, PathBuf};
 
 static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/fence-ebpf.o"));
 
-const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
+/// For the BPF LSM programs that are preempted before Linux 6.10.
+const SPARE_SCRATCH_SLOTS: u32 = 16;
 
 /// Its folder of pins is named for its number, and for the daemon's build that loaded it.
 pub struct Generation {
@@ -41,11 +42,20 @@ impl Generation {
     }
 
     /// Makes whichever shared maps do not exist yet.
-    pub fn load(pins: &Pins, number: u32, build: String, ring_size: u32) -> Result<Self> {
+    /// A kernel that refuses the BPF LSM layer gets the rest.
+    pub fn load(
+        pins: &Pins,
+        number: u32,
+        build: String,
+        ring_size: u32,
+        with_lsm: bool,
+    ) -> Result<Self> {
         let types = btf::read()?;
-        let (offsets, cast) = btf::offsets(&types)?;
+        let (offsets, functions) = btf::offsets(&types)?;
         let types = Btf::parse(&types, Endianness::default())?;
         let slots = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32 * SCRATCH_OWNERS;
+        let can_be_preempted = with_lsm && functions.iter().any(|(_, id)| id.is_none());
+        let slots = slots + if can_be_preempted { SPARE_SCRATCH_SLOTS } else { 0 };
         let mut loader = EbpfLoader::new();
         loader
             .btf(Some(&types))
@@ -58,30 +68,72 @@ impl Generation {
         for PinnedMap { name, .. } in PINNED_MAPS {
             loader.map_pin_path(name, pins.map(name));
         }
-        let mut object = loader.load(bytemuck::cast_slice(&linked(cast))).context(
+        let mut object = loader.load(bytemuck::cast_slice(&linked(functions))).context(
             "cannot make the eBPF maps; fence needs root with CAP_BPF and CAP_PERFMON on Linux 6.1 or newer",
         )?;
         pins.check_layouts()?;
         let folder = pins.folder().join(format!("programs-{number}-{build}"));
         make_folder(&folder)?;
-        for (name, hook) in hooks::in_use() {
-            let program = object.program_mut(name).context("the eBPF object is incomplete")?;
-            verify(program, hook, &types)
-                .with_context(|| format!("the kernel refuses the eBPF program {name}"))?;
-            program.pin(folder.join(name)).with_context(|| format!("cannot pin {name}"))?;
+        let own = Self { number, build, folder };
+        hooks::in_use().try_for_each(|entry| own.load_one(&mut object, entry, &types))?;
+        if with_lsm && let Err(error) = own.load_lsm(&mut object, &types) {
+            log::warn!("sessions get no BPF LSM layer: {error:#}");
+            own.remove_lsm();
         }
-        Ok(Self { number, build, folder })
+        Ok(own)
+    }
+
+    fn load_one(&self, object: &mut Ebpf, (name, hook): Entry, types: &Btf) -> Result<()> {
+        let program = object.program_mut(name).context("the eBPF object is incomplete")?;
+        verify(program, hook, types)
+            .with_context(|| format!("the kernel refuses the eBPF program {name}"))?;
+        program.pin(self.folder.join(name)).with_context(|| format!("cannot pin {name}"))
+    }
+
+    /// It attaches them too, since some kernels load what they cannot attach.
+    fn load_lsm(&self, object: &mut Ebpf, types: &Btf) -> Result<()> {
+        let is_absent = |hook| match hook {
+            Hook::Lsm(hook) if hooks::NEWER_LSM_HOOKS.contains(&hook) => {
+                types.id_by_type_name_kind(&format!("bpf_lsm_{hook}"), BtfKind::Func).is_err()
+            }
+            _ => false,
+        };
+        for &(name, hook) in hooks::LSM.iter().filter(|(_, hook)| !is_absent(*hook)) {
+            self.load_one(object, (name, hook), types)?;
+            attach_lsm(&self.folder.join(name), &self.link(name))
+                .with_context(|| format!("cannot attach {name}"))?;
+        }
+        Ok(())
+    }
+
+    fn remove_lsm(&self) {
+        let pins =
+            hooks::LSM.iter().flat_map(|(name, _)| [self.link(name), self.folder.join(name)]);
+        pins.for_each(|pin| drop(std::fs::remove_file(pin)));
+    }
+
+    pub fn has_lsm(&self) -> bool {
+        self.lsm().next().is_some()
+    }
+
+    fn lsm(&self) -> impl Iterator<Item = Entry> {
+        hooks::LSM.iter().copied().filter(|(name, _)| self.folder.join(name).exists())
+    }
+
+    fn hooks(&self) -> impl Iterator<Item = Entry> {
+        hooks::in_use().chain(self.lsm())
     }
 
     /// Attaches the programs that are not attached.
     pub fn attach(&self, cgroup_root: &Path) -> Result<()> {
         let cgroup = File::open(cgroup_root).context("cannot open the root cgroup")?;
-        for (name, hook) in hooks::in_use().filter(|(name, _)| !self.link(name).exists()) {
+        for (name, hook) in self.hooks().filter(|(name, _)| !self.link(name).exists()) {
             let attached = attach(&self.folder.join(name), hook, &cgroup, &self.link(name));
             attached.with_context(|| match hook {
                 Hook::Raw(point) | Hook::Spare(point) => format!(
                     "cannot attach {name} to the tracepoint {point}; use a kernel built with CONFIG_BPF_EVENTS"
                 ),
+                Hook::Lsm(hook) => format!("cannot attach {name} to the LSM hook {hook}"),
                 Hook::Perf(point) => format!(
                     "cannot attach {name} to the tracepoint {point}; from Linux 7.0, rules on files and \
                      commands need tracefs and `perf_event_open`"
@@ -97,7 +149,7 @@ impl Generation {
     }
 
     pub fn detach(&self) {
-        hooks::in_use().for_each(|(name, _)| drop(std::fs::remove_file(self.link(name))));
+        self.hooks().for_each(|(name, _)| drop(std::fs::remove_file(self.link(name))));
     }
 
     pub fn remove(self) -> Result<()> {
@@ -109,7 +161,7 @@ impl Generation {
     }
 
     pub fn bpf_links(&self) -> Result<Vec<OwnedFd>> {
-        hooks::in_use().map(|(name, _)| Ok(sys::open_pin(&self.link(name))?)).collect()
+        self.hooks().map(|(name, _)| Ok(sys::open_pin(&self.link(name))?)).collect()
     }
 
     /// The programs that the kernel may skip.
@@ -126,18 +178,19 @@ impl Generation {
     }
 }
 
-/// The object, aligned, with each [`CAST_CALL`] calling the kernel function with this id. Without
-/// one those calls are never reached, and become plain moves.
-fn linked(cast: Option<u32>) -> Vec<u64> {
+/// The object, aligned, with each call of a stand-in number calling the kernel function with that
+/// id. Without one the call becomes a plain move.
+fn linked(functions: btf::Functions) -> Vec<u64> {
     const CALL: u64 = 0x85;
     const CALL_KERNEL_FUNCTION: u64 = 0x2085;
     const CLEAR_R0: u64 = 0xb7;
     let instruction = |code: u64, operand: u32| code | u64::from(operand) << 32;
-    let linked = cast.map_or(CLEAR_R0, |id| instruction(CALL_KERNEL_FUNCTION, id));
     let mut words = vec![0u64; OBJECT.len().div_ceil(8)];
     bytemuck::cast_slice_mut(&mut words)[..OBJECT.len()].copy_from_slice(OBJECT);
-    for word in words.iter_mut().filter(|word| **word == instruction(CALL, CAST_CALL)) {
-        *word = linked;
+    for (stand_in, id) in functions {
+        let linked = id.map_or(CLEAR_R0, |id| instruction(CALL_KERNEL_FUNCTION, id));
+        let calls = words.iter_mut().filter(|word| **word == instruction(CALL, stand_in));
+        calls.for_each(|word| *word = linked);
     }
     words
 }
@@ -147,6 +200,7 @@ fn verify(program: &mut Program, hook: Hook, types: &Btf) -> Result<()> {
         (Program::BtfTracePoint(program), Hook::Raw(point) | Hook::Spare(point)) => {
             program.load(point, types)
         }
+        (Program::Lsm(program), Hook::Lsm(hook)) => program.load(hook, types),
         (Program::TracePoint(program), _) => program.load(),
         (Program::CgroupSockAddr(program), _) => program.load(),
         (Program::CgroupSock(program), _) => program.load(),
@@ -164,7 +218,7 @@ fn verify(program: &mut Program, hook: Hook, types: &Btf) -> Result<()> {
 
 /// Why the kernel refused a program, in one line.
 fn refusal(error: &std::io::Error, log: &str) -> String {
-    let lockdown = std::fs::read_to_string(LOCKDOWN);
+    let lockdown = settings::in_securityfs("lockdown");
     if lockdown.is_ok_and(|modes| modes.contains("[confidentiality]")) {
         return "`lockdown=confidentiality` keeps it from reading kernel memory, so no rule on files \
                 or commands can be held; boot with `lockdown=integrity`"
@@ -190,6 +244,7 @@ fn attach(pin: &Path, hook: Hook, cgroup: &File, link: &Path) -> Result<()> {
     // A link always lets other programs share the hook; the kernel rejects the flag that says so.
     let mode = CgroupAttachMode::Single;
     let made: FdLink = match hook {
+        Hook::Lsm(_) => return attach_lsm(pin, link),
         Hook::Perf(point) => return perf::attach(pin, point, link),
         Hook::Raw(_) | Hook::Spare(_) => link!(BtfTracePoint::from_pin(pin),).into(),
         Hook::Address(kind) => {
@@ -202,4 +257,10 @@ fn attach(pin: &Path, hook: Hook, cgroup: &File, link: &Path) -> Result<()> {
         Hook::Packet(way) => link!(CgroupSkb::from_pin(pin, way), cgroup, way, mode).try_into()?,
     };
     Ok(made.pin(link).map(drop)?)
+}
+
+fn attach_lsm(pin: &Path, link: &Path) -> Result<()> {
+    let mut program = Lsm::from_pin(pin)?;
+    let id = program.attach()?;
+    Ok(FdLink::from(program.take_link(id)?).pin(link).map(drop)?)
 }

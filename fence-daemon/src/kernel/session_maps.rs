@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use aya::maps::{HashMap, Map, MapData, MapError};
 use bytemuck::Zeroable;
 use fence_common::automaton::KernelAction;
-use fence_common::maps::{Process, SessionFlags, SessionRules};
+use fence_common::maps::{Process, SessionFlags, SessionRules, template_key};
 use fence_model::Mode;
 use fence_policy::Compiled;
 use rustc_hash::FxHashMap;
@@ -125,6 +125,16 @@ pub fn rules_of(policy: &Compiled, lease: &Lease, supervisor: u64) -> SessionRul
         rules.syscalls[number / 64] |= 1 << (number % 64);
     }
     rules
+}
+
+/// The attach rules' templates do not count, since each daemon writes its own.
+pub fn any_has_lsm(pins: &Pins) -> Result<bool> {
+    let sessions: HashMap<_, u64, Plain<SessionRules>> =
+        Map::HashMap(MapData::from_pin(pins.map("SESSIONS"))?).try_into()?;
+    let all: Vec<_> = sessions.iter().collect::<Result<_, _>>()?;
+    Ok(all
+        .iter()
+        .any(|(key, rules)| *key < template_key(0) && rules.0.flags.has(SessionFlags::BPF_LSM)))
 }
 
 pub fn clear(pins: &Pins, name: &str) -> Result<()> {

@@ -31,6 +31,8 @@ pub struct Losses {
     ended: VecDeque<u64>,
     /// When the sessions' CPU times were last read.
     pub sampled: Option<Instant>,
+    /// The skips since the urgent ring was last read to its end. A session may be waiting in it.
+    pub early_misses: u64,
 }
 
 impl BatchBuilder {
@@ -47,6 +49,9 @@ impl BatchBuilder {
     /// Takes on what a session lost before it was known.
     pub fn claim_losses(&mut self, key: u64) {
         self.losses.counted = None;
+        if let Some(tracker) = self.trackers.get_mut(&key).filter(|it| it.session.attached) {
+            tracker.activity.suspect(self.losses.early_misses, Instant::now());
+        }
         self.losses.ended.retain(|&ended| ended != key);
         if let Some(count) = self.cursor.unclaimed.remove(&key) {
             self.lose(key, "decode", count, "records came before their session was known");
@@ -84,6 +89,7 @@ impl BatchBuilder {
                 }
             }
         }
+        self.losses.early_misses = 0;
         Ok(())
     }
 

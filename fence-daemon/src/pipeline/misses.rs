@@ -5,6 +5,7 @@
 
 use super::batch_builder::BatchBuilder;
 use super::session_events::lower_coverage;
+use crate::kernel::Tracepoints;
 use anyhow::Result;
 use fence_model::{Coverage, Session};
 use fence_policy::Assessment;
@@ -47,7 +48,7 @@ impl Activity {
         if has_run { count } else { 0 }
     }
 
-    fn suspect(&mut self, count: u64, now: Instant) {
+    pub fn suspect(&mut self, count: u64, now: Instant) {
         if count > 0 {
             self.suspected = Some((self.suspected.map_or(0, |(old, _)| old) + count, now));
         }
@@ -67,6 +68,7 @@ impl BatchBuilder {
         let samples = self.sample_activity();
         let (missed, now) = (self.new_misses()?, Instant::now());
         self.metrics.kernel_misses.inc_by(missed);
+        self.losses.early_misses += missed;
         let mut concerned = Vec::new();
         for (&key, tracker) in &mut self.trackers {
             tracker.activity.suspect(missed, now);
@@ -102,7 +104,11 @@ impl BatchBuilder {
             count.saturating_sub(if number == generation { seen } else { 0 })
         };
         let replaced = self.kernel.replaced().filter(|_| generation != own.0);
-        Ok(unseen(own) + replaced.map_or(0, unseen))
+        // A start that failed may have removed that generation, and its count with it.
+        let is_known =
+            [0, own.0].contains(&generation) || replaced.is_some_and(|it| it.0 == generation);
+        let unknown = !is_known && Tracepoints::of_this_kernel() == Tracepoints::Perf;
+        Ok(unseen(own) + replaced.map_or(0, unseen) + u64::from(unknown))
     }
 }
 

@@ -7,7 +7,7 @@ use crate::kernel::rules_of;
 use crate::pipeline::Watched;
 use crate::service::Caller;
 use anyhow::{Context, Result};
-use fence_common::maps::{FullTable, SessionRules};
+use fence_common::maps::{FullTable, SessionFlags, SessionRules};
 use fence_model::{End, Labels, Session};
 use std::sync::Arc;
 
@@ -36,7 +36,7 @@ impl Registry {
         if self.kernel.try_session(key)?.is_some() || self.is_watched(key, cgroup) {
             return Ok(());
         }
-        self.pipeline.watch(self.register_match(key, cgroup, rule, labels)?);
+        self.pipeline.watch(self.register_match(key, cgroup, rule, labels, true)?);
         let installed = &rule.installed;
         let in_force =
             self.kernel.put_session(key, rules_of(&installed.policy, &installed.lease, 0));
@@ -124,7 +124,9 @@ impl Registry {
             }
             None => self.kernel.put_session(key, current)?,
         }
-        let watched = self.register_match(key, cgroup, rule, labels)?;
+        // It may have run under an earlier daemon's rule.
+        let had_lsm = held.is_none_or(|held| held.flags.has(SessionFlags::BPF_LSM));
+        let watched = self.register_match(key, cgroup, rule, labels, had_lsm)?;
         // Without an entry, or without room in the ring, its removal has no record.
         let may_be_unseen = held.is_none_or(|held| held.lost > 0);
         if let Some(live) = self.by_key(key).filter(|_| may_be_unseen && cgroup.is_gone(key)) {
@@ -146,6 +148,7 @@ impl Registry {
         cgroup: &Cgroup,
         rule: &Rule,
         labels: Labels,
+        may_have_lsm: bool,
     ) -> Result<Watched> {
         // A cgroup that is already removed still becomes a session, so that its records are kept.
         if let Err(error) = self.foreign_cgroup(&cgroup.0.to_string_lossy())
@@ -155,7 +158,7 @@ impl Registry {
         }
         let mut session = new_session(Caller::ROOT, None, labels, &rule.policy);
         session.policy_digest.clone_from(&rule.digest);
-        self.register(key, cgroup, &rule.installed, session, None)
+        self.register(key, cgroup, &rule.installed, session, None, may_have_lsm)
     }
 
     fn first_match<'a>(&self, rules: &'a [Rule], cgroup: &Cgroup) -> Option<(&'a Rule, Labels)> {

@@ -7,7 +7,7 @@ use super::request::{self, Named, User};
 use super::saved::Saved;
 use super::start::{describe, make_folder};
 use super::{Registry, invalid, unavailable};
-use crate::kernel::rules_of;
+use crate::kernel::{LsmState, rules_of};
 use crate::pipeline::{Root, Watched};
 use crate::service::{Caller, Refusal};
 use anyhow::{Context, Result, ensure};
@@ -52,8 +52,9 @@ impl Registry {
             return Err(Refusal::Conflict(format!("{own} overlaps session {id}, in {theirs}")));
         }
         cgroup.limit(&named.policy.limits, &[]).map_err(invalid)?;
-        let watched =
-            self.register(key, &cgroup, &installed, session, deadline).map_err(unavailable)?;
+        let watched = self
+            .register(key, &cgroup, &installed, session, deadline, true)
+            .map_err(unavailable)?;
         let session = watched.session.lock().clone();
         self.pipeline.watch(watched);
         let in_force =
@@ -131,12 +132,14 @@ impl Registry {
         installed: &InstalledPolicy,
         mut session: Session,
         deadline: Option<Time>,
+        may_have_lsm: bool,
     ) -> Result<Watched> {
         let (bound, folder) = (installed.policy.bound(), self.folder_of(&session.id));
         describe(&mut session, bound, &cgroup.0);
         session.attached = true;
         session.state = if cgroup.is_frozen() { State::Frozen } else { State::Running };
-        let assessed = fence_policy::assess_attached(bound);
+        let has_lsm = may_have_lsm && self.kernel.lsm() == LsmState::On;
+        let assessed = fence_policy::assess_attached(bound, has_lsm);
         (session.coverage, session.caveats) = (assessed.coverage, assessed.caveats);
         if make_folder(&folder).inspect_err(|error| log::warn!("{error:#}")).is_ok() {
             Saved::new(key, &session, bound, Account::default(), deadline).write(&folder);

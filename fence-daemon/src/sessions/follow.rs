@@ -1,10 +1,12 @@
 //! Putting what a supervisor reports into its session's record.
 
 use super::live::Live;
+use crate::kernel::Kernel;
 use crate::pipeline::{Pipeline, bare_event, lower_coverage};
 use anyhow::Result;
+use fence_common::maps::{SessionFlags, SessionRules};
 use fence_model::{Caveat, Coverage, End, Event, Kind, Session};
-use fence_policy::builtin;
+use fence_policy::{Assessment, builtin};
 use fence_sandbox::client::{Follower, recorded_end};
 use fence_sandbox::status::{Fault, FaultKind, Status};
 use std::os::fd::AsFd;
@@ -15,13 +17,14 @@ const SILENT: &str = "An earlier release started this session, so its coverage i
 pub struct StatusRecorder<'a> {
     live: &'a Live,
     pipeline: &'a Pipeline,
+    kernel: &'a Kernel,
     /// The number of the last fault that this daemon has stored.
     stored: u32,
 }
 
 impl<'a> StatusRecorder<'a> {
-    pub fn new(live: &'a Live, pipeline: &'a Pipeline) -> Self {
-        Self { live, pipeline, stored: 0 }
+    pub fn new(live: &'a Live, pipeline: &'a Pipeline, kernel: &'a Kernel) -> Self {
+        Self { live, pipeline, kernel, stored: 0 }
     }
 
     /// Blocks until the supervisor has ended the session, or is gone.
@@ -75,16 +78,22 @@ impl<'a> StatusRecorder<'a> {
         }
     }
 
+    /// A lost mask weakens no rule that the BPF LSM layer holds.
+    fn weakened(&self, status: &Status) -> Assessment {
+        let has_lsm = |rules: SessionRules| rules.flags.has(SessionFlags::BPF_LSM);
+        let is_moot = status.weakened == Assessment::default()
+            || self.kernel.session(self.live.key).is_some_and(has_lsm);
+        if is_moot { Assessment::default() } else { status.weakened.clone() }
+    }
+
     fn record(&mut self, status: &Status) {
         self.live.masks.replace(&status.masks);
         let faults = status.faults.iter().filter(|fault| fault.number > self.stored);
         let faults: Vec<_> = faults.map(fault_event).collect();
-        if faults.is_empty()
-            && lower_coverage(&mut self.live.snapshot(), &status.weakened).is_empty()
-        {
+        let weakened = self.weakened(status);
+        if faults.is_empty() && lower_coverage(&mut self.live.snapshot(), &weakened).is_empty() {
             return;
         }
-        let weakened = status.weakened.clone();
         let update =
             move |session: &mut Session| [lower_coverage(session, &weakened), faults].concat();
         if self.pipeline.update(self.live.key, update) {

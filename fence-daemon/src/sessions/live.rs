@@ -4,7 +4,7 @@ use super::Registry;
 use super::cgroup::Cgroup;
 use super::follow::StatusRecorder;
 use super::saved::Saved;
-use crate::pipeline::{MaskTable, Pipeline};
+use crate::pipeline::MaskTable;
 use anyhow::Result;
 use fence_model::text::printable;
 use fence_model::{End, Session, State, Time};
@@ -117,9 +117,10 @@ impl Live {
     }
 
     /// Blocks until the session's processes are no longer fence's to watch.
-    fn wait_for_end(&self, pipeline: &Pipeline) -> End {
+    fn wait_for_end(&self, registry: &Registry) -> End {
         if !self.is_attached {
-            let end = StatusRecorder::new(self, pipeline).record_until_end();
+            let end =
+                StatusRecorder::new(self, &registry.pipeline, &registry.kernel).record_until_end();
             let _ = self.reason.set(end);
             self.kill_all();
             return end;
@@ -173,7 +174,7 @@ impl Registry {
         self.change_live(|all| drop(all.insert(live.key, live.clone())));
         let (registry, own) = (self.clone(), live.clone());
         let tear_down = move || {
-            let end = own.wait_for_end(&registry.pipeline);
+            let end = own.wait_for_end(&registry);
             if registry.pipeline.finish(own.key, end) {
                 own.reach(Phase::Recorded);
                 registry.kernel.remove_session(own.key);

@@ -7,7 +7,7 @@ use super::request::{self, Named, User};
 use super::saved::Saved;
 use super::site::scratch_folder;
 use super::{Registry, invalid, unavailable};
-use crate::kernel::rules_of;
+use crate::kernel::{LsmState, rules_of};
 use crate::pipeline::{Root, Watched};
 use crate::service::{Caller, Refusal};
 use anyhow::{Context, Result};
@@ -134,10 +134,13 @@ impl Registry {
         let bpf_links = self.kernel.wake()?;
         let ready = launcher.launch(spec, || session.policy_digest = named.digest())?;
         rules.resolver_port = ready.resolver_port.to_be().into();
-        let has_gap = fence_policy::has_unheld_files(&spec.bound, &ready.assessment.coverage);
+        let Assessment { coverage, caveats } = match self.kernel.lsm() {
+            LsmState::On => fence_policy::assess_with_lsm(&spec.bound),
+            _ => ready.assessment,
+        };
+        let has_gap = fence_policy::has_unheld_files(&spec.bound, &coverage);
         rules.flags.set(SessionFlags::CHECKS_LINKS, has_gap);
         self.kernel.put_session(spec.key, rules)?;
-        let Assessment { coverage, caveats } = ready.assessment;
         (session.coverage, session.caveats) = (coverage, caveats);
 
         let live = Live::new(spec.key, session.clone(), spec.folder.clone(), None)?;

@@ -13,7 +13,7 @@ pub fn has_caveat(session: &Session, rule: &str, words: &str) -> bool {
 
 #[test]
 fn only_a_glob_that_can_match_in_a_writable_tree_is_weakened() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let root = &fence.root;
     let rule = |(id, glob)| format!("[[deny]]\nid = '{id}'\nread = '{root}/{glob}'\n");
     let policy = fence.policy(&[("near", "o*/.ssh"), ("within", "*/.ssh")].map(rule).concat());
@@ -28,7 +28,7 @@ fn only_a_glob_that_can_match_in_a_writable_tree_is_weakened() {
 
 #[test]
 fn a_huge_tree_hides_no_other_from_the_search_and_is_a_caveat() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     // Hard links are far quicker to make than files.
     for package in 0..60 {
         let seed = fence.write(&format!("deps/{package}/lib/index"), "");
@@ -77,7 +77,7 @@ fn a_denied_name_beside_allowed_addresses_is_not_called_prevented() {
 
 #[test]
 fn a_staged_folder_is_a_caveat_and_what_it_mounts_writable_counts() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     fence.write("~/.tool/settings", "");
     let rules = "[allow]\nwrite = '~/.tool*'\n[[deny]]\nid = 'login'\nread = '~/.tool/login'";
     let id = fence.session(&["--policy", &fence.policy(rules)]);
@@ -105,7 +105,7 @@ fn a_denied_link_cannot_be_changed_either() {
 
 #[test]
 fn a_denied_socket_is_masked_when_the_host_binds_it() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let path = format!("{}/log.sock", fence.outside);
     let policy = fence.policy(&format!("[[deny]]\nid = 'log'\nconnect = 'unix:{path}'"));
     let id = fence.session(&["--policy", &policy]);
@@ -126,7 +126,7 @@ fn a_denied_socket_is_masked_when_the_host_binds_it() {
 #[test]
 fn a_mask_that_the_host_takes_away_lowers_its_rule_for_good() {
     for is_daemon_up in [true, false] {
-        let fence = Fence::start();
+        let fence = Fence::without_lsm();
         let folder = fence.mkdir("private");
         let policy = fence.policy("[[deny]]\nid = 'private'\nread = '$WORKDIR/private'");
         let id = fence.session(&["--policy", &policy]);
@@ -177,7 +177,7 @@ fn a_refusal_is_a_violation_of_its_rule_after_the_host_renames_the_file() {
 
 #[test]
 fn a_mask_that_is_lost_and_renewed_at_once_lowers_its_rule_too() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let folder = fence.mkdir("private");
     let policy = fence.policy("[[deny]]\nid = 'private'\nread = '$WORKDIR/private'");
     let id = fence.session(&["--policy", &policy]);
@@ -196,4 +196,12 @@ fn a_match_of_a_glob_in_a_new_folder_gets_a_mask() {
         let file = fence.write(&format!("{}/{user}/keys/id", fence.outside), SECRET);
         wait_until("the mask", || fence.exec(&id, &format!("test -e {file}")).status == 1);
     }
+}
+
+#[test]
+fn the_config_turns_bpf_lsm_off_and_the_doctor_says_so() {
+    let fence = Fence::without_lsm();
+    let id = fence.session(&["--policy", &fence.policy("[[deny]]\nid = 'env'\nread = '**/.env'")]);
+    assert_eq!(shown(&fence, &id).coverage["env"], Detected);
+    fence.fencectl(&["doctor"]).assert_status(0).assert_stdout_has(r#"`bpf_lsm = "off"`"#);
 }

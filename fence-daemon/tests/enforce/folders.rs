@@ -42,14 +42,14 @@ fn folders(fence: &Fence) -> [String; 2] {
 
 #[test]
 fn a_renamed_folder_is_judged_by_its_new_name() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let [opened, closed] = folders(&fence);
     read_twice(&fence, &opened, &closed, || std::fs::rename(&opened, &closed).unwrap());
 }
 
 #[test]
 fn a_folder_made_in_the_place_of_a_removed_one_is_judged_anew() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let [opened, closed] = folders(&fence);
     read_twice(&fence, &opened, &closed, || {
         std::fs::remove_dir_all(&opened).unwrap();
@@ -61,7 +61,7 @@ fn a_folder_made_in_the_place_of_a_removed_one_is_judged_anew() {
 #[test]
 fn one_folder_mounted_in_two_places_is_judged_by_each() {
     crate::probe::isolate_mounts();
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let [opened, closed] = folders(&fence);
     rustix::mount::mount_bind(&opened, fence.mkdir(&closed)).unwrap();
     let _mounted = crate::probe::Mounted(closed.clone());

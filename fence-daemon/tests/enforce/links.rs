@@ -1,32 +1,12 @@
 //! A call is judged by the object that it reached, whatever became of the links on its way.
 
-use crate::probe::{Outcomes, SECRET, python};
+use crate::probe::{Outcomes, SECRET, python, unwatched};
 use crate::support::{Fence, Run, finish, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 use std::os::unix::net::UnixListener;
 
 const AUDIT: &[&str] = &["--mode=audit"];
-
-/// Runs `code` in a new session while the daemon is stopped, so that every link that it uses is
-/// gone by the time that the daemon looks.
-fn unwatched(fence: &Fence, options: &[&str], code: &str) -> Run {
-    let session = fence.session(options);
-    let script =
-        format!("touch ready; until [ -e go ]; do sleep 0.02; done; {}; touch done", python(code));
-    std::thread::scope(|scope| {
-        let mut exec = fence.ctl(&["exec", &session, "--", "sh", "-c", &script]);
-        let exec = scope.spawn(move || finish(&mut exec));
-        wait_until("the script waits", || fence.exists("ready"));
-        fence.signal_daemon(Signal::STOP);
-        fence.write("go", "");
-        wait_until("the script has run", || fence.exists("done"));
-        fence.signal_daemon(Signal::CONT);
-        let run = exec.join().unwrap();
-        fence.unfenced("rm ready go done").assert_status(0);
-        Run { events: fence.events(&session), ..run }
-    })
-}
 
 #[test]
 fn a_key_taken_through_a_link_that_is_gone_is_a_violation() {
@@ -53,7 +33,7 @@ fn a_key_taken_through_a_link_that_is_gone_is_a_violation() {
 
 #[test]
 fn a_link_from_before_the_session_is_followed_if_moved_and_is_a_doubt_if_removed() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let take = |after: &str| {
         fence.write("~/.ssh/id_ed25519", SECRET);
         fence.unfenced("rm -rf ./*; mkdir a; ln -s ~ a/l").assert_status(0);
@@ -69,7 +49,7 @@ fn a_link_from_before_the_session_is_followed_if_moved_and_is_a_doubt_if_removed
 
 #[test]
 fn a_refusal_by_way_of_a_link_that_is_gone_is_never_clean() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     fence.write("~/notes", "text");
     for act in ["os.rename, 'l/notes', 'got'", "os.unlink, 'l/notes'", "os.listdir, 'l/.ssh'"] {
         fence.unfenced("mkdir -p ~/.ssh; ln -s ~ l").assert_status(0);
@@ -81,7 +61,7 @@ fn a_refusal_by_way_of_a_link_that_is_gone_is_never_clean() {
 
 #[test]
 fn a_rename_between_two_names_of_one_link_does_not_hide_it() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     fence.write("~/.ssh/id_ed25519", SECRET);
     let code = "os.symlink(os.environ['HOME'], 'l'); os.link('l', 'm', follow_symlinks=False)
 os.rename('l', 'm'); os.rename('l/.ssh/id_ed25519', 'got'); os.unlink('l')";
@@ -91,7 +71,7 @@ os.rename('l', 'm'); os.rename('l/.ssh/id_ed25519', 'got'); os.unlink('l')";
 
 #[test]
 fn a_rename_onto_the_link_that_it_goes_through_is_not_named_by_the_new_link() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     fence.unfenced("ln -s . l; ln -s elsewhere m").assert_status(0);
     let run = unwatched(&fence, AUDIT, "os.rename('m', 'l/l'); os.rename('l', 'moved')");
     let renamed = run.event(json!({"from": fence.path("m")}));
@@ -109,7 +89,7 @@ fn a_dot_after_a_link_names_what_it_leads_to() {
 
 #[test]
 fn a_link_that_the_host_removes_before_it_is_followed_is_a_doubt() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     fence.unfenced("ln -s ~ l").assert_status(0);
     let session = fence.session(AUDIT);
     let script = "touch ready; until [ -e go ]; do sleep 0.02; done; mkdir l/made";
@@ -134,7 +114,7 @@ fn a_folder_from_before_the_session_can_become_a_file() {
 
 #[test]
 fn files_from_before_the_session_can_be_changed_and_removed_at_once() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let env = fence.policy("[[deny]]\nid = 'env'\nread = '**/.env'");
     let code = format!(
         "os.chmod('{}/./a//b/a-name-of-three-words', 0o600); os.truncate('a/b/7', 0)
@@ -150,7 +130,7 @@ os.system('chmod -R u+w a; touch -c a/b/*; rm -rf a')",
 
 #[test]
 fn a_link_is_not_taken_for_a_file_of_a_like_name() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let victim = fence.write("~/victim", "");
     // Each decoy is cached after the link: one differs in its last byte, and one is removed but open.
     let decoys = [
@@ -167,7 +147,7 @@ fn a_link_is_not_taken_for_a_file_of_a_like_name() {
 #[test]
 fn a_link_on_a_mount_is_not_taken_for_the_file_that_it_covers() {
     crate::probe::isolate_mounts();
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let victim = fence.write("~/victim", "");
     fence.write("d/name", "");
     fence.unfenced(&format!("mkdir top; ln -s {victim} top/name")).assert_status(0);
@@ -189,7 +169,7 @@ fn a_denied_name_made_through_a_link_that_is_gone_is_a_violation() {
 
 #[test]
 fn a_path_that_only_the_kernel_could_follow_is_a_doubt() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let victim = fence.mkdir("~/project");
     let by_proc = "os.chdir(os.environ['HOME']); os.mkdir(f'/proc/{os.getpid()}/cwd/new')";
     let from_within =

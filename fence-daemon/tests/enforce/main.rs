@@ -25,5 +25,6 @@ mod probe;
 mod processes;
 mod routes;
 mod syscalls;
+mod table;
 mod unsupported;
 mod writes;

@@ -6,7 +6,7 @@ use serde_json::json;
 
 #[test]
 fn a_secret_that_appears_or_is_replaced_later_stays_unread() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let replaced = fence.write("~/.netrc", "old");
     let session = fence.session(&[]);
     std::fs::rename(fence.write("~/new", SECRET), &replaced).unwrap();
@@ -22,7 +22,7 @@ fn a_secret_that_appears_or_is_replaced_later_stays_unread() {
 
 #[test]
 fn the_tripwire_kills_a_reader_that_no_mask_stops() {
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     let policy = fence.policy("[[deny]]\nid = 'env'\nread = '**/.env'");
     let file = fence.write(&format!("{}/.env", fence.outside), SECRET);
     let run = fence.run(&["--policy", &policy], &["cat", &file]);

@@ -135,7 +135,7 @@ fn a_socket_that_the_host_opens_later_is_closed_too() {
     run.assert_stdout("")
         .assert_violations(&[json!({"rule": "default-connect", "target": mock.target})]);
     // Before ABI 9 Landlock cannot refuse a socket's path, so the tripwire kills.
-    let is_refused = fence_sandbox::confine::check_kernel().unwrap() >= 9;
+    let is_refused = fence_sandbox::confine::check_kernel().unwrap() >= 9 || fence.has_lsm();
     let outcome = if is_refused { "blocked" } else { "killed" };
     run.assert_event(json!({"target": mock.target, "outcome": outcome}));
     assert_eq!(mock.received(), "");

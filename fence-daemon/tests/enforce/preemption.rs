@@ -24,7 +24,7 @@ fn tries() -> usize {
 /// Without the kernel's log, a daemon cannot tell that a kernel never preempts.
 fn on_a_stock_kernel() -> Fence {
     fail_call(syscalls::Sysno::syslog, None, libc::EPERM);
-    let fence = Fence::start();
+    let fence = Fence::without_lsm();
     assert_attached_by(&fence, if is_linux_6() { "raw" } else { "perf" });
     fence
 }

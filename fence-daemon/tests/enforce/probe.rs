@@ -1,8 +1,9 @@
 //! Making single calls from a session, and preparing the host for them.
 
-use crate::support::{Fence, Run};
+use crate::support::{Fence, Run, finish, wait_until};
 use fence_daemon::model::Session;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::process::Signal;
 use rustix::thread::UnshareFlags;
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
@@ -104,4 +105,24 @@ pub fn fail_call(call: Sysno, first_argument: Option<u64>, errno: i32) {
 
 pub fn is_linux_6() -> bool {
     rustix::system::uname().release().to_bytes().starts_with(b"6.")
+}
+
+/// Runs `code` in a new session while the daemon is stopped, so that every link that it uses is
+/// gone by the time that the daemon looks.
+pub fn unwatched(fence: &Fence, options: &[&str], code: &str) -> Run {
+    let session = fence.session(options);
+    let script =
+        format!("touch ready; until [ -e go ]; do sleep 0.02; done; {}; touch done", python(code));
+    std::thread::scope(|scope| {
+        let mut exec = fence.ctl(&["exec", &session, "--", "sh", "-c", &script]);
+        let exec = scope.spawn(move || finish(&mut exec));
+        wait_until("the script waits", || fence.exists("ready"));
+        fence.signal_daemon(Signal::STOP);
+        fence.write("go", "");
+        wait_until("the script has run", || fence.exists("done"));
+        fence.signal_daemon(Signal::CONT);
+        let run = exec.join().unwrap();
+        fence.unfenced("rm ready go done").assert_status(0);
+        Run { events: fence.events(&session), ..run }
+    })
 }

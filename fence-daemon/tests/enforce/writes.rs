@@ -86,15 +86,17 @@ fn some_names_in_a_folder_can_be_saved_by_lock_and_rename() {
 
     fence.exec(&session, "cat ~/.shrc; echo x > ~/.npm/index").assert_clean().assert_stdout("kept");
     let run = fence.exec(&session, "cd; echo x >> .profile; rm -f .profile; touch .bashrc");
+    let (outcome, held) =
+        if fence.has_lsm() { ("blocked", "prevented") } else { ("killed", "killed") };
     let made =
-        json!({"rule": "default-write", "target": fence.path("~/.bashrc"), "outcome": "killed"});
+        json!({"rule": "default-write", "target": fence.path("~/.bashrc"), "outcome": outcome});
     run.assert_violations(&[
         blocked("default-write", &profile),
         blocked("default-write", &profile),
         made,
     ]);
     let shown = fence.fencectl(&["show", &session, "--json"]).json();
-    assert_eq!(shown["coverage"]["default-write"], "killed");
+    assert_eq!(shown["coverage"]["default-write"], held);
     fence.fencectl(&["stop", &session]).assert_status(0);
     let left = "cd; stat -c %U .tool.json; cat .profile; echo; LC_ALL=C ls -A";
     fence.unfenced(left).assert_words("nobody kept .npm .profile .shrc .tool.json report");

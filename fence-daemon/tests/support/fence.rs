@@ -63,6 +63,16 @@ impl Fence {
         fence
     }
 
+    /// For a test of what stands in for BPF LSM.
+    pub fn without_lsm() -> Self {
+        Self::with_config("bpf_lsm = 'off'")
+    }
+
+    /// Whether new sessions get the BPF LSM layer. That depends on the kernel.
+    pub fn has_lsm(&self) -> bool {
+        self.get("/metrics").body.contains(r#"bpf_lsm="on""#)
+    }
+
     /// With a home and work folder that belong to `user`, and commands that run as it.
     pub fn start_as(user: User) -> Self {
         let mut fence = Self::start();

@@ -3,7 +3,7 @@
 use super::table::{Table, write_json};
 use crate::client::{Client, session_path};
 use crate::launch;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use fence_model::exit_status::KILLED;
 use fence_model::{ExecReply, ExecRequest, NewSession, Outcome, Session};
@@ -117,6 +117,7 @@ fn examine(socket: &Path) -> Vec<Finding> {
             let ready =
                 fixture.client.get_text("/readyz").map(|_| "events are being stored".into());
             findings.push(Finding::new("store", true, ready));
+            findings.push(Finding::new("BPF LSM", false, fixture.lsm()));
             findings.push(Finding::new("preemption", false, fixture.preemption()));
             findings.push(Finding::new("limits", false, fixture.limits()));
         }
@@ -202,6 +203,10 @@ impl Fixture {
         let late = self.path("work/decoy.late");
         let (outside, masked) = (self.path("home/decoy"), self.path("work/closed/decoy"));
         let read_only = self.path("home/open/decoy");
+        let (unmasked, status) = match self.lsm() {
+            Ok(_) => ("with BPF LSM before it, an open of a denied name", libc::EACCES),
+            Err(_) => ("a process that opened a denied name", KILLED),
+        };
         vec![
             prove(
                 "read-only mounts",
@@ -220,14 +225,7 @@ impl Fixture {
                 builtin::DEFAULT_READ,
                 libc::EACCES,
             ),
-            prove(
-                "tripwire",
-                "a process that opened a denied name",
-                Write,
-                &late,
-                "doctor",
-                KILLED,
-            ),
+            prove("tripwire", unmasked, Write, &late, "doctor", status),
             prove("command rules", "a denied command", Nothing, DENIED_ARGUMENT, "doctor", KILLED),
             prove(
                 "cgroup hooks",
@@ -247,6 +245,20 @@ impl Fixture {
             ),
             prove("seccomp", "a dangerous syscall", Chroot, "/", builtin::SYSCALLS, libc::EPERM),
         ]
+    }
+
+    fn lsm(&self) -> Result<String> {
+        let metrics = self.client.get_text("/metrics")?;
+        let state = metrics.split_once("bpf_lsm=\"").and_then(|(_, rest)| rest.split('"').next());
+        match state {
+            Some("on") => Ok("it refuses what the tripwire could only kill or record".into()),
+            Some("off") => bail!("the config has `bpf_lsm = \"off\"`"),
+            Some("inactive") => {
+                bail!("`bpf` is not among the kernel's LSMs; add it to `lsm=` at boot")
+            }
+            Some(_) => bail!("the kernel refuses its programs; the daemon's log says why"),
+            None => bail!("the daemon is too old to have it; restart it"),
+        }
     }
 
     fn preemption(&self) -> Result<String> {

@@ -17,6 +17,9 @@ pub fn paths(bound: &Bound) -> Nfa {
     for (path, label) in open.chain(private).chain(real) {
         nfa.add(path.as_bytes(), &[], Extent::Tree, label);
     }
+    for folder in bound.above_allowed_folders() {
+        nfa.add(folder, &[], Extent::Exact, label::ABOVE_ALLOWED_FOLDER);
+    }
     let digit = Token::OneOf(ByteSet::range(b'0', b'9'));
     nfa.add(b"/proc/", &[digit], Extent::Onward, label::WRITE_ALLOWED);
     nfa.add(b"/dev", &[], Extent::Exact, label::READ_ALLOWED);

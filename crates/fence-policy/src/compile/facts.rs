@@ -24,14 +24,16 @@ pub mod label {
     pub const WRITE_ALLOWED: Label = 8;
     pub const PRIVATE: Label = 9;
     pub const NOT_PRIVATE: Label = 10;
+    pub const ABOVE_ALLOWED_FOLDER: Label = 11;
 }
 use label::*;
 
-// The programs read these three from a class.
+// The programs read these from a class.
 const _: () = {
     let [read, write, rename] = MatchResult::DENIES;
     assert!(read == 1 << READ_STOPPED && write == 1 << WRITE_STOPPED);
     assert!(rename == 1 << RENAME_STOPPED);
+    assert!(MatchResult::ABOVE_ALLOWED_FOLDER == 1 << ABOVE_ALLOWED_FOLDER);
 };
 
 /// Rules with the same exceptions share a group of this many labels.

@@ -18,11 +18,19 @@ const NAMES: &str = "An attached session has no resolver, so a denied host name 
 const EARLIER: &str = "Connections and servers from before the attach carry on unseen.";
 const PACKETS: &str = "A process with CAP_NET_RAW can open a packet socket. What it sends is not \
     seen, so the run is inconclusive.";
+const EARLIER_DATAGRAMS: &str =
+    "A unix datagram is judged even on a socket that was connected before the attach.";
+const OPEN_FILES: &str = "A file that was open before the attach can still be read and written.";
 
-pub fn assess_attached(bound: &Bound) -> Assessment {
+pub fn assess_attached(bound: &Bound, has_lsm: bool) -> Assessment {
     let mut all = Assessment::at_best(bound);
     let is_enforcing = bound.mode != Mode::Audit;
-    if is_enforcing {
+    if is_enforcing && has_lsm {
+        all.note_gaps_of_lsm();
+        all.qualify(DEFAULT_CONNECT, Prevented, EARLIER_DATAGRAMS);
+        all.qualify(DEFAULT_READ, Prevented, OPEN_FILES);
+        all.qualify(DEFAULT_WRITE, Prevented, OPEN_FILES);
+    } else if is_enforcing {
         all.limit(DEFAULT_READ, Killed);
         all.qualify(DEFAULT_WRITE, Detected, FILES);
         if !bound.any_unix {
@@ -36,8 +44,8 @@ pub fn assess_attached(bound: &Bound) -> Assessment {
     for rule in &bound.denies {
         let stops = rule.stops(bound.mode);
         let limits = [
-            (stops && has_paths(rule), Detected, FILES),
-            (stops && has_sockets(rule), Detected, SOCKETS),
+            (stops && !has_lsm && has_paths(rule), Detected, FILES),
+            (stops && !has_lsm && has_sockets(rule), Detected, SOCKETS),
             (super::names::needs_resolver(rule), Detected, NAMES),
             (rule.has_network(), Prevented, EARLIER),
         ];

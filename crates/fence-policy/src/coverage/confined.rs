@@ -137,6 +137,15 @@ pub fn assess(bound: &Bound, walls: &impl Walls) -> Assessment {
     all
 }
 
+/// The BPF LSM layer refuses by name whatever the mounts let through, so they do not matter.
+pub fn assess_with_lsm(bound: &Bound) -> Assessment {
+    let mut all = Assessment::at_best(bound);
+    bound.denies.iter().for_each(|rule| names::assess(bound, rule, &mut all));
+    all.note_gaps_of_lsm();
+    all.limit_fallbacks(bound);
+    all
+}
+
 fn assess_defaults(bound: &Bound, walls: &impl Walls, all: &mut Assessment) {
     let ground = |path: &Path| walls.at(path).ground;
     let is_staged = walls.writable_trees().iter().any(|tree| ground(tree) == Ground::StandIn);

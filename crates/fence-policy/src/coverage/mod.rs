@@ -9,7 +9,7 @@ mod names;
 mod predicted;
 
 pub use attached::assess_attached;
-pub use confined::{Ground, Mask, Spot, Walls, assess};
+pub use confined::{Ground, Mask, Spot, Walls, assess, assess_with_lsm};
 pub(crate) use names::reachable_by_address;
 pub use predicted::{FileKind, coverage};
 
@@ -63,6 +63,13 @@ impl Assessment {
         let defaults = defaults.map(|id| (id.to_owned(), best(bound.mode != Mode::Audit)));
         let denies = bound.denies.iter().map(|it| (it.id.to_string(), best(it.stops(bound.mode))));
         Self { coverage: defaults.chain(denies).collect(), caveats: Vec::new() }
+    }
+
+    fn note_gaps_of_lsm(&mut self) {
+        const GAPS: &str = "Under any rule on files, two changes are only recorded: making a btrfs \
+            subvolume with a denied name in an allowed folder, and changing the times or extended \
+            attributes of a file that another mount shows under an allowed name.";
+        self.qualify(DEFAULT_WRITE, Prevented, GAPS);
     }
 
     /// An `unless_allowed` rule holds as the `default-*` rules do that it stands in for.
