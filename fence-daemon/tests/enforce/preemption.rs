@@ -121,7 +121,11 @@ fn while_a_map_is_used(fence: &Fence, work: impl FnOnce()) {
     let map = HashMap::<_, u32, u32>::try_from(Map::HashMap(map)).unwrap();
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {
-        scope.spawn(|| while !is_done.load(Relaxed) && map.get(&0, 0).is_err() {});
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) && map.get(&0, 0).is_err() {
+                std::hint::spin_loop();
+            }
+        });
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
         is_done.store(true, Relaxed);
         outcome.unwrap();
