@@ -85,7 +85,7 @@ fn some_names_in_a_folder_can_be_saved_by_lock_and_rename() {
     );
 
     fence.exec(&session, "cat ~/.shrc; echo x > ~/.npm/index").assert_clean().assert_stdout("kept");
-    let run = fence.exec(&session, "cd; echo x >> .profile; rm -f .profile; touch .bashrc");
+    let run = fence.exec(&session, "cd; echo x >> .profile; rm -f .profile; echo x > .bashrc");
     let (outcome, held) =
         if fence.has_lsm() { ("blocked", "prevented") } else { ("killed", "killed") };
     let made =
