@@ -228,7 +228,10 @@ fn a_lookup_whose_asker_was_evicted_is_a_loss() {
     agent.say("getent hosts api.test");
     let mut askers = Table::<16, 4>::of(&fence, "ASKERS");
     wait_until("the question", || askers.0.keys().next().is_some());
+    let asked: Vec<_> = askers.0.keys().flatten().collect();
     askers.fill();
+    // Each CPU keeps its newest entries out of the others' reach.
+    asked.iter().for_each(|key| drop(askers.0.remove(key)));
     fs::write(supervisor.join("cgroup.freeze"), "0").unwrap();
     assert_eq!(agent.hear(), "0");
     fence.assert_lost(&id, "kernel", "who had asked");
