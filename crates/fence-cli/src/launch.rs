@@ -53,6 +53,9 @@ fn start(socket: &Path) -> Result<Option<String>> {
     // A daemon that is ready turns from this pipe to its log file.
     let mut complaint = String::new();
     daemon.stderr.take().context("the daemon has no stderr")?.read_to_string(&mut complaint)?;
+    // A line of its log, such as a warning, is no failure.
+    let lines: Vec<_> = complaint.lines().filter(|line| !line.starts_with('[')).collect();
+    let complaint = lines.join("\n");
     if complaint.is_empty() && !is_absent(socket) {
         return Ok(None);
     }
