@@ -373,8 +373,11 @@ impl Supervisor {
             // SAFETY: the supervisor never starts a thread.
             self.resolver_pid = unsafe { name_server::spawn(&*self.resolver) }.ok();
         }
-        if self.resolver_pid.is_some() {
-            logged("hear from the resolver", self.resolver.await_earlier_lookups(DRAIN_TIME));
+        if self.resolver_pid.is_some()
+            && let Err(error) = self.resolver.await_earlier_lookups(DRAIN_TIME)
+        {
+            let why = format!("cannot hear from the resolver, so a lookup may be missing: {error}");
+            self.publisher.note_fault(FaultKind::Resolver, why);
         }
     }
 

@@ -223,6 +223,32 @@ fn a_session_that_ends_with_unsaved_changes_is_inconclusive() {
 }
 
 #[test]
+fn a_removal_that_cannot_be_saved_is_tried_until_the_end() {
+    let fence = Fence::start_as(User::Nobody);
+    for (last_mode, status) in [("755", 0), ("555", 3)] {
+        let file = fence.write("~/settings/tool", "old");
+        let id = fence.session(&["--allow-write", "~/settings/tool*"]);
+        fence.unfenced("chmod 555 ~/settings").assert_status(0);
+        fence.exec(&id, "rm ~/settings/tool").assert_stderr_has("cannot save");
+        fence.exec(&id, "true").assert_stderr_has("cannot save");
+        fence.unfenced(&format!("chmod {last_mode} ~/settings")).assert_status(0);
+        fence.fencectl(&["stop", &id, "--fail-on-violation"]).assert_status(status);
+        assert_eq!(fence.exists(&file), status != 0);
+        assert_eq!(record(&fence, &id).find(json!({"op": "unsaved"})).len(), 1);
+    }
+}
+
+#[test]
+fn a_resolver_that_cannot_be_asked_at_the_end_leaves_the_session_inconclusive() {
+    let fence = Fence::start();
+    let id = fence.session(&[]);
+    fence.exec(&id, LOOKUP).assert_clean();
+    fence.unfenced("ip link set lo down").assert_status(0);
+    fence.fencectl(&["stop", &id, "--fail-on-violation"]).assert_status(3);
+    record(&fence, &id).assert_event(json!({"kind": "lost", "op": "resolver"}));
+}
+
+#[test]
 fn no_session_starts_unless_root_will_know_where_it_wrote() {
     let fence = Fence::start();
     fs::write(format!("{}/footprint", fence.state), "").unwrap();

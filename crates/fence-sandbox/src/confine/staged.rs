@@ -155,7 +155,7 @@ impl StagedFolder {
 
     /// Makes the host's allowed entries like the session's. The caller has the user's rights.
     pub fn sync_back(&mut self) -> Result<Vec<Unsaved>> {
-        let Contents { found, unknown } = self.contents()?;
+        let Contents { mut found, unknown } = self.contents()?;
         let is_gone = |(name, old): &(&PathBuf, &Stamp)| {
             found.get(*name).is_none_or(|new| new.is_folder() != old.is_folder())
                 && !unknown.iter().any(|(above, _)| name.starts_with(above))
@@ -165,8 +165,14 @@ impl StagedFolder {
         let mut failures: Vec<(PathBuf, io::Error)> =
             unknown.into_iter().map(|(name, error)| (name, error.into())).collect();
         for name in gone.into_iter().rev() {
-            self.saved.remove(&name);
-            failures.extend(self.remove(&name).err().map(|error| (name, error)));
+            match self.remove(&name) {
+                Ok(()) => drop(self.saved.remove(&name)),
+                // It stays among the saved, so that the next copy-back tries again.
+                Err(error) => {
+                    found.remove(&name);
+                    failures.push((name, error));
+                }
+            }
         }
         for (name, stamp) in found {
             if self.saved.get(&name) != Some(&stamp) {
