@@ -53,14 +53,14 @@ fn start(socket: &Path) -> Result<Option<String>> {
     // A daemon that is ready turns from this pipe to its log file.
     let mut complaint = String::new();
     daemon.stderr.take().context("the daemon has no stderr")?.read_to_string(&mut complaint)?;
-    // A line of its log, such as a warning, is no failure.
-    let lines: Vec<_> = complaint.lines().filter(|line| !line.starts_with('[')).collect();
-    let complaint = lines.join("\n");
-    if complaint.is_empty() && !is_absent(socket) {
+    // One that failed has closed its socket by now.
+    if !is_absent(socket) {
         return Ok(None);
     }
     let status = daemon.wait()?;
-    let complaint = complaint.trim().trim_start_matches("fence-daemon: ").to_owned();
+    // Lines of its log may come first.
+    let last_words = complaint.split_once("fence-daemon: ").map_or(&*complaint, |(_, why)| why);
+    let complaint = last_words.trim().to_owned();
     match status.code() {
         Some(ALREADY_RUNNING) => Ok(Some(complaint)),
         _ if complaint.is_empty() => bail!("the daemon ended as it started ({status})"),

@@ -50,10 +50,14 @@ fn launch(open_name_server: OpenNameServer) -> Result<Ready> {
         };
         let told = writer.write_all(serde_json::json!(report).to_string().as_bytes());
         drop(writer);
-        match (started, told) {
-            (Ok((supervisor, _)), Ok(())) => supervisor.serve(),
-            _ => process::exit(1),
+        // The kernel takes a while over a filter, in which the daemon can do its part.
+        if let (Ok((supervisor, _)), Ok(())) = (started, told) {
+            match privileges::seal_supervisor() {
+                Ok(()) => supervisor.serve(),
+                Err(error) => log::error!("{error:#}"),
+            }
         }
+        process::exit(1)
     };
     drop(writer);
     let mut answer = Vec::new();

@@ -60,7 +60,11 @@ pub fn keep_only(wanted: CapabilitySet) -> Result<()> {
 pub fn restrict_supervisor() -> Result<()> {
     thread::set_thread_res_uid(NOBODYS_UID, None, NOBODYS_UID)
         .context("cannot put the supervisor beyond the session's signals")?;
-    keep_only(SUPERVISOR)?;
+    keep_only(SUPERVISOR)
+}
+
+/// Before it accepts the first caller.
+pub fn seal_supervisor() -> Result<()> {
     seal(seccomp::helpers::supervisor()?)
 }
 

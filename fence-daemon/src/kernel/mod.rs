@@ -7,6 +7,7 @@ mod control;
 mod dfa_tables;
 mod handover;
 mod hooks;
+mod offsets;
 mod overflows;
 mod perf;
 mod pins;
@@ -55,6 +56,20 @@ pub(crate) enum LsmState {
 }
 
 impl LsmState {
+    fn before_loading(setting: BpfLsm) -> Self {
+        if setting == BpfLsm::Off {
+            return Self::Off;
+        }
+        match settings::in_securityfs("lsm") {
+            Ok(all) if all.trim().split(',').any(|it| it == "bpf") => Self::On,
+            Ok(_) => Self::Inactive,
+            Err(error) => {
+                log::warn!("sessions get no BPF LSM layer: cannot list the kernel's LSMs: {error}");
+                Self::Refused
+            }
+        }
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::On => "on",
@@ -99,9 +114,8 @@ impl Kernel {
         bpf_lsm: BpfLsm,
     ) -> Result<Self> {
         let pins = Pins::open(state_dir, instance)?;
-        let is_active = settings::in_securityfs("lsm")
-            .is_ok_and(|all| all.trim().split(',').any(|it| it == "bpf"));
-        let wants_lsm = bpf_lsm == BpfLsm::Auto && is_active;
+        let wanted = LsmState::before_loading(bpf_lsm);
+        let wants_lsm = wanted == LsmState::On;
         let was_empty = Generation::all(&pins)?.is_empty();
         let (programs, control, replaced) = take_over(&pins, cgroup_root, ring_size, wants_lsm)
             .inspect_err(|_| {
@@ -119,12 +133,7 @@ impl Kernel {
             ),
             overflows: OverflowMaps::open(&pins).context("cannot open the overflow maps")?,
             replaced,
-            lsm: match bpf_lsm {
-                BpfLsm::Off => LsmState::Off,
-                _ if !is_active => LsmState::Inactive,
-                _ if programs.has_lsm() => LsmState::On,
-                _ => LsmState::Refused,
-            },
+            lsm: if wants_lsm && !programs.has_lsm() { LsmState::Refused } else { wanted },
             control,
             programs,
             pins,

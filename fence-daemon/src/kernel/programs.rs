@@ -2,7 +2,7 @@
 
 use super::hooks::{self, Entry, Hook};
 use super::pins::{Pins, make_folder};
-use super::{btf, perf, settings, sys};
+use super::{btf, offsets, perf, settings, sys};
 use anyhow::{Context, Result, anyhow};
 use aya::programs::links::FdLink;
 use aya::programs::{
@@ -51,7 +51,7 @@ impl Generation {
         with_lsm: bool,
     ) -> Result<Self> {
         let types = btf::read()?;
-        let (offsets, functions) = btf::offsets(&types)?;
+        let (offsets, functions) = offsets::find(&types)?;
         let types = Btf::parse(&types, Endianness::default())?;
         let slots = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32 * SCRATCH_OWNERS;
         let can_be_preempted = with_lsm && functions.iter().any(|(_, id)| id.is_none());
@@ -180,7 +180,7 @@ impl Generation {
 
 /// The object, aligned, with each call of a stand-in number calling the kernel function with that
 /// id. Without one the call becomes a plain move.
-fn linked(functions: btf::Functions) -> Vec<u64> {
+fn linked(functions: offsets::Functions) -> Vec<u64> {
     const CALL: u64 = 0x85;
     const CALL_KERNEL_FUNCTION: u64 = 0x2085;
     const CLEAR_R0: u64 = 0xb7;

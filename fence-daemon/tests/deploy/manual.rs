@@ -11,6 +11,9 @@ fn every_command_has_a_man_page() {
     assert!(names.contains(&"run"), "{help}");
     for name in names {
         assert!(fence.exists(&format!("man/man1/fencectl-{name}.1")), "{name} has no page");
+        let own = fence.fencectl(&[name, "-h"]).stdout;
+        let summary = own.lines().next().unwrap();
+        assert!(list.contains(&summary[..summary.len().min(60)]), "{name}: {summary}");
     }
     assert!(fence.read("man/man1/fencectl-run.1").contains(r"\-\-policy"));
     assert!(fence.read("man/man8/fence-daemon.8").contains(r"\-\-state\-dir"));

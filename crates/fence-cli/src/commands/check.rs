@@ -35,7 +35,7 @@ pub struct Args {
     all: bool,
 }
 
-/// Where a log was made.
+// Where a log was made. A doc comment here would become the command's summary.
 #[derive(clap::Args)]
 pub struct Setting {
     /// The folder in which the run started [default: a recording's own, or the current one]

@@ -38,7 +38,9 @@ pub struct Cli {
     command: Command,
 }
 
+// Building every command's arguments would add most of a millisecond to each `run`.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a command in a new session
     Run(run::RunArgs),
