@@ -1,5 +1,6 @@
 //! Calling cargo.
 
+use crate::arch::Arch;
 use crate::shell::{Run, root};
 use anyhow::{Context, Result};
 use std::env;
@@ -33,21 +34,46 @@ pub enum Profile {
     Release,
 }
 
+#[derive(Clone, Copy, clap::Args)]
+pub struct Build {
+    #[arg(long, value_enum, default_value = "release")]
+    pub profile: Profile,
+    /// Cross-compile if it is not this machine's
+    #[arg(long, value_enum, default_value_t = Arch::HOST)]
+    pub arch: Arch,
+}
+
+impl Build {
+    pub fn native(profile: Profile) -> Self {
+        Self { profile, arch: Arch::HOST }
+    }
+}
+
+fn build_for(arch: Arch) -> Command {
+    let mut cargo = command();
+    cargo.args(["build", "--locked"]);
+    if let Some(target) = arch.cross_target() {
+        let linker = format!("target.{target}.linker='{}'", arch.tool("gcc"));
+        cargo.args(["--target", &target, "--config", &linker]);
+    }
+    cargo
+}
+
 /// Builds `fence-daemon` and `fencectl`, and returns their folder.
-pub fn build_binaries(profile: Profile) -> Result<PathBuf> {
+pub fn build_binaries(Build { profile, arch }: Build) -> Result<PathBuf> {
     let (flag, folder) = match profile {
         // Naming a test selects the tests' features, so that no dependency is compiled twice.
         Profile::Dev => ("--test=deploy", "debug"),
         Profile::Release => ("--release", "release"),
     };
-    command().args(["build", "--locked", "--bins", flag]).run()?;
-    Ok(target()?.join(folder))
+    build_for(arch).args(["--bins", flag]).run()?;
+    Ok(target()?.join(arch.cross_target().unwrap_or_default()).join(folder))
 }
 
 /// Builds one integration test, and returns its executable.
-pub fn build_test(name: &str) -> Result<PathBuf> {
+pub fn build_test(name: &str, arch: Arch) -> Result<PathBuf> {
     let format = "--message-format=json-render-diagnostics";
-    let messages = command().args(["build", "--locked", format, "--test", name]).read()?;
+    let messages = build_for(arch).args([format, "--test", name]).read()?;
     let executable = messages
         .lines()
         .filter(|message| message.contains(r#""kind":["test"]"#))

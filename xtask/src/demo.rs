@@ -1,6 +1,6 @@
 //! Runs a scripted agent under fence, in a scratch home and a network namespace of its own.
 
-use crate::cargo::{self, Profile};
+use crate::cargo::{self, Build, Profile};
 use crate::setup;
 use crate::shell::{self, Run, as_root};
 use anyhow::{Context, Result, ensure};
@@ -36,7 +36,7 @@ pub fn run(args: Args) -> Result<()> {
         return perform(&binaries, &report);
     }
     setup::debian_packages(&["curl", "iproute2"])?;
-    let binaries = setup::binaries(Profile::Dev)?;
+    let binaries = setup::binaries(Build::native(Profile::Dev))?;
     // Made now, so that it belongs to the caller and not to root.
     shell::write(&report, "")?;
     let xtask = env::current_exe()?;

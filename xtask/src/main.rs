@@ -1,5 +1,6 @@
 //! fence's own tasks. Each installs what it needs first.
 
+mod arch;
 mod bench;
 mod cargo;
 mod demo;

@@ -1,12 +1,13 @@
 //! Builds the .deb and the tarball from one tree.
 
-use crate::cargo::{self, Profile};
+use crate::arch::Arch;
+use crate::cargo::{self, Build, Profile};
 use crate::setup;
 use crate::shell::{self, Run, copy, fresh_folder, root};
 use anyhow::{Context, Result};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const BINARIES: [&str; 2] = ["fence-daemon", "fencectl"];
@@ -25,12 +26,12 @@ const FILES: &[(&str, &str)] = &[
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(long, value_enum, default_value = "release")]
-    profile: Profile,
+    #[command(flatten)]
+    build: Build,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let tree = Tree::new(args.profile)?;
+    let tree = Tree::new(args.build)?;
     println!("{}", tree.tarball()?.display());
     if shell::find("dpkg-deb").is_some() {
         println!("{}", tree.deb(VERSION)?.display());
@@ -44,32 +45,38 @@ pub fn run(args: Args) -> Result<()> {
 pub struct Tree {
     out: PathBuf,
     prefix: PathBuf,
-    profile: Profile,
+    build: Build,
 }
 
 impl Tree {
-    pub fn new(profile: Profile) -> Result<Self> {
-        let built = setup::binaries(profile)?;
-        let out = fresh_folder(cargo::target()?.join("package"))?;
+    pub fn new(build: Build) -> Result<Self> {
+        let built = setup::binaries(build)?;
+        let top = cargo::target()?.join(build.arch.cross_target().unwrap_or_default());
+        let out = fresh_folder(top.join("package"))?;
         let prefix = out.join("tree");
         for binary in BINARIES {
             let installed = prefix.join("bin").join(binary);
             copy(&built.join(binary), &installed)?;
-            Command::new("strip").arg(installed).run()?;
+            Command::new(build.arch.tool("strip")).arg(installed).run()?;
         }
         for (from, to) in FILES {
             copy_tree(&root().join(from), &prefix.join(to))?;
         }
-        Command::new(built.join("fencectl")).arg("manual").arg(prefix.join("share")).run()?;
+        // The manual pages come from a fencectl that this machine can run.
+        let runnable = match build.arch {
+            Arch::HOST => built,
+            _ => setup::binaries(Build::native(Profile::Dev))?,
+        };
+        Command::new(runnable.join("fencectl")).arg("manual").arg(prefix.join("share")).run()?;
         Command::new("gzip").arg("-9nr").arg(prefix.join("share/man")).run()?;
-        Ok(Self { out, prefix, profile })
+        Ok(Self { out, prefix, build })
     }
 
     /// For unpacking into /usr/local.
     pub fn tarball(&self) -> Result<PathBuf> {
-        let name = format!("fence-{VERSION}-{}-linux", env::consts::ARCH);
+        let name = format!("fence-{VERSION}-{}-linux", self.build.arch.machine());
         let tarball = self.out.join(format!("{name}.tar.gz"));
-        let compress = if self.profile == Profile::Dev { "gzip -1n" } else { "gzip -9n" };
+        let compress = if self.build.profile == Profile::Dev { "gzip -1n" } else { "gzip -9n" };
         Command::new("tar")
             .args(["--create", "--sort=name", "--owner=root:0", "--group=root:0"])
             .args(["--mode=u+rw,go=rX", &format!("--transform=s,^\\.,{name},"), "-I", compress])
@@ -99,12 +106,12 @@ impl Tree {
         let size = size.split_whitespace().nth_back(1).context("du printed no total")?;
         let mut sums = Command::new("find");
         sums.args(["usr", "-type", "f", "-exec", "md5sum", "{}", "+"]).current_dir(&top);
-        let architecture = Command::new("dpkg").arg("--print-architecture").read()?;
+        let architecture = self.build.arch.debian_name();
 
         copy_tree(&root().join("deploy/debian"), &top.join("DEBIAN"))?;
         let control = shell::read(&top.join("DEBIAN/control"))?
             .replace("@VERSION@", version)
-            .replace("@ARCHITECTURE@", &architecture)
+            .replace("@ARCHITECTURE@", architecture)
             .replace("@SIZE@", size)
             .replace("@GLIBC@", &self.oldest_glibc()?);
         shell::write(&top.join("DEBIAN/control"), control)?;
@@ -112,7 +119,7 @@ impl Tree {
         Command::new("chmod").args(["-R", "u+rw,go=rX"]).arg(&top).run()?;
 
         let deb = self.out.join(format!("fence_{version}_{architecture}.deb"));
-        let compress = if self.profile == Profile::Dev { "-Znone" } else { "-Zxz" };
+        let compress = if self.build.profile == Profile::Dev { "-Znone" } else { "-Zxz" };
         let build = ["--root-owner-group", compress, "--build"];
         Command::new("dpkg-deb").args(build).arg(&top).arg(&deb).read()?;
         fs::remove_dir_all(top)?;

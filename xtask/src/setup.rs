@@ -88,9 +88,10 @@ pub fn toolchain() -> Result<()> {
 }
 
 /// Builds `fence-daemon` and `fencectl`, with what that needs, and returns their folder.
-pub fn binaries(profile: cargo::Profile) -> Result<PathBuf> {
+pub fn binaries(build: cargo::Build) -> Result<PathBuf> {
     toolchain()?;
-    cargo::build_binaries(profile)
+    build.arch.install_cross_toolchain()?;
+    cargo::build_binaries(build)
 }
 
 fn has_bpf_linker() -> bool {

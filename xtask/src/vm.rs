@@ -1,6 +1,7 @@
 //! Boots Debian guests under QEMU's emulator, with no network, and runs guest/run.sh in each.
 
-use crate::cargo::{self, Profile};
+use crate::arch::Arch;
+use crate::cargo::{self, Build};
 use crate::package::{BINARIES, Tree, VERSION};
 use crate::setup;
 use crate::shell::{self, Run, as_root, both, copy, fresh_folder, root, unless_made};
@@ -15,15 +16,14 @@ const KERNELS: [&str; 3] = ["6.1", "6.12", "7"];
 const PASSED: &str = "guest: passed";
 /// These variables are passed on to the guest's tests.
 const TEST_SIZES: [&str; 2] = ["FENCE_MODEL_SEQUENCES", "FENCE_PREEMPTION_TRIES"];
-const BOOT: &str = "root=/dev/nvme0n1 rw console=ttyS0 panic=-1 mitigations=off \
-                    systemd.unit=guest-test.service";
+const BOOT: &str = "root=/dev/nvme0n1 rw panic=-1 mitigations=off systemd.unit=guest-test.service";
 
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(long, value_parser = KERNELS, default_values = KERNELS)]
     kernel: Vec<String>,
-    #[arg(long, value_enum, default_value = "release")]
-    profile: Profile,
+    #[command(flatten)]
+    build: Build,
     /// Give up on a guest after this many minutes
     #[arg(long, default_value_t = 60)]
     minutes: u32,
@@ -43,42 +43,49 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let folder = cargo::target()?.join("guest");
+    let arch = args.build.arch;
+    let folder = cargo::target()?.join(arch.cross_target().unwrap_or_default()).join("guest");
     if args.prepare {
-        return make_image(&folder);
+        return make_image(&folder, arch);
     }
-    both(|| make_image(&folder), || make_test_disk(&folder, &args))?;
-    args.kernel.iter().try_for_each(|kernel| boot(&folder, kernel, &args))
+    // Several guests may run at once, each with a disk of its own.
+    let scratch = fresh_folder(folder.join(format!("run-{}", std::process::id())))?;
+    let booted =
+        both(|| make_image(&folder, arch), || make_test_disk(&scratch, &args)).and_then(|disk| {
+            args.kernel.iter().try_for_each(|kernel| boot(&folder, &disk, kernel, &args))
+        });
+    fs::remove_dir_all(scratch)?;
+    booted
 }
 
-fn make_image(folder: &Path) -> Result<()> {
+fn make_image(folder: &Path, arch: Arch) -> Result<()> {
     let script = root().join("xtask/guest/image.sh");
     unless_made(&folder.join("made"), &shell::read(&script)?, || {
         let system = shell::read(Path::new("/etc/os-release"))?;
         ensure!(
-            system.contains("VERSION_CODENAME=bookworm") && env::consts::ARCH == "x86_64",
+            system.contains("VERSION_CODENAME=bookworm") && Arch::HOST == Arch::Amd64,
             "vm-test needs Debian 12 on x86-64: the guests take its kernels, and its C library"
         );
-        setup::debian_packages(&["e2fsprogs", "mmdebstrap"])?;
+        setup::debian_packages(&["e2fsprogs", "kmod", "mmdebstrap", "python3", "systemd"])?;
         eprintln!("xtask: making the guest image");
-        as_root(&script)?.arg(folder).run()
+        as_root(&script)?.arg(folder).args([arch.debian_name(), arch.machine()]).run()
     })
 }
 
 /// A tar archive that the guest unpacks to /opt/test.
-fn make_test_disk(folder: &Path, args: &Args) -> Result<()> {
+fn make_test_disk(folder: &Path, args: &Args) -> Result<PathBuf> {
     let test = fresh_folder(folder.join("opt/test"))?;
-    let built = setup::binaries(args.profile)?;
+    let built = setup::binaries(args.build)?;
     for binary in BINARIES {
         copy(&built.join(binary), &test.join("bin").join(binary))?;
     }
     if !args.tests_only {
-        let tree = Tree::new(args.profile)?;
+        let tree = Tree::new(args.build)?;
         fs::rename(tree.deb(VERSION)?, test.join("fence.deb"))?;
         fs::rename(tree.deb(&format!("{VERSION}+next"))?, test.join("fence-next.deb"))?;
     }
     for name in ["enforce", "lsm"] {
-        copy(&cargo::build_test(name)?, &test.join(name))?;
+        copy(&cargo::build_test(name, args.build.arch)?, &test.join(name))?;
     }
     copy(&root().join("xtask/guest/run.sh"), &test.join("run.sh"))?;
     shell::write(&test.join("filters"), args.filters.join("\n"))?;
@@ -88,23 +95,33 @@ fn make_test_disk(folder: &Path, args: &Args) -> Result<()> {
     Command::new("tar")
         .args(["--owner=root:0", "--group=root:0", "--mode=go=rX", "-cf", "test.tar", "opt"])
         .current_dir(folder)
-        .run()
+        .run()?;
+    Ok(folder.join("test.tar"))
 }
 
-fn boot(folder: &Path, kernel: &str, args: &Args) -> Result<()> {
+fn boot(folder: &Path, disk: &Path, kernel: &str, args: &Args) -> Result<()> {
     eprintln!("xtask: booting Linux {kernel}");
     let console = format!("console-{kernel}.log");
     let mut qemu = Command::new("timeout");
     qemu.args(["--foreground", &format!("{}m", args.minutes)]).current_dir(folder);
-    add_qemu(&mut qemu, &folder.join("qemu"));
+    add_qemu(&mut qemu, &folder.join("qemu"), args.build.arch);
+    // image.sh has the test write to the second of these serial ports.
+    let (machine, console_port) = match args.build.arch {
+        Arch::Amd64 => ("-serial chardev:test", "ttyS0"),
+        Arch::Arm64 => {
+            ("-machine virt -cpu neoverse-n1 -device pci-serial,chardev=test", "ttyAMA0")
+        }
+    };
     qemu.args(["-accel", "tcg", "-smp", &args.cpus.to_string(), "-m", "2G", "-nic", "none"])
         .args(["-nodefaults", "-display", "none", "-no-reboot"])
         .args(["-kernel", &format!("vmlinuz-{kernel}"), "-append"])
-        .arg(format!("{BOOT} {}", args.boot.join(" ")))
-        .args(["-serial", &format!("file:{console}"), "-serial", "stdio"])
+        .arg(format!("{BOOT} console={console_port} {}", args.boot.join(" ")))
+        .args(["-serial", &format!("file:{console}"), "-chardev", "stdio,id=test"])
+        .args(machine.split(' '))
         // On two buses, since Linux 6.12 numbers the disks of one NVMe controller in any order.
         .args(["-device", "nvme,serial=guest,drive=root", "-device", "virtio-blk-pci,drive=test"]);
-    for (id, file) in [("root", "root.img"), ("test", "test.tar")] {
+    for (id, file) in [("root", Path::new("root.img")), ("test", disk.strip_prefix(folder)?)] {
+        let file = file.display();
         qemu.args(["-drive", &format!("id={id},file={file},format=raw,if=none,snapshot=on")]);
     }
 
@@ -124,8 +141,9 @@ fn boot(folder: &Path, kernel: &str, args: &Args) -> Result<()> {
 }
 
 /// Adds the machine's QEMU, or else the one that image.sh unpacked.
-fn add_qemu(command: &mut Command, unpacked: &Path) {
-    if let Some(installed) = shell::find("qemu-system-x86_64") {
+fn add_qemu(command: &mut Command, unpacked: &Path, arch: Arch) {
+    let program = format!("qemu-system-{}", arch.machine());
+    if let Some(installed) = shell::find(&program) {
         command.arg(installed);
         return;
     }
@@ -134,6 +152,6 @@ fn add_qemu(command: &mut Command, unpacked: &Path) {
     libraries.extend([":".as_ref(), at("lib/x86_64-linux-gnu").as_os_str()]);
     command.env("LD_LIBRARY_PATH", libraries);
     command.env("QEMU_MODULE_DIR", at("usr/lib/x86_64-linux-gnu/qemu"));
-    command.arg(at("usr/bin/qemu-system-x86_64"));
+    command.arg(at("usr/bin").join(program));
     command.arg("-L").arg(at("usr/share/qemu")).arg("-L").arg(at("usr/share/seabios"));
 }

@@ -56,23 +56,31 @@ ctypes.CDLL(None).syscall({}, 0)
     assert_eq!((before.pid, before.ppid), (after.pid, after.ppid));
 }
 
-#[cfg(target_arch = "x86_64")]
+/// The processor's number in ELF, and code for `exit(-open(path, 0))` that the path must follow.
+fn open_and_exit() -> (u8, Vec<u8>) {
+    if cfg!(target_arch = "aarch64") {
+        let open = [0x9280_0c60u32, 0x1000_00e1, 0xd280_0002, 0xd280_0708, 0xd400_0001];
+        let exit = [0xcb00_03e0, 0xd280_0ba8, 0xd400_0001];
+        return (183, open.into_iter().chain(exit).flat_map(u32::to_le_bytes).collect());
+    }
+    let open = b"\x48\x8d\x3d\x14\0\0\0\x31\xf6\xb8\x02\0\0\0\x0f\x05";
+    (62, [&open[..], b"\xf7\xd8\x89\xc7\xb8\x3c\0\0\0\x0f\x05"].concat())
+}
+
 #[test]
 fn a_programs_first_call_is_watched() {
     const BASE: u32 = 0x40_0000;
     const HEADERS: u32 = 64 + 56;
     let fence = Fence::start();
     let key = fence.write("~/.pgpass", SECRET);
-    // open(path, 0); exit(-result)
-    let mut code = vec![0xbf];
-    code.extend((BASE + HEADERS + 25).to_le_bytes());
-    code.extend(b"\x31\xf6\xb8\x02\0\0\0\x0f\x05\xf7\xd8\x89\xc7\xb8\x3c\0\0\0\x0f\x05");
+    let (machine, mut code) = open_and_exit();
     code.extend(key.bytes().chain([0]));
     let (base, size) = (u64::from(BASE), u64::from(HEADERS) + code.len() as u64);
     let words =
         |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
     let elf = [
-        &b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3e\0\x01\0\0\0"[..],
+        &b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0"[..],
+        &[machine, 0, 1, 0, 0, 0],
         &words(&[base + u64::from(HEADERS), 64, 0]),
         b"\0\0\0\0\x40\0\x38\0\x01\0\0\0\0\0\0\0",
         // One loadable segment, to be read and run.

@@ -78,6 +78,23 @@ print(ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.addressof(ctypes.c_char.from_buffer(
     }
 }
 
+#[cfg(target_arch = "aarch64")]
+#[test]
+fn another_abi_is_refused_and_recorded() {
+    const BASE: u32 = 0x1_0000;
+    let fence = Fence::start();
+    let identity = [0x464c_457f, 0x1_0101, 0, 0, 40 << 16 | 2, 1];
+    let header = [BASE + 84, 52, 0, 5 << 24, 32 << 16 | 52, 1, 0];
+    let segment = [1, 0, BASE, BASE, 96, 96, 5, 0x1000];
+    let exit_7 = [0xe3a0_0007, 0xe3a0_7001, 0xef00_0000];
+    let program = [&identity[..], &header, &segment, &exit_7].concat();
+    fence.write("bytes", program.into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
+    fence.unfenced("cp bytes arm32; chmod +x arm32; ./arm32").assert_status(7);
+    let run = fence.run(&[], &["./arm32"]);
+    run.assert_status(137)
+        .assert_violations(&[json!({"rule": "foreign-abi", "outcome": "killed"})]);
+}
+
 #[test]
 fn root_has_no_capability_and_cannot_get_one() {
     let fence = Fence::start();

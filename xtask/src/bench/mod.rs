@@ -15,7 +15,7 @@ mod table;
 
 pub use generator::Generator;
 
-use crate::cargo::Profile;
+use crate::cargo::{Build, Profile};
 use crate::setup;
 use crate::shell::{self, Run};
 use anyhow::{Result, ensure};
@@ -86,7 +86,7 @@ enum Measure {
 }
 
 pub fn run(Args { measures, quick, bin_dir }: Args) -> Result<()> {
-    let binaries = bin_dir.map_or_else(|| setup::binaries(Profile::Release), Ok)?;
+    let binaries = bin_dir.map_or_else(|| setup::binaries(Build::native(Profile::Release)), Ok)?;
     setup::debian_packages(PACKAGES)?;
     if !shell::is_root() {
         let mut again = shell::as_root("env")?;
