@@ -133,6 +133,8 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
 
     if options.on_demand {
         log_to(&state.path.join("daemon.log"))?;
+        // What was logged until now went to a `fencectl` that has no use for it.
+        journal.trouble().inspect(|why| log::warn!("{why}"));
     }
     log::info!("ready at {}", socket.0.display());
     if let Some(tcp) = &tcp {

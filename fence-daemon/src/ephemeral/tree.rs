@@ -1,6 +1,7 @@
 //! Reading the host's files and a layer's, without following a link.
 
 use super::EntryKind;
+use fence_sandbox::confine::files::have_same_bytes;
 use fence_sandbox::confine::mounts::{self, from_root, open_at};
 use rustix::fs::{FileType, OFlags, Stat};
 use rustix::io::Errno;
@@ -82,15 +83,6 @@ impl Entry<'_> {
         if self.is_folder() || self.stat.st_size != other.stat.st_size {
             return Ok(self.is_folder());
         }
-        let (mut ours, mut theirs) = (self.content()?, other.content()?);
-        loop {
-            let (left, right) = (ours.fill_buf()?, theirs.fill_buf()?);
-            let length = left.len().min(right.len());
-            if length == 0 || left[..length] != right[..length] {
-                return Ok(left.is_empty() && right.is_empty());
-            }
-            ours.consume(length);
-            theirs.consume(length);
-        }
+        have_same_bytes(self.content()?, other.content()?)
     }
 }

@@ -225,17 +225,49 @@ fn a_session_that_ends_with_unsaved_changes_is_inconclusive() {
 #[test]
 fn a_removal_that_cannot_be_saved_is_tried_until_the_end() {
     let fence = Fence::start_as(User::Nobody);
-    for (last_mode, status) in [("755", 0), ("555", 3)] {
+    let rewrites = "chmod 755 ~/settings; echo newer > ~/settings/tool";
+    for (meanwhile, status) in [("chmod 755 ~/settings", 0), (rewrites, 3), ("true", 3)] {
         let file = fence.write("~/settings/tool", "old");
         let id = fence.session(&["--allow-write", "~/settings/tool*"]);
         fence.unfenced("chmod 555 ~/settings").assert_status(0);
         fence.exec(&id, "rm ~/settings/tool").assert_stderr_has("cannot save");
         fence.exec(&id, "true").assert_stderr_has("cannot save");
-        fence.unfenced(&format!("chmod {last_mode} ~/settings")).assert_status(0);
+        fence.unfenced(meanwhile).assert_status(0);
         fence.fencectl(&["stop", &id, "--fail-on-violation"]).assert_status(status);
         assert_eq!(fence.exists(&file), status != 0);
         assert_eq!(record(&fence, &id).find(json!({"op": "unsaved"})).len(), 1);
     }
+}
+
+#[test]
+fn a_rename_that_cannot_be_saved_keeps_the_old_name_and_can_be_undone() {
+    let fence = Fence::start_as(User::Nobody);
+    fence.write("~/settings/tool-a", "kept");
+    let id = fence.session(&["--allow-write", "~/settings/tool*"]);
+    fence.mkdir("~/settings/tool-b");
+    fence.exec(&id, "cd ~/settings; mv tool-a tool-b").assert_stderr_has("tool-a: it stays");
+    assert_eq!(fence.read("~/settings/tool-a"), "kept");
+    fence.unfenced("chmod 555 ~/settings").assert_status(0);
+    assert_eq!(fence.exec(&id, "cd ~/settings; mv tool-b tool-a").stderr, "");
+    fence.fencectl(&["stop", &id, "--fail-on-violation"]).assert_status(0);
+}
+
+#[test]
+fn a_staged_file_and_folder_can_trade_places() {
+    let fence = Fence::start();
+    let id = fence.session(&["--allow-write", "~/.tool*"]);
+    fence.exec(&id, "cd; mkdir .tool-a; echo a > .tool-a/file; echo b > .tool-b").assert_clean();
+    let trade = "cd; mv .tool-a .tool-c; mv .tool-b .tool-a; mv .tool-c .tool-b";
+    assert_eq!(fence.exec(&id, trade).stderr, "");
+    assert_eq!([fence.read("~/.tool-a"), fence.read("~/.tool-b/file")], ["b\n", "a\n"]);
+}
+
+#[test]
+fn a_daemon_on_demand_says_why_it_cannot_store_events() {
+    let fence = Fence::without_daemon();
+    fs::write(format!("{}/events.db", fence.state), [7; 9000]).unwrap();
+    fence.fencectl(&["run", "--", "true"]).assert_status(0).assert_stderr_has("events.db");
+    assert!(fence.read(&format!("{}/daemon.log", fence.state)).contains("events.db"));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io;
+use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
@@ -44,6 +44,31 @@ impl Stamp {
 
 pub fn can_copy(kind: FileType) -> bool {
     matches!(kind, FileType::RegularFile | FileType::Directory | FileType::Symlink)
+}
+
+pub fn have_same_bytes(mut ours: impl BufRead, mut theirs: impl BufRead) -> io::Result<bool> {
+    loop {
+        let (left, right) = (ours.fill_buf()?, theirs.fill_buf()?);
+        let length = left.len().min(right.len());
+        if length == 0 || left[..length] != right[..length] {
+            return Ok(left.is_empty() && right.is_empty());
+        }
+        ours.consume(length);
+        theirs.consume(length);
+    }
+}
+
+/// Whether both trees are known to have a file at `path`, with the same permissions and bytes.
+pub(super) fn are_alike(ours: &OwnedFd, theirs: &OwnedFd, path: &Path) -> bool {
+    let open = |tree| {
+        let stat = open_at(tree, path, OFlags::PATH).and_then(rustix::fs::fstat).ok()?;
+        (FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile).then_some(())?;
+        let file = open_at(tree, path, OFlags::RDONLY | OFlags::NONBLOCK).ok()?;
+        Some(((stat.st_mode & 0o777, stat.st_size), BufReader::new(File::from(file))))
+    };
+    open(ours).zip(open(theirs)).is_some_and(|(ours, theirs)| {
+        ours.0 == theirs.0 && have_same_bytes(ours.1, theirs.1).unwrap_or(false)
+    })
 }
 
 /// The folder that holds `path`, and its name there.
@@ -123,6 +148,8 @@ pub fn remove(base: impl AsFd, path: &Path) -> io::Result<()> {
             other => other,
         }?)
     });
-    removed
-        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    removed.or_else(|error| match error.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Ok(()),
+        _ => Err(error),
+    })
 }

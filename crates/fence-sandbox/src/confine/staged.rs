@@ -34,6 +34,8 @@ pub struct StagedFolder {
     view: OwnedFd,
     /// The allowed entries as they were when last the same as the host's.
     saved: BTreeMap<PathBuf, Stamp>,
+    /// The host's entries that could not be removed, as they were at the first try.
+    unremoved: BTreeMap<PathBuf, Option<Stamp>>,
     /// The allowed entries that are mounted, not copied.
     pub writable: Vec<PathBuf>,
 }
@@ -90,6 +92,7 @@ impl StagedFolder {
             is_ephemeral: spec.ephemeral,
             view,
             saved: BTreeMap::new(),
+            unremoved: BTreeMap::new(),
             writable: Vec::new(),
         }
     }
@@ -162,16 +165,18 @@ impl StagedFolder {
         };
         let gone: Vec<_> =
             self.saved.iter().filter(is_gone).map(|(name, _)| name.clone()).collect();
+        self.unremoved.retain(|name, _| gone.binary_search(name).is_ok());
         let mut failures: Vec<(PathBuf, io::Error)> =
             unknown.into_iter().map(|(name, error)| (name, error.into())).collect();
-        for name in gone.into_iter().rev() {
-            match self.remove(&name) {
-                Ok(()) => drop(self.saved.remove(&name)),
-                // It stays among the saved, so that the next copy-back tries again.
-                Err(error) => {
-                    found.remove(&name);
-                    failures.push((name, error));
-                }
+        // A file and a folder can only trade places once the old one has gone.
+        let is_in_the_way = |name: &PathBuf| {
+            name.ancestors().any(|it| found.get(it).is_some_and(|new| self.changes_kind(it, new)))
+        };
+        let (first, last): (Vec<_>, Vec<_>) = gone.into_iter().rev().partition(is_in_the_way);
+        for name in first {
+            if let Err(error) = self.remove(&name) {
+                found.remove(&name);
+                failures.push((name, error));
             }
         }
         for (name, stamp) in found {
@@ -180,9 +185,20 @@ impl StagedFolder {
                     Ok(()) => drop(self.saved.insert(name, stamp)),
                     // A process that still runs has removed it.
                     Err(_) if self.lacks(&name) => {}
+                    Err(_) if files::are_alike(&self.view, &self.host, &name) => {}
                     Err(error) => failures.push((name, error)),
                 }
             }
+        }
+        let is_all_saved = failures.is_empty();
+        for name in last {
+            let removed = match is_all_saved || self.saved[&name].is_folder() {
+                true => self.remove(&name),
+                false => {
+                    Err(io::Error::other("it stays, since it may be an unsaved file's old name"))
+                }
+            };
+            failures.extend(removed.err().map(|error| (name, error)));
         }
         let unsaved = |(name, error): (PathBuf, io::Error)| Unsaved {
             path: self.path.join(name),
@@ -191,14 +207,29 @@ impl StagedFolder {
         Ok(failures.into_iter().map(unsaved).collect())
     }
 
+    fn changes_kind(&self, name: &Path, new: &Stamp) -> bool {
+        self.saved.get(name).is_some_and(|old| old.is_folder() != new.is_folder())
+    }
+
     fn lacks(&self, name: &Path) -> bool {
         matches!(mounts::open_at(&self.view, name, OFlags::PATH), Err(Errno::NOENT))
     }
 
-    fn remove(&self, name: &Path) -> io::Result<()> {
+    /// After a failure it stays among the saved, so that the next copy-back tries again.
+    fn remove(&mut self, name: &Path) -> io::Result<()> {
+        let now = mounts::open_at(&self.host, name, OFlags::PATH).and_then(fstat);
+        let now = now.ok().map(|stat| Stamp::of(&stat));
+        let first = self.unremoved.entry(name.to_owned()).or_insert(now);
+        if first.zip(now).is_some_and(|(first, now)| !first.has_same_content(&now)) {
+            return Err(io::Error::other("the host has changed it since"));
+        }
         files::remove(&self.host, name)?;
-        let is_on_top = name.components().count() == 1;
-        if self.is_ephemeral && is_on_top { white_out(&self.host, name) } else { Ok(()) }
+        if self.is_ephemeral && name.components().count() == 1 {
+            white_out(&self.host, name)?;
+        }
+        self.unremoved.remove(name);
+        self.saved.remove(name);
+        Ok(())
     }
 
     fn save(&self, name: &Path, stamp: Stamp) -> io::Result<()> {

@@ -96,6 +96,11 @@ pub fn run(args: RunArgs, socket: &Path) -> Result<i32> {
     report.write_events(events, ended.as_ref().map(|_| Scope::Session(&session.id)));
     if let Some(session) = ended.as_ref().filter(|_| !args.report.quiet) {
         violations::summary(session).iter().for_each(|line| report.console.say(line));
+        if session.lost > 0
+            && let Err(trouble) = client.get_text("/readyz")
+        {
+            report.console.say(&format!("{trouble:#}"));
+        }
     }
     Ok(report.status(status, ended.as_ref().map(Session::conclusion)))
 }
