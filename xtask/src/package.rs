@@ -31,7 +31,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let tree = Tree::new(args.build)?;
+    let top = cargo::target()?.join(args.build.arch.cross_target().unwrap_or_default());
+    let tree = Tree::new(args.build, top.join("package"))?;
     println!("{}", tree.tarball()?.display());
     if shell::find("dpkg-deb").is_some() {
         println!("{}", tree.deb(VERSION)?.display());
@@ -49,10 +50,9 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn new(build: Build) -> Result<Self> {
+    pub fn new(build: Build, out: PathBuf) -> Result<Self> {
         let built = setup::binaries(build)?;
-        let top = cargo::target()?.join(build.arch.cross_target().unwrap_or_default());
-        let out = fresh_folder(top.join("package"))?;
+        let out = fresh_folder(out)?;
         let prefix = out.join("tree");
         for binary in BINARIES {
             let installed = prefix.join("bin").join(binary);

@@ -80,7 +80,7 @@ fn make_test_disk(folder: &Path, args: &Args) -> Result<PathBuf> {
         copy(&built.join(binary), &test.join("bin").join(binary))?;
     }
     if !args.tests_only {
-        let tree = Tree::new(args.build)?;
+        let tree = Tree::new(args.build, folder.join("package"))?;
         fs::rename(tree.deb(VERSION)?, test.join("fence.deb"))?;
         fs::rename(tree.deb(&format!("{VERSION}+next"))?, test.join("fence-next.deb"))?;
     }
@@ -101,7 +101,7 @@ fn make_test_disk(folder: &Path, args: &Args) -> Result<PathBuf> {
 
 fn boot(folder: &Path, disk: &Path, kernel: &str, args: &Args) -> Result<()> {
     eprintln!("xtask: booting Linux {kernel}");
-    let console = format!("console-{kernel}.log");
+    let console = format!("console-{kernel}-{}.log", std::process::id());
     let mut qemu = Command::new("timeout");
     qemu.args(["--foreground", &format!("{}m", args.minutes)]).current_dir(folder);
     add_qemu(&mut qemu, &folder.join("qemu"), args.build.arch);

@@ -226,3 +226,15 @@ impl Change {
         role(syscall).change()
     }
 }
+
+/// The `syscalls` crate calls arm64's `newfstatat` by another name than the kernel and strace do.
+pub fn usual_name(name: &str) -> &str {
+    if name == "fstatat" { "newfstatat" } else { name }
+}
+
+/// `None` for a call that only other processors have.
+pub fn on_this_processor(name: &str) -> Option<::syscalls::Sysno> {
+    let names =
+        if usual_name(name) == "newfstatat" { ["newfstatat", "fstatat"] } else { [name; 2] };
+    names.iter().find_map(|name| name.parse().ok())
+}

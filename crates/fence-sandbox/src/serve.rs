@@ -127,6 +127,17 @@ impl Supervisor {
         process::exit(1)
     }
 
+    /// In place of serving. That caller is the daemon, which then says why the session did not start.
+    pub fn refuse_first_caller(self, why: &anyhow::Error) {
+        log::error!("{why:#}");
+        let listener = &mut [PollFd::new(&self.host.listener, PollFlags::IN)];
+        let _ = process::poll_until(listener, Some(Instant::now() + FIRST_CALL_TIME));
+        let caller = self.host.listener.accept();
+        // The daemon kills us once it has heard, so the cache folders go first.
+        drop(self.confinement);
+        caller.into_iter().for_each(|(stream, _)| refuse(&Channel::new(stream), why));
+    }
+
     /// When the session, or after its end this process, runs out of time, and as what.
     fn deadline(&self) -> Option<(Instant, End)> {
         let awaits_call = self.spec.single_command && self.calls == 0;

@@ -31,13 +31,14 @@ const RECENT: [(&str, usize); 5] = [
 
 pub fn number(name: &str) -> Option<usize> {
     let recent = RECENT.iter().find(|(recent, _)| *recent == name).map(|&(_, number)| number);
-    let number = recent.or_else(|| Some(name.parse::<Sysno>().ok()?.id() as usize));
+    let number = recent.or_else(|| Some(meanings::on_this_processor(name)?.id() as usize));
     number.filter(|&number| number < MAX_SYSCALLS)
 }
 
 pub fn name(number: u16) -> Option<&'static str> {
     static NAMES: LazyLock<[Option<&str>; MAX_SYSCALLS]> = LazyLock::new(|| {
-        let mut names = std::array::from_fn(|number| Sysno::new(number).map(|call| call.name()));
+        let name_of = |number| Some(meanings::usual_name(Sysno::new(number)?.name()));
+        let mut names = std::array::from_fn(name_of);
         RECENT.into_iter().for_each(|(name, number)| names[number] = Some(name));
         names
     });

@@ -1,6 +1,7 @@
 //! The seccomp filters, and what is left of root's rights.
 
-use crate::probe::{Outcomes, blocked, python};
+use crate::coverage::has_caveat;
+use crate::probe::{Outcomes, blocked, python, shown};
 use crate::support::Fence;
 use serde_json::json;
 use syscalls::Sysno;
@@ -57,6 +58,34 @@ fn a_policy_can_refuse_further_calls() {
     run("audit")
         .assert_words("ok")
         .assert_violations(&[json!({"rule": "no-sid", "outcome": "allowed"})]);
+}
+
+#[test]
+fn a_rule_says_which_of_its_calls_this_processor_lacks() {
+    let fence = Fence::start();
+    let policy = fence.policy("[[deny]]\nid = 'old'\nsyscall = ['chmod', 'fstatat']");
+    let session = fence.session(&["--policy", &policy, "--mode=audit"]);
+    let lacks = |name| has_caveat(&shown(&fence, &session), "old", name);
+    assert_eq!([lacks("`chmod`"), lacks("fstatat")], [cfg!(target_arch = "aarch64"), false]);
+    let run = fence.exec(&session, &python("os.stat('/')"));
+    run.assert_event(json!({"rule": "old", "target": "newfstatat"}));
+}
+
+#[cfg(target_arch = "aarch64")]
+#[test]
+fn a_pointer_with_a_tag_hides_nothing() {
+    let fence = Fence::without_lsm();
+    let path = format!("{}/socket", fence.outside);
+    let _listener = std::os::unix::net::UnixListener::bind(&path).unwrap();
+    let tagged = "ctypes.addressof(address) | 0x2a << 56";
+    let script = python(&format!(
+        "import ctypes, socket\nown = socket.socket(socket.AF_UNIX)
+address = ctypes.create_string_buffer(b'\\1\\0{path}', 110)\n{}{}",
+        call(Sysno::prctl, &format!("{}, 1, 0, 0, 0", libc::PR_SET_TAGGED_ADDR_CTRL)),
+        call(Sysno::connect, &format!("own.fileno(), {tagged}, 110")),
+    ));
+    fence.unfenced(&script).assert_words("ok ok");
+    fence.sh(&script).assert_violations(&[blocked("default-connect", &path)]);
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -77,6 +77,12 @@ fn a_filter_that_cannot_be_installed() {
 }
 
 #[test]
+fn a_supervisor_that_cannot_have_its_filter() {
+    fail_call(Sysno::seccomp, Some(libc::SECCOMP_SET_MODE_FILTER.into()), libc::ENOMEM);
+    assert_nothing_runs(&["syscall filter"]);
+}
+
+#[test]
 fn no_perf_events_where_tracepoints_may_be_preempted() {
     fail_call(Sysno::syslog, None, libc::EPERM);
     fail_call(Sysno::perf_event_open, None, libc::EPERM);

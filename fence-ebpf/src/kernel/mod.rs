@@ -101,7 +101,13 @@ pub fn copy(to: *mut u8, length: usize, from: u64) {
 #[inline(always)]
 pub fn copy_user(to: *mut u8, length: usize, from: u64) -> bool {
     // SAFETY: see above.
-    unsafe { helper::bpf_probe_read_user(to.cast(), length as u32, from as _) == 0 }
+    unsafe { helper::bpf_probe_read_user(to.cast(), length as u32, untagged(from)) == 0 }
+}
+
+/// On arm64 a syscall takes a pointer with a tag in its top byte, which the helpers do not.
+#[inline(always)]
+fn untagged(address: u64) -> *const core::ffi::c_void {
+    (address << 8 >> 8) as _
 }
 
 /// The string's length without its zero byte.
@@ -116,7 +122,8 @@ pub fn copy_string(to: *mut u8, capacity: usize, from: u64) -> Option<u32> {
 #[inline(always)]
 pub fn copy_user_string(to: *mut u8, capacity: usize, from: u64) -> Option<u32> {
     // SAFETY: see above.
-    let copied = unsafe { helper::bpf_probe_read_user_str(to.cast(), capacity as u32, from as _) };
+    let copied =
+        unsafe { helper::bpf_probe_read_user_str(to.cast(), capacity as u32, untagged(from)) };
     (copied > 0).then(|| copied as u32 - 1)
 }
 

@@ -14,7 +14,8 @@ pub(crate) use names::reachable_by_address;
 pub use predicted::{FileKind, coverage};
 
 use super::bound::{Bound, BoundRule};
-use super::builtin::{DEFAULT_CONNECT, DEFAULT_READ, DEFAULT_RULES, DEFAULT_WRITE};
+use super::builtin::{self, DEFAULT_CONNECT, DEFAULT_READ, DEFAULT_RULES, DEFAULT_WRITE};
+use super::syscalls::on_this_processor;
 use fence_model::Coverage::{self, Detected, Prevented};
 use fence_model::{Caveat, Mode};
 use serde::{Deserialize, Serialize};
@@ -62,7 +63,8 @@ impl Assessment {
         let defaults = DEFAULT_RULES.into_iter().chain(bound.fallbacks.iter().map(|it| &*it.id));
         let defaults = defaults.map(|id| (id.to_owned(), best(bound.mode != Mode::Audit)));
         let denies = bound.denies.iter().map(|it| (it.id.to_string(), best(it.stops(bound.mode))));
-        Self { coverage: defaults.chain(denies).collect(), caveats: Vec::new() }
+        let caveats = bound.denies.iter().filter_map(absent_syscalls).collect();
+        Self { coverage: defaults.chain(denies).collect(), caveats }
     }
 
     fn note_gaps_of_lsm(&mut self) {
@@ -91,6 +93,20 @@ impl Assessment {
 pub fn has_unheld_files(bound: &Bound, coverage: &BTreeMap<String, Coverage>) -> bool {
     let is_unheld = |id: &str| coverage.get(id) == Some(&Detected);
     is_unheld(DEFAULT_WRITE) || bound.denies.iter().any(|it| has_paths(it) && is_unheld(&it.id))
+}
+
+/// arm64 has no `open`, `chmod` or `unlink`, and its programs do the same with other calls.
+fn absent_syscalls(rule: &BoundRule) -> Option<Caveat> {
+    let absent = rule.syscalls.iter().filter(|name| on_this_processor(name).is_none());
+    let absent: Vec<_> = absent.map(|name| format!("`{name}`")).collect();
+    (!absent.is_empty() && &*rule.id != builtin::SYSCALLS).then(|| Caveat {
+        rule: rule.id.to_string(),
+        text: format!(
+            "This processor has no syscall {}. Programs do the same with another call here, which \
+             is refused only if the rule names that too.",
+            absent.join(" or ")
+        ),
+    })
 }
 
 fn has_paths(rule: &BoundRule) -> bool {

@@ -1,6 +1,7 @@
 //! What the compiled table says of an attempt, and which of the rules name it.
 
 use super::{Act, Attempt, Change, PeerKind};
+use crate::syscalls::usual_name;
 use crate::{BoundRule, Compiled, Facts, builtin};
 use fence_common::command::{Finding, NO_RANK};
 use std::net::SocketAddr;
@@ -156,7 +157,9 @@ impl<'a> Question<'a> {
             Self::Socket(name) => rule.names_socket(name),
             Self::Listen(address) => rule.names_listener(address),
             Self::Lookup(name) => rule.names_lookup(name),
-            Self::Syscall(name) => rule.syscalls.iter().any(|denied| denied == name),
+            Self::Syscall(name) => {
+                rule.syscalls.iter().any(|it| usual_name(it) == usual_name(name))
+            }
             Self::BuiltIn(id) => &*rule.id == id,
         }
     }

@@ -4,6 +4,7 @@ use super::program::{Rules, argument, chain, deny_list, number, refuse_unreviewe
 use anyhow::Result;
 use fence_common::calls;
 use fence_policy::Bound;
+use fence_policy::syscalls::on_this_processor;
 use seccompiler::{BpfProgram, SeccompCmpOp, SeccompRule};
 use syscalls::Sysno;
 
@@ -66,7 +67,7 @@ fn forbidden(bound: &Bound) -> Result<Rules> {
     let mut rules = dangerous_arguments()?;
     let stopping = bound.denies.iter().filter(|rule| rule.stops(bound.mode));
     // A policy may name a call that only another architecture has.
-    let named = stopping.flat_map(|rule| &rule.syscalls).filter_map(|name| name.parse().ok());
+    let named = stopping.flat_map(|rule| &rule.syscalls).filter_map(|name| on_this_processor(name));
     rules.extend(named.map(|call| (number(call), Vec::new())));
     Ok(rules)
 }

@@ -8,6 +8,7 @@ use super::program::{Rules, allow_list, deny_list, number, refuse_unreviewed, ru
 use anyhow::Result;
 use fence_common::message::PRCTL_MESSAGE;
 use fence_policy::DANGEROUS_SYSCALLS;
+use fence_policy::syscalls::on_this_processor;
 use seccompiler::BpfProgram;
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
 use syscalls::Sysno;
@@ -59,9 +60,7 @@ pub fn resolver() -> Result<BpfProgram> {
 /// A name that this architecture lacks is passed over.
 fn named(lists: &[&str]) -> Rules {
     let names = lists.iter().flat_map(|list| list.split_whitespace());
-    // On arm64 the `syscalls` crate has another name for it.
-    let parse = |name: &str| name.parse().or_else(|_| name.trim_start_matches("new").parse()).ok();
-    names.filter_map(parse).map(|call| (number(call), Vec::new())).collect()
+    names.filter_map(on_this_processor).map(|call| (number(call), Vec::new())).collect()
 }
 
 #[cfg(test)]
