@@ -1,9 +1,9 @@
 #!/bin/bash
 # Makes what `cargo xtask vm-test` boots, in the folder $1: a Debian 12 root image with systemd,
 # Debian's 6.1, 6.12 and newest 7.x cloud kernels, and a QEMU. Needs root on Debian 12 for x86-64.
-# $2 is the guest's processor as Debian names it, and $3 as QEMU does.
+# $2 is the guest's processor as Debian names it.
 set -euo pipefail
-out=$(realpath "$1") arch=$2 machine=$3
+out=$(realpath "$1") arch=$2
 work=$(mktemp -d)
 trap 'rm -rf --one-file-system "$work"' EXIT
 chmod 755 "$work"
@@ -15,22 +15,14 @@ amd64) qemu=qemu-system-x86 port=ttyS1 ;;
 arm64) qemu=qemu-system-arm port=ttyS0 ;;
 esac
 
-# Unpacked and not installed: Debian's package would replace a newer qemu-utils.
-unpack_qemu() {
-    command -v "qemu-system-$machine" >/dev/null && return
-    mkdir -p qemu/partial
-    apt-get -qq -y install --download-only --no-install-recommends \
-        -o Debug::NoLocking=1 -o Dir::Cache::archives="$work/qemu" "$qemu"
-    for package in qemu/*.deb; do
-        dpkg-deb -x "$package" "$out/qemu"
-    done
+# With lists of our own, so that the machine's stay as they are.
+own_apt() {
+    "$1" -qq -o Dir::Etc::sourcelist="$work/sources.list" -o Dir::Etc::sourceparts=- \
+        -o Dir::State::lists="$work/lists" -o Dir::Cache="$work/cache" -o APT::Sandbox::User=root "${@:2}"
 }
 
-# With lists of our own, so that the machine's stay as they are.
 guest_apt() {
-    "$1" -qq -o APT::Architecture="$arch" -o APT::Architectures="$arch" -o APT::Sandbox::User=root \
-        -o Dir::Etc::sourcelist="$work/sources.list" -o Dir::Etc::sourceparts=- \
-        -o Dir::State::lists="$work/lists" -o Dir::State::status=/dev/null -o Dir::Cache="$work/cache" "${@:2}"
+    own_apt "$1" -o APT::Architecture="$arch" -o APT::Architectures="$arch" -o Dir::State::status=/dev/null "${@:2}"
 }
 
 # The machine's own mirror for the suite $1, as a source of the suite $2 or of that one.
@@ -39,6 +31,19 @@ source_line() {
     # shellcheck disable=SC2016
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' "Codename: $1" | head -n 1)
     [ -z "$mirror" ] || echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror ${2:-$1} main"
+}
+
+# The backport runs the tests in half the time. It is only unpacked, so that it replaces nothing.
+unpack_qemu() {
+    { source_line bookworm && source_line bookworm bookworm-backports; } >sources.list
+    mkdir -p lists/partial qemu/partial
+    own_apt apt-get update
+    own_apt apt-get -y install --download-only --reinstall --no-install-recommends -t bookworm-backports \
+        -o Debug::NoLocking=1 -o Dir::Cache::archives="$work/qemu" "$qemu" qemu-system-{common,data} seabios
+    rm -rf "$out/qemu"
+    for package in qemu/*.deb; do
+        dpkg-deb -x "$package" "$out/qemu"
+    done
 }
 
 # The cloud kernels have NVMe and ext4 built in, so they boot without an initramfs.
@@ -56,7 +61,6 @@ newest() { guest_apt apt-cache pkgnames "$1" | grep -E "^$1[0-9.]*[-+a-z0-9]*-cl
 unpack_kernels() {
     local release
     { source_line bookworm && source_line bookworm-security; } >sources.list
-    mkdir -p lists/partial
     guest_apt apt-get update
     unpack_kernel 6.1 "$(newest linux-image-6.1.0-)"
     unpack_kernel 6.12 "$(newest linux-image-6.12.)"

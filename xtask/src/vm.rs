@@ -16,7 +16,9 @@ const KERNELS: [&str; 3] = ["6.1", "6.12", "7"];
 const PASSED: &str = "guest: passed";
 /// These variables are passed on to the guest's tests.
 const TEST_SIZES: [&str; 2] = ["FENCE_MODEL_SEQUENCES", "FENCE_PREEMPTION_TRIES"];
-const BOOT: &str = "root=/dev/nvme0n1 rw panic=-1 mitigations=off systemd.unit=guest-test.service";
+/// The emulator translates a program anew at each new address, hence `norandmaps`.
+const BOOT: &str = "root=/dev/nvme0n1 rw panic=-1 mitigations=off norandmaps init_on_alloc=0 \
+                    systemd.unit=guest-test.service";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,7 +27,7 @@ pub struct Args {
     #[command(flatten)]
     build: Build,
     /// Give up on a guest after this many minutes
-    #[arg(long, default_value_t = 60)]
+    #[arg(long, default_value_t = 120)]
     minutes: u32,
     #[arg(long, default_value_t = 1)]
     cpus: u32,
@@ -68,7 +70,7 @@ fn make_image(folder: &Path, arch: Arch) -> Result<()> {
         );
         setup::debian_packages(&["e2fsprogs", "kmod", "mmdebstrap", "python3", "systemd"])?;
         eprintln!("xtask: making the guest image");
-        as_root(&script)?.arg(folder).args([arch.debian_name(), arch.machine()]).run()
+        as_root(&script)?.arg(folder).arg(arch.debian_name()).run()
     })
 }
 
@@ -140,18 +142,13 @@ fn boot(folder: &Path, disk: &Path, kernel: &str, args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Adds the machine's QEMU, or else the one that image.sh unpacked.
+/// Adds the QEMU that image.sh unpacked.
 fn add_qemu(command: &mut Command, unpacked: &Path, arch: Arch) {
-    let program = format!("qemu-system-{}", arch.machine());
-    if let Some(installed) = shell::find(&program) {
-        command.arg(installed);
-        return;
-    }
     let at = |path| -> PathBuf { unpacked.join(path) };
     let mut libraries = at("usr/lib/x86_64-linux-gnu").into_os_string();
     libraries.extend([":".as_ref(), at("lib/x86_64-linux-gnu").as_os_str()]);
     command.env("LD_LIBRARY_PATH", libraries);
     command.env("QEMU_MODULE_DIR", at("usr/lib/x86_64-linux-gnu/qemu"));
-    command.arg(at("usr/bin").join(program));
+    command.arg(at("usr/bin").join(format!("qemu-system-{}", arch.machine())));
     command.arg("-L").arg(at("usr/share/qemu")).arg("-L").arg(at("usr/share/seabios"));
 }
