@@ -36,7 +36,7 @@ enum Task {
     BenchLoad(bench::Generator),
     /// Check what each crate depends on, and the licences of all dependencies
     Deps,
-    /// Build a .deb and a tarball in target/package
+    /// Build a .deb and a tarball in target/package, or target/TRIPLE/package
     Package(package::Args),
     /// Install the .deb in QEMU guests with systemd, and test it there
     VmTest(vm::Args),

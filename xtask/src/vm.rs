@@ -27,7 +27,7 @@ pub struct Args {
     #[command(flatten)]
     build: Build,
     /// Give up on a guest after this many minutes
-    #[arg(long, default_value_t = 120)]
+    #[arg(long, default_value_t = 240)]
     minutes: u32,
     #[arg(long, default_value_t = 1)]
     cpus: u32,
