@@ -11,6 +11,7 @@ pub mod ephemeral;
 pub mod export;
 pub mod journal;
 pub mod kernel;
+mod memory;
 pub mod metrics;
 pub mod pipeline;
 

@@ -67,6 +67,11 @@ pub trait Sessions: Send + Sync {
         Vec::new()
     }
 
+    /// The ended sessions whose changes wait, even if the store has dropped them.
+    fn unapplied(&self) -> Vec<Session> {
+        Vec::new()
+    }
+
     /// Returns once the action has taken effect; for an ending, once all its events are stored.
     fn act(&self, id: &str, action: Action) -> Result<Session, Refusal>;
 

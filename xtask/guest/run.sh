@@ -8,6 +8,8 @@ test=/opt/test
 config=/etc/fence/fence.toml
 home=/home/member
 work=$home/work
+# The emulator is slow, and may get little of a busy host.
+export FENCE_TIMEOUT=10m FENCE_TEST_SECONDS=600
 
 fail() {
     echo "$*" >&2

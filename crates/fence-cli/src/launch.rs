@@ -1,9 +1,9 @@
 //! Finding the daemon, or starting one that leaves when it is idle.
 
-use crate::client::Client;
+use crate::client::{self, Client};
 use anyhow::{Context, Result, bail, ensure};
+use fence_model::socket_owner::SocketOwner;
 use std::io::{ErrorKind, Read};
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -13,11 +13,22 @@ pub use fence_model::exit_status::ALREADY_RUNNING;
 
 /// How long another daemon may take to come up or to leave.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a daemon that is not started on demand may take to restart.
+const RESTART_TIME: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 pub fn connect(socket: &Path) -> Result<Client> {
+    let name = socket.to_string_lossy();
+    ensure!(
+        !name.contains("://") && !name.starts_with("unix:"),
+        "`{name}` is a URL; --socket and FENCE_SOCKET take the path of a unix socket"
+    );
     let began = Instant::now();
     while is_absent(socket) {
+        if awaits_owner(socket, began)? {
+            std::thread::sleep(RETRY_PAUSE);
+            continue;
+        }
         ensure!(
             rustix::process::geteuid().is_root(),
             "no daemon answers at {}, and only root can start one; use sudo, or start the service",
@@ -31,9 +42,31 @@ pub fn connect(socket: &Path) -> Result<Client> {
     Ok(Client::new(socket))
 }
 
+/// Whether the socket is another daemon's, which may be about to come back. One with a config keeps
+/// its socket for good, since a daemon without that would drop its attach rules and its retention.
+fn awaits_owner(socket: &Path, since: Instant) -> Result<bool> {
+    let note = SocketOwner::path_for(socket);
+    let Ok(text) = std::fs::read(&note) else { return Ok(false) };
+    // A daemon that stops removes its socket, and renews the note.
+    let stopped_for = || note.metadata().ok()?.modified().ok()?.elapsed().ok();
+    let away_for = stopped_for().filter(|_| !socket.exists()).unwrap_or_default();
+    if away_for.max(since.elapsed()) < RESTART_TIME {
+        return Ok(true);
+    }
+    match serde_json::from_slice(&text) {
+        Ok(SocketOwner { config: Some(config), .. }) if Path::new(&config).exists() => bail!(
+            "the daemon that {config} sets up is not running at {}. Start it, or remove {} to have \
+             fencectl start one without that config",
+            socket.display(),
+            note.display()
+        ),
+        _ => Ok(false),
+    }
+}
+
 /// Any other trouble is left for the first request to explain.
 fn is_absent(socket: &Path) -> bool {
-    UnixStream::connect(socket).is_err_and(|error| {
+    client::connect(socket, RETRY_PAUSE).is_err_and(|error| {
         matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused)
     })
 }

@@ -68,4 +68,7 @@ pub struct Applied {
     /// Paths that were left as the host has them.
     pub conflicts: Vec<String>,
     pub failures: Vec<Failure>,
+    /// A line for each git repository that has only a part of the changes.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }

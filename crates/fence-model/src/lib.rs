@@ -14,6 +14,7 @@ mod query;
 pub mod secrets;
 mod session;
 pub mod size;
+pub mod socket_owner;
 pub mod text;
 mod time;
 mod words;

@@ -92,6 +92,9 @@ pub struct Session {
     /// What `coverage` cannot say.
     #[serde(default)]
     pub caveats: Vec<Caveat>,
+    /// Trouble of fence's own that its user should know of.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
     /// The names of secret-looking variables that were kept from it.
     pub withheld_env: Vec<String>,
     /// The supervisor's socket, on which `fencectl` runs commands with its own terminal.

@@ -8,12 +8,15 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use tokio::sync::Notify;
 
 /// The header that names the daemon which published an event.
 pub const HOST_HEADER: &str = "Fence-Host";
 const CONNECT_TIME: Duration = Duration::from_secs(5);
+/// The client cannot be told not to reconnect. This gives its user time to start over with another.
+const RECONNECT_DELAY: Duration = Duration::from_secs(30);
 
 /// The brokers, without credentials.
 pub fn shown(config: &NatsConfig) -> String {
@@ -44,7 +47,11 @@ pub async fn connect(config: &NatsConfig) -> Result<(async_nats::Client, Arc<Not
         }
         async {}
     });
-    let mut options = options.name("fence").connection_timeout(CONNECT_TIME);
+    let was_connected = Arc::new(AtomicBool::new(false));
+    let is_again = was_connected.clone();
+    let delay = move |_| if is_again.load(Relaxed) { RECONNECT_DELAY } else { Duration::ZERO };
+    let mut options =
+        options.reconnect_delay_callback(delay).name("fence").connection_timeout(CONNECT_TIME);
     if let Some(server) = servers.first() {
         options = match (server.username().map(unescaped), server.password().map(unescaped)) {
             (Some(user), Some(password)) => options.user_and_password(user, password),
@@ -71,6 +78,7 @@ pub async fn connect(config: &NatsConfig) -> Result<(async_nats::Client, Arc<Not
         options = options.add_client_certificate(cert, key).require_tls(true);
     }
     let client = options.connect(servers).await;
+    was_connected.store(true, Relaxed);
     Ok((client.with_context(|| format!("cannot reach NATS at {}", shown(config)))?, lost))
 }
 

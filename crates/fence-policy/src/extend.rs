@@ -53,6 +53,7 @@ impl Policy {
         Ok(Self {
             mode: layer.mode.unwrap_or_default(),
             limits: layer.limits,
+            temp_limit: layer.temp_limit,
             hide_accounts: layer.hide_accounts.unwrap_or_default(),
             allow: layer.allow,
             denies: layer.denies.into_iter().map(Spanned::into_inner).collect(),
@@ -203,6 +204,7 @@ fn add(merged: &mut Layer, mut later: Layer) {
         pids: later.limits.pids.or(merged.limits.pids),
         cpus: later.limits.cpus.or(merged.limits.cpus),
     };
+    merged.temp_limit = later.temp_limit.or(merged.temp_limit);
     for ((.., list), (.., more)) in merged.allow.lists().into_iter().zip(later.allow.lists()) {
         let mut seen: FxHashSet<String> = list.iter().cloned().collect();
         list.extend(more.drain(..).filter(|entry| seen.insert(entry.clone())));

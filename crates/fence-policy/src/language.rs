@@ -11,6 +11,8 @@ const MAX_ENTRY_BYTES: usize = 16 * 1024;
 pub struct Policy {
     pub mode: Mode,
     pub limits: Limits,
+    /// `temp` under `[limits]`: the bytes that a session's temp folders may hold together.
+    pub temp_limit: Option<u64>,
     /// The session's `/etc/passwd` shows only system accounts and its own user.
     pub hide_accounts: bool,
     pub allow: Allow,

@@ -38,4 +38,4 @@ pub use language::{Action, Allow, Limits, Policy, Rule, check_syscall, suggestio
 pub use pattern::{CommandPattern, PathPattern, Peer, PeerPattern, Program, escape, parse_peer};
 pub use print::quoted;
 pub use shipped::{SHIPPED, Shipped};
-pub use symlinks::{NoSymlinks, Symlinks, resolve};
+pub use symlinks::{NoSymlinks, Symlinks, resolve, resolve_in};

@@ -26,6 +26,7 @@ pub struct Layer {
     pub mode: Option<Mode>,
     pub hide_accounts: Option<bool>,
     pub limits: Limits,
+    pub temp_limit: Option<u64>,
     pub allow: Allow,
     pub denies: Vec<Spanned<Rule>>,
 }
@@ -80,7 +81,7 @@ impl File {
                 "mode" => layer.mode = Some(self.choice("mode", value, Mode::ALL, Mode::as_str)?),
                 "hide_accounts" => layer.hide_accounts = Some(self.flag("hide_accounts", value)?),
                 "allow" => layer.allow = self.allow(value)?,
-                "limits" => layer.limits = self.limits(value)?,
+                "limits" => (layer.limits, layer.temp_limit) = self.limits(value)?,
                 "deny" => {
                     let rules = value.get_ref().as_array().ok_or_else(|| {
                         self.error(key, "start each deny rule with `[[deny]]`, in double brackets")
@@ -148,17 +149,19 @@ impl File {
         Ok(id.to_owned())
     }
 
-    fn limits(&self, value: &Value) -> Result<Limits> {
-        let table = self.table("[limits]", value, &["memory", "pids", "cpus"])?;
-        let mut limits = Limits::default();
-        if let Some(value) = table.get("memory") {
+    fn limits(&self, value: &Value) -> Result<(Limits, Option<u64>)> {
+        let table = self.table("[limits]", value, &["memory", "pids", "cpus", "temp"])?;
+        let (mut limits, mut temp) = (Limits::default(), None);
+        for (key, limit) in [("memory", &mut limits.memory), ("temp", &mut temp)] {
+            let Some(value) = table.get(key) else { continue };
             let bytes = value
                 .get_ref()
                 .as_str()
                 .map_or_else(|| whole_number(value), |text| size::parse(text).ok());
-            let problem = "`memory` must be a size of 1 MiB or more, such as \"4GiB\" or \"512MB\"";
+            let problem =
+                format!("`{key}` must be a size of 1 MiB or more, such as \"4GiB\" or \"512MB\"");
             let bytes = bytes.filter(|bytes| (1 << 20..1 << 62).contains(bytes));
-            limits.memory = Some(bytes.ok_or_else(|| self.error(value, problem))?);
+            *limit = Some(bytes.ok_or_else(|| self.error(value, problem))?);
         }
         if let Some(value) = table.get("pids") {
             let pids = whole_number(value).filter(|pids| (1..=4_194_304).contains(pids));
@@ -174,7 +177,7 @@ impl File {
             let problem = "`cpus` must be a number from 0.01 to 65536";
             limits.cpus = Some(cpus.ok_or_else(|| self.error(value, problem))?);
         }
-        Ok(limits)
+        Ok((limits, temp))
     }
 
     fn table<'a>(&self, name: &str, value: &'a Value, keys: &[&str]) -> Result<&'a DeTable<'a>> {

@@ -8,17 +8,18 @@ const LINE_WIDTH: usize = 100;
 impl Policy {
     /// The whole policy in one text that extends nothing and parses back to an equal policy.
     pub fn to_toml(&self) -> String {
-        let Self { mode, limits, hide_accounts, mut allow, denies } = self.clone();
+        let Self { mode, limits, temp_limit, hide_accounts, mut allow, denies } = self.clone();
         let mut lines = vec![format!("version = {VERSION}"), format!("mode = \"{mode}\"")];
         lines.extend(hide_accounts.then(|| "hide_accounts = true".to_owned()));
         lines.push("\n[allow]".to_owned());
         lines.extend(allow.lists().into_iter().filter_map(|(key, _, entries)| list(key, entries)));
         lines.extend(denies.into_iter().flat_map(rule));
-        if limits != Limits::default() {
+        if limits != Limits::default() || temp_limit.is_some() {
             lines.push("\n[limits]".to_owned());
             lines.extend(limits.memory.map(|bytes| format!("memory = {}", size(bytes))));
             lines.extend(limits.pids.map(|pids| format!("pids = {pids}")));
             lines.extend(limits.cpus.map(|cpus| format!("cpus = {cpus}")));
+            lines.extend(temp_limit.map(|bytes| format!("temp = {}", size(bytes))));
         }
         lines.join("\n") + "\n"
     }

@@ -19,7 +19,13 @@ impl Symlinks for NoSymlinks {
 
 /// `path` with no link, `.` or `..` left. Names that do not exist are kept as they are.
 pub fn resolve(links: &impl Symlinks, path: &[u8], follow_last: bool) -> Vec<u8> {
-    let mut resolved = Vec::with_capacity(path.len());
+    resolve_in(links, b"", path, follow_last)
+}
+
+/// As [`resolve`], for a path from `folder`, which is resolved already.
+pub fn resolve_in(links: &impl Symlinks, folder: &[u8], path: &[u8], follow_last: bool) -> Vec<u8> {
+    let mut resolved = Vec::with_capacity(folder.len() + 1 + path.len());
+    resolved.extend_from_slice(folder.strip_suffix(b"/").unwrap_or(folder));
     let mut pending = std::borrow::Cow::Borrowed(path);
     let (mut start, mut followed) = (0, 0);
     while start < pending.len() {

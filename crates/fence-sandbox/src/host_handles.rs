@@ -18,7 +18,8 @@ use std::time::Instant;
 
 /// Opened before the session has a mount namespace, so that its mounts do not affect them.
 pub struct HostHandles {
-    folder: OwnedFd,
+    pub folder: OwnedFd,
+    pub run: Option<OwnedFd>,
     pub agent_cgroup: OwnedFd,
     pub listener: UnixListener,
 }
@@ -45,7 +46,8 @@ impl HostHandles {
         };
         let listener =
             listen().with_context(|| format!("cannot listen in {}", spec.folder.display()))?;
-        Ok(Self { folder, agent_cgroup: open_folder(&spec.agent_cgroup)?, listener })
+        let run = open_folder("/run".as_ref()).ok();
+        Ok(Self { folder, run, agent_cgroup: open_folder(&spec.agent_cgroup)?, listener })
     }
 
     pub fn open_log(&self) -> io::Result<File> {
@@ -68,6 +70,10 @@ impl HostHandles {
             }
             process::poll_until(&mut [PollFd::new(&events, PollFlags::PRI)], deadline)?;
         }
+    }
+
+    pub fn remove(&self, name: &str) {
+        let _ = rustix::fs::unlinkat(&self.folder, name, rustix::fs::AtFlags::empty());
     }
 
     pub fn record(&self, end: End) -> io::Result<()> {

@@ -22,6 +22,7 @@ pub mod proc;
 pub mod process;
 pub mod protocol;
 mod publisher;
+pub mod rescue;
 mod seccomp;
 mod serve;
 pub mod spec;

@@ -1,6 +1,6 @@
 //! The supervisor's side of `Follow`: it keeps the status, and sends it without ever waiting.
 
-use crate::confine::{Confinement, Unsaved};
+use crate::confine::{Confinement, Conflict, Unsaved};
 use crate::host_handles::HostHandles;
 use crate::process;
 use crate::protocol::{self, Channel, Reply, Request};
@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use rustix::net::SendFlags;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 /// An agent can make copies fail at will.
@@ -108,13 +108,35 @@ impl Publisher {
         notices
     }
 
-    /// After the last copy-back, when no failure will be tried again.
-    pub fn note_dropped(&mut self, failures: &[Unsaved]) {
-        if !failures.is_empty() {
-            let why =
-                format!("{} of its changes to staged files never reached the host", failures.len());
-            self.note_fault(FaultKind::Dropped, why);
+    /// Gives the lines to tell a caller.
+    pub fn note_conflicts(&mut self, conflicts: Vec<Conflict>) -> Vec<String> {
+        let shown = |path: &Path| shortened(&path.to_string_lossy(), MAX_PATH_CHARS).to_string();
+        let mut notices = Vec::new();
+        for Conflict { path, kept_as } in conflicts {
+            let (name, kept_as) = (shown(&path), kept_as.as_deref().map(shown));
+            let outcome = kept_as
+                .map_or("it is not removed".into(), |it| format!("that version is now {it}"));
+            let reason = format!("{name} was changed outside the session too, and {outcome}");
+            if notices.len() < MAX_NOTICES {
+                notices.push(printable(&reason).into_owned());
+            }
+            if self.status.faults.len() < MAX_UNSAVED_FAULTS {
+                self.note_fault(FaultKind::Conflict(name), reason);
+            }
         }
+        notices
+    }
+
+    /// After the last copy-back, when no failure will be tried again. Gives the line to tell a caller.
+    pub fn note_dropped(&mut self, failures: usize, copies: Option<String>) -> Option<String> {
+        (failures > 0).then(|| {
+            let copies = copies.map(|it| format!("; {it}"));
+            let copies = copies.unwrap_or_default();
+            let why =
+                format!("{failures} of its changes to staged files never reached the host{copies}");
+            self.note_fault(FaultKind::Dropped, why.clone());
+            printable(&why).into_owned()
+        })
     }
 
     /// Whether a daemon that finds the supervisor gone would learn of every fault.

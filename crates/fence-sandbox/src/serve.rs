@@ -1,6 +1,6 @@
 //! The supervisor's loop: callers, children, the clock, and the end of the session.
 
-use super::confine::Confinement;
+use super::confine::{Confinement, made};
 use super::host_handles::HostHandles;
 use super::monitor::Monitor;
 use super::name_server::{self, NameServer};
@@ -9,7 +9,7 @@ use super::protocol::{Call, Channel, KILLED, Reply, Request, TIMED_OUT};
 use super::publisher::Publisher;
 use super::spec::Spec;
 use super::status::{FaultKind, Status};
-use super::streams;
+use super::{rescue, streams};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fence_model::End;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -411,11 +411,17 @@ impl Supervisor {
         }
         if self.commands.iter().any(is_done) {
             self.confinement.sync_back();
-            let notices = self.publisher.note_unsaved(self.confinement.unsaved());
+            let notices = self.note_copy_back();
             self.publisher.await_stored_losses(&self.host);
             let done = self.commands.extract_if(.., |command| is_done(command));
             done.for_each(|command| command.conclude(&notices, KILLED));
         }
+    }
+
+    /// Gives the lines to tell a caller.
+    fn note_copy_back(&mut self) -> Vec<String> {
+        let conflicts = self.publisher.note_conflicts(self.confinement.take_conflicts());
+        [conflicts, self.publisher.note_unsaved(self.confinement.unsaved())].concat()
     }
 
     /// Ends the session. No step's failure stops the later ones.
@@ -440,8 +446,12 @@ impl Supervisor {
         }
         logged("wait for the session's processes", self.host.await_empty_cgroup(deadline));
         self.confinement.finish();
-        let notices = self.publisher.note_unsaved(self.confinement.unsaved());
-        self.publisher.note_dropped(self.confinement.unsaved());
+        let (mut notices, unsaved) = (self.note_copy_back(), self.confinement.unsaved());
+        let copies = rescue::keep(&self.spec, &self.host, &self.confinement);
+        notices.extend(self.publisher.note_dropped(unsaved.len(), copies));
+        if self.confinement.is_tidy() {
+            self.host.remove(made::FILE_NAME);
+        }
         self.note_unread_lookups();
         self.publisher.publish(&self.host);
         // An end beside an old status would pass for a whole record.

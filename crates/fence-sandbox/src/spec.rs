@@ -29,6 +29,8 @@ pub struct Spec {
     pub timeout: Option<Duration>,
     pub single_command: bool,
     pub ephemeral: bool,
+    /// What its temp folders may hold together, if not the default.
+    pub temp_bytes: Option<u64>,
 }
 
 /// The user whom a session's commands run as.

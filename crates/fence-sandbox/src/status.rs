@@ -41,6 +41,8 @@ pub enum FaultKind {
     Unsaved(String),
     /// The session has ended with such changes.
     Dropped,
+    /// Someone else changed this staged path too, and both versions are kept.
+    Conflict(String),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 use super::App;
 use super::access::Peer;
 use super::peer_groups::PeerGroups;
+use super::stall::StallGuard;
 use crate::service::Caller;
 use anyhow::{Context, Result};
 use axum::{Extension, Router};
@@ -197,7 +198,11 @@ impl Acceptor {
             .timer(TokioTimer::new())
             .header_read_timeout(HEADER_TIME)
             .max_header_size(MAX_HEADER_BYTES)
-            .serve_connection(TokioIo::new(stream), service);
+            .max_buf_size(MAX_HEADER_BYTES + 1)
+            .serve_connection(
+                TokioIo::new(StallGuard::new(stream, self.app.budget.clone())),
+                service,
+            );
         let mut connection = std::pin::pin!(connection);
         let mut stopping = self.app.stopping.clone();
         tokio::select! {

@@ -7,13 +7,14 @@ use crate::ephemeral::{self, Applied, Diff, OnConflict};
 use crate::service::Caller;
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::Response;
 use axum::{Extension, Json};
 use fence_model::{Session, State as SessionState};
 use std::sync::Arc;
 
 impl App {
     fn find_ephemeral(&self, caller: Caller, key: &str) -> Result<Session, Problem> {
-        let session = self.find(caller, key)?;
+        let (session, _) = self.find_with_changes(caller, key)?;
         if !session.ephemeral {
             let why = format!("session `{key}` is not ephemeral: it wrote to the real files");
             return Err(Problem::new(StatusCode::CONFLICT, why));
@@ -40,7 +41,7 @@ pub async fn diff(
     Extension(caller): Extension<Caller>,
     SessionKey(key): SessionKey,
     mut given: Parameters,
-) -> Result<Json<Diff>, Problem> {
+) -> Result<Response, Problem> {
     let with_patches = match given.text("patch")?.as_deref() {
         None | Some("true") => true,
         Some("false") => false,
@@ -49,7 +50,7 @@ pub async fn diff(
     given.finish()?;
     blocking(move || {
         let folder = app.sessions.folder(&app.find_ephemeral(caller, &key)?.id);
-        Ok(Json(ephemeral::diff(&folder, with_patches)?))
+        app.budget.json(&ephemeral::diff(&folder, with_patches)?)
     })
     .await
 }

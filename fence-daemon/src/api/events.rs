@@ -1,5 +1,6 @@
 //! The routes that read the record.
 
+use super::budget::{Budget, Work};
 use super::extract::{self, Parameters, SessionKey};
 use super::sessions::{SessionPath, scope};
 use super::{App, Problem, blocking};
@@ -83,10 +84,12 @@ pub async fn list_events(
     let filter = Filter::take(&mut given)?;
     let limit = given.limit(Query::default().limit, MAX_PAGE_EVENTS)?;
     given.finish()?;
+    app.sync().await?;
+    let (turn, limit) = app.budget.page_turn(limit).await;
     blocking(move || {
-        app.sessions.sync();
+        let _turn = turn;
         let query = Query { limit, ..filter.into_query(&app, caller)? };
-        Ok(Json(app.journal.events(&query)?).into_response())
+        app.budget.json(&app.journal.events(&query)?)
     })
     .await
 }
@@ -131,16 +134,18 @@ pub async fn stream_events(
         }
         filter.after.get_or_insert(app.journal.last_seq());
     }
-    let stopping = app.stopping.clone();
+    let (budget, stopping) = (app.budget.clone(), app.stopping.clone());
+    let (turn, _) = budget.page_turn(0).await;
     let subscription = blocking(move || {
+        let _turn = turn;
         let subscription = app.journal.subscribe(filter.into_query(&app, caller)?);
         Ok(if until_ended { subscription.until_session_ends() } else { subscription })
     })
     .await?;
-    let messages = stream::unfold(Some((subscription, stopping)), |open| async {
-        let (mut subscription, mut stopping) = open?;
-        let (text, goes_on) = next_messages(&mut subscription, &mut stopping).await?;
-        Some((text, goes_on.then_some((subscription, stopping))))
+    let messages = stream::unfold(Some((subscription, budget, stopping)), |open| async {
+        let (mut subscription, budget, mut stopping) = open?;
+        let (text, goes_on) = next_messages(&mut subscription, &budget, &mut stopping).await?;
+        Some((text, goes_on.then_some((subscription, budget, stopping))))
     });
     let text = stream::iter([Bytes::from_static(b": open\n\n")]).chain(messages);
     let body = axum::body::Body::from_stream(text.map(Ok::<_, std::convert::Infallible>));
@@ -151,19 +156,36 @@ pub async fn stream_events(
 /// The next text to send, and whether more may follow.
 async fn next_messages(
     subscription: &mut Subscription,
+    budget: &Arc<Budget>,
     stopping: &mut watch::Receiver<bool>,
 ) -> Option<(Bytes, bool)> {
-    let next = tokio::select! {
+    let mut turn = None;
+    let next = async {
+        if subscription.is_behind() {
+            let (_, limit) = turn.insert(budget.page_turn(Query::default().limit).await);
+            subscription.set_limit(*limit);
+            if let Some(events) = subscription.ready().await? {
+                return Ok(Some(events));
+            }
+            turn = None;
+        }
+        subscription.set_limit(MAX_INLINE_EVENTS);
+        subscription.next().await
+    };
+    let next: Result<anyhow::Result<_>, _> = tokio::select! {
         biased;
-        next = tokio::time::timeout(KEEP_ALIVE, subscription.next()) => next,
+        next = tokio::time::timeout(KEEP_ALIVE, next) => next,
         _ = stopping.wait_for(|&stopping| stopping) => return None,
     };
     Some(match next {
         Err(_quiet) => (": keep-alive\n\n".into(), true),
-        Ok(Ok(Some(events))) if events.len() <= MAX_INLINE_EVENTS => (messages(&events), true),
-        Ok(Ok(Some(events))) => {
-            (tokio::task::spawn_blocking(move || messages(&events)).await.ok()?, true)
+        Ok(Ok(Some(events))) if events.len() <= MAX_INLINE_EVENTS => {
+            (budget.charge(messages(&events)), true)
         }
+        Ok(Ok(Some(events))) => (
+            budget.charge(tokio::task::spawn_blocking(move || messages(&events)).await.ok()?),
+            true,
+        ),
         Ok(Ok(None)) => ("event: end\ndata: {}\n\n".into(), false),
         Ok(Err(error)) => {
             let problem = serde_json::json!(Problem::from(error));
@@ -172,7 +194,7 @@ async fn next_messages(
     })
 }
 
-fn messages(events: &[Event]) -> Bytes {
+fn messages(events: &[Event]) -> Vec<u8> {
     let mut text = Vec::with_capacity(events.len() * 400);
     for event in events {
         // JSON has no raw line break, so an agent's text cannot start a message of its own.
@@ -180,7 +202,7 @@ fn messages(events: &[Event]) -> Bytes {
         serde_json::to_writer(&mut text, event).expect("an event is plain data");
         text.extend_from_slice(b"\n\n");
     }
-    text.into()
+    text
 }
 
 /// List the agent's commands, with what each did
@@ -191,8 +213,8 @@ pub async fn list_commands(
     Extension(caller): Extension<Caller>,
     SessionKey(key): SessionKey,
 ) -> Result<Response, Problem> {
-    blocking(move || {
-        app.sessions.sync();
+    app.sync().await?;
+    app.answer(Work::Scan, move |app| {
         let id = app.find(caller, &key)?.id;
         let mut query = Query { limit: MAX_PAGE_EVENTS, ..Query::of_session(&id) };
         // A busy session would otherwise keep this going for ever.
@@ -203,7 +225,7 @@ pub async fn list_commands(
             page.events.iter().for_each(|event| commands.feed(event));
             query.after = page.next.unwrap_or(end);
         }
-        Ok(Json(commands.finish()).into_response())
+        Ok(commands.finish())
     })
     .await
 }
@@ -212,9 +234,6 @@ pub async fn list_commands(
 #[utoipa::path(post, path = "/v1/sync", tag = "events",
     responses((status = 200, description = "It is", body = Synced)))]
 pub async fn sync(State(app): State<Arc<App>>) -> Result<Json<Synced>, Problem> {
-    blocking(move || {
-        app.sessions.sync();
-        Ok(Json(Synced { seq: app.journal.last_seq() }))
-    })
-    .await
+    app.sync().await?;
+    Ok(Json(Synced { seq: app.journal.last_seq() }))
 }

@@ -4,13 +4,17 @@ use super::Problem;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use hyper::body::Body as _;
 use serde::de::DeserializeOwned;
 use std::str::FromStr;
 use std::time::Duration;
+use tokio::sync::Semaphore;
 
 const MAX_BODY_BYTES: usize = 8 << 20;
+const SMALL_BODY_BYTES: usize = 64 << 10;
+/// Larger bodies take turns to arrive.
+static LARGE_BODIES: Semaphore = Semaphore::const_new(6);
 const BODY_TIME: Duration = Duration::from_secs(10);
 const MAX_PARAMETERS: usize = 100;
 
@@ -46,7 +50,7 @@ fn may_be_json(header: &str) -> bool {
         || name.ends_with("+json")
 }
 
-async fn read(body: axum::body::Body) -> Result<bytes::Bytes, Problem> {
+async fn read(mut body: axum::body::Body) -> Result<Vec<u8>, Problem> {
     let too_large = || {
         let why = format!("the body is larger than {} MiB", MAX_BODY_BYTES >> 20);
         Problem::new(StatusCode::PAYLOAD_TOO_LARGE, why)
@@ -54,15 +58,26 @@ async fn read(body: axum::body::Body) -> Result<bytes::Bytes, Problem> {
     if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(too_large());
     }
-    match tokio::time::timeout(BODY_TIME, Limited::new(body, MAX_BODY_BYTES).collect()).await {
-        Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-        Ok(Err(error)) => Err(Problem::bad_request(format!("cannot read the body: {error}"))),
-        Err(_) => {
-            let why = format!("the body did not arrive within {BODY_TIME:?}");
-            Err(Problem::new(StatusCode::REQUEST_TIMEOUT, why))
+    let collect = async {
+        let (mut bytes, mut turn) = (Vec::new(), None);
+        while let Some(frame) = body.frame().await {
+            let unreadable = |error| Problem::bad_request(format!("cannot read the body: {error}"));
+            let part = frame.map_err(unreadable)?.into_data().unwrap_or_default();
+            match bytes.len() + part.len() {
+                length if length > MAX_BODY_BYTES => return Err(too_large()),
+                length if length > SMALL_BODY_BYTES && turn.is_none() => {
+                    turn = LARGE_BODIES.acquire().await.ok();
+                }
+                _ => {}
+            }
+            bytes.extend_from_slice(&part);
         }
-    }
+        Ok(bytes)
+    };
+    tokio::time::timeout(BODY_TIME, collect).await.unwrap_or_else(|_| {
+        let why = format!("the body did not arrive within {BODY_TIME:?}");
+        Err(Problem::new(StatusCode::REQUEST_TIMEOUT, why))
+    })
 }
 
 /// A session's id or name, from the path.

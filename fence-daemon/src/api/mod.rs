@@ -1,6 +1,7 @@
 //! The HTTP API, on a unix socket and on TCP.
 
 mod access;
+mod budget;
 mod connections;
 mod ephemeral;
 mod events;
@@ -10,6 +11,7 @@ pub(crate) mod page;
 mod peer_groups;
 mod problem;
 mod sessions;
+mod stall;
 mod summary;
 
 pub use access::load_or_create_token;
@@ -22,6 +24,7 @@ use crate::service::Sessions;
 use anyhow::Result;
 use axum::Router;
 use axum::http::{StatusCode, header};
+use axum::response::Response;
 use axum::routing::get;
 use problem::Problem;
 use std::sync::Arc;
@@ -48,6 +51,7 @@ struct App {
     metrics: Arc<Metrics>,
     sessions: Arc<dyn Sessions>,
     token: String,
+    budget: Arc<budget::Budget>,
     relabelling: parking_lot::Mutex<()>,
     summaries: summary::Summaries,
     stopping: watch::Receiver<bool>,
@@ -62,6 +66,7 @@ pub async fn serve(server: Server, shutdown: impl Future) -> Result<()> {
         metrics,
         sessions,
         token,
+        budget: Arc::default(),
         relabelling: ().into(),
         summaries: Default::default(),
         stopping,
@@ -142,6 +147,28 @@ fn with_common_parts(mut document: openapi::OpenApi) -> openapi::OpenApi {
         }
     }
     document
+}
+
+impl App {
+    /// Returns once all that has happened can be read.
+    async fn sync(&self) -> Result<(), Problem> {
+        let sessions = self.sessions.clone();
+        blocking(move || {
+            sessions.sync();
+            Ok(())
+        })
+        .await
+    }
+
+    /// Answers with what `work` gives, which may be large.
+    async fn answer<T: serde::Serialize>(
+        self: &Arc<Self>,
+        kind: budget::Work,
+        work: impl FnOnce(&Self) -> Result<T, Problem> + Send + 'static,
+    ) -> Result<Response, Problem> {
+        let app = self.clone();
+        self.budget.run(kind, move || app.budget.json(&work(&app)?)).await
+    }
 }
 
 /// Runs work that may wait, off the threads that serve connections.

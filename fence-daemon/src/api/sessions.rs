@@ -1,5 +1,6 @@
 //! The routes under `/v1/sessions`.
 
+use super::budget::Work;
 use super::extract::{Body, Parameters, SessionKey};
 use super::peer_groups::PeerGroups;
 use super::{App, Problem, blocking};
@@ -7,6 +8,7 @@ use crate::journal::SessionFilter;
 use crate::service::{Action, Caller};
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::Response;
 use axum::{Extension, Json};
 use fence_model::{ExecReply, ExecRequest, NewSession, Session, State as SessionState};
 use fence_model::{SessionDetail, SessionList};
@@ -55,6 +57,19 @@ impl App {
         stored.ok_or_else(|| Problem::new(StatusCode::NOT_FOUND, format!("no session `{key}`")))
     }
 
+    /// An ephemeral session's changes outlive its record. True with one that the store lacks.
+    pub(super) fn find_with_changes(
+        &self,
+        caller: Caller,
+        key: &str,
+    ) -> Result<(Session, bool), Problem> {
+        self.find(caller, key).map(|session| (session, false)).or_else(|problem| {
+            let unapplied = self.sessions.unapplied().into_iter().filter(|it| caller.may_see(it));
+            let named = unapplied.filter(|it| it.id == key || it.name.as_deref() == Some(key));
+            named.max_by_key(|it| it.started).map(|session| (session, true)).ok_or(problem)
+        })
+    }
+
     /// A full or removed store can lose a session as it ends, before its caller has heard how it did.
     fn find_to_end(&self, caller: Caller, key: &str) -> Result<Session, Problem> {
         self.find(caller, key).or_else(|problem| {
@@ -89,7 +104,6 @@ impl App {
     }
 
     fn list(&self, filter: &SessionFilter, limit: usize) -> Result<SessionList, Problem> {
-        self.sessions.sync();
         self.journal.flush();
         let filter = SessionFilter { limit: Some(limit + 1), ..filter.clone() };
         let mut sessions = match self.journal.sessions(&filter) {
@@ -97,11 +111,14 @@ impl App {
             Err(_) if filter.state.is_some_and(|state| state != SessionState::Ended) => {
                 let mut live = self.sessions.live();
                 live.retain(|session| filter.matches(session));
-                live.sort_by(|a, b| (b.started, &b.id).cmp(&(a.started, &a.id)));
                 live
             }
             stored => stored?,
         };
+        let mut unapplied = self.sessions.unapplied();
+        unapplied.retain(|it| filter.matches(it) && sessions.iter().all(|other| other.id != it.id));
+        sessions.extend(unapplied);
+        sessions.sort_by(|a, b| (b.started, &b.id).cmp(&(a.started, &a.id)));
         let has_more = sessions.len() > limit;
         sessions.truncate(limit);
         for live in self.sessions.live() {
@@ -131,7 +148,7 @@ pub async fn list_sessions(
     State(app): State<Arc<App>>,
     Extension(caller): Extension<Caller>,
     mut given: Parameters,
-) -> Reply<SessionList> {
+) -> Result<Response, Problem> {
     let label = |label: String| match label.split_once('=') {
         Some((key, value)) => Ok((key.to_owned(), value.to_owned())),
         None => Err(Problem::bad_request(format!("`label` must be KEY=VALUE, not `{label}`"))),
@@ -150,7 +167,8 @@ pub async fn list_sessions(
     };
     let limit = given.limit(MAX_LISTED, MAX_LISTED)?;
     given.finish()?;
-    blocking(move || app.list(&filter, limit)).await.map(Json)
+    app.sync().await?;
+    app.answer(Work::List, move |app| app.list(&filter, limit)).await
 }
 
 /// Start a session, or attach to a cgroup
@@ -177,11 +195,12 @@ pub async fn get_session(
 ) -> Reply<SessionDetail> {
     blocking(move || {
         app.sessions.sync();
-        let mut session = app.find(caller, &key)?;
+        let (mut session, is_expired) = app.find_with_changes(caller, &key)?;
         if session.state != SessionState::Ended && app.sessions.await_ending(&session.id) {
             session = app.find(caller, &session.id)?;
         }
-        Ok(Json(SessionDetail { expired: app.journal.expired(&session.id), session }))
+        let expired = if is_expired { session.events } else { app.journal.expired(&session.id) };
+        Ok(Json(SessionDetail { expired, session }))
     })
     .await
 }
@@ -220,10 +239,11 @@ pub async fn exec(
     Extension(caller): Extension<Caller>,
     SessionKey(key): SessionKey,
     Body(request): Body<ExecRequest>,
-) -> Reply<ExecReply> {
+) -> Result<Response, Problem> {
     // A thread of its own: commands may run for hours, and must not use up the shared pool.
     let (tell, told) = tokio::sync::oneshot::channel();
-    let run = move || Ok(Json(app.sessions.exec(&app.find_live(caller, &key)?.id, request)?));
+    let run =
+        move || app.budget.json(&app.sessions.exec(&app.find_live(caller, &key)?.id, request)?);
     std::thread::Builder::new()
         .name("exec".into())
         .spawn(move || drop(tell.send(run())))

@@ -1,14 +1,15 @@
 //! The route that the live page draws from.
 
+use super::budget::Work;
 use super::extract::SessionKey;
 use super::sessions::SessionPath;
-use super::{App, Problem, blocking};
+use super::{App, Problem};
 use crate::journal::{Journal, Query};
 use crate::service::Caller;
 use crate::store::MAX_PAGE_EVENTS;
+use axum::Extension;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
+use axum::response::Response;
 use fence_viewer::Summary;
 use parking_lot::Mutex;
 use std::collections::VecDeque;
@@ -99,16 +100,18 @@ pub async fn get_summary(
     Extension(caller): Extension<Caller>,
     SessionKey(key): SessionKey,
 ) -> Result<Response, Problem> {
-    blocking(move || {
-        app.sessions.sync();
-        let session = app.find(caller, &key)?;
-        let progress = app.summaries.of(&session.id);
-        let sweeper = app.clone();
-        tokio::spawn(async move { sweeper.summaries.sweep().await });
-        let mut progress = progress.lock();
-        progress.catch_up(&app.journal, &session.id)?;
-        let expired = app.journal.expired(&session.id);
-        Ok(Json(progress.summary.view(&session, expired)).into_response())
-    })
-    .await
+    app.sync().await?;
+    let budget = app.budget.clone();
+    budget
+        .run(Work::Scan, move || {
+            let session = app.find(caller, &key)?;
+            let progress = app.summaries.of(&session.id);
+            let sweeper = app.clone();
+            tokio::spawn(async move { sweeper.summaries.sweep().await });
+            let mut progress = progress.lock();
+            progress.catch_up(&app.journal, &session.id)?;
+            let expired = app.journal.expired(&session.id);
+            app.budget.json(&progress.summary.view(&session, expired))
+        })
+        .await
 }

@@ -1,6 +1,7 @@
 //! Claiming a state folder and a socket, which two daemons must never share.
 
 use anyhow::{Context, Result, bail};
+use fence_model::socket_owner::SocketOwner;
 use sha2::{Digest, Sha256};
 use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
@@ -8,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 /// A daemon that was killed a moment ago may not have let go yet.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
@@ -105,6 +106,20 @@ impl SocketFile {
         listen().with_context(|| format!("cannot listen at {}", path.display()))
     }
 
+    /// Tells `fencectl` whose socket this is. `None` for a daemon that was started on demand.
+    pub fn set_owner(&self, owner: Option<SocketOwner>) {
+        let note = SocketOwner::path_for(&self.0);
+        let _ = std::fs::remove_file(&note);
+        let write = |owner| -> Result<()> {
+            let file = File::create_new(&note)?;
+            file.set_permissions(PermissionsExt::from_mode(0o644))?;
+            Ok(serde_json::to_writer(file, &owner)?)
+        };
+        if let Some(Err(error)) = owner.map(write) {
+            log::warn!("cannot write {}: {error}", note.display());
+        }
+    }
+
     /// Turns new callers away, and lets them in again unless `is_idle` holds once those who were
     /// on their way have arrived.
     pub async fn withdraw_if(&self, is_idle: impl Fn() -> bool) -> bool {
@@ -123,6 +138,8 @@ impl Drop for SocketFile {
     fn drop(&mut self) {
         // Another daemon may have put its own there since.
         if UnixStream::connect(&self.0).is_err() {
+            let note = File::open(SocketOwner::path_for(&self.0));
+            let _ = note.and_then(|note| note.set_modified(SystemTime::now()));
             let _ = std::fs::remove_file(&self.0);
         }
     }

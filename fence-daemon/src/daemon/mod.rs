@@ -1,7 +1,6 @@
 //! `fence-daemon`: putting the stages together, in the order in which each needs the last.
 
 mod claim;
-mod memory;
 mod options;
 mod running;
 mod systemd;
@@ -11,12 +10,14 @@ pub use options::Options;
 use crate::api::{self, Server};
 use crate::journal::Journal;
 use crate::kernel::{Kernel, Tracepoints};
+use crate::memory;
 use crate::metrics::Metrics;
 use crate::pipeline::{Pipeline, RingReader};
 use crate::sessions::{Cgroup, Registry, Site};
 use anyhow::{Context, Result, ensure};
 use claim::{SocketFile, StateFolder, Taken};
 use clap::Parser;
+use fence_model::socket_owner::SocketOwner;
 use fence_model::text::printable;
 use fence_policy::Shipped;
 use fence_policy::host;
@@ -76,6 +77,8 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
     let state = StateFolder::claim(&config.state_dir)?;
     host::set_state_folder(&state.path);
     let (socket, unix) = SocketFile::claim(&config.socket, config.socket_group.as_deref())?;
+    let config_file = options.config_file();
+    socket.set_owner((!options.on_demand).then(|| SocketOwner::new(config_file.as_deref())));
     let bind = |address| {
         std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))
     };
@@ -90,7 +93,7 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
         instance: state.instance.clone(),
         socket: socket.0.clone(),
         secret_files: config.secret_files(options.config_file()),
-        config_file: options.config_file(),
+        config_file,
         policy_dir: config.policy_dir.clone().into(),
         resolver: config.resolver,
         through_systemd: systemd::runs_us(),

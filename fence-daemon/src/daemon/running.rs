@@ -2,10 +2,11 @@
 
 use super::claim::SocketFile;
 use super::options::Options;
-use super::{memory, systemd};
+use super::systemd;
 use crate::api::{self, Activity, Server};
 use crate::config::Config;
 use crate::kernel::{Kernel, Logger};
+use crate::memory;
 use crate::sessions::Registry;
 use anyhow::Result;
 use sd_notify::NotifyState;
@@ -117,6 +118,7 @@ impl Running {
                     if watchdog.is_some() && registry.is_recording() {
                         systemd::notify(&[NotifyState::Watchdog]);
                     }
+                    registry.save_unsaved();
                     if registry.idle_for() >= REST_AFTER {
                         kernel.rest();
                     }

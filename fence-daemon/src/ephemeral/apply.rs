@@ -1,9 +1,10 @@
 //! Taking the steps. They are noted down first, with copies of all that they move, and each can be
 //! taken twice. So an `apply` that is cut short at any point can be run again.
 
+use super::baseline::Baseline;
 use super::change_set::ChangeSet;
 use super::steps::{self, Pending, Source, Step, Steps};
-use super::{Applied, OnConflict, failure, shown};
+use super::{Applied, Failure, OnConflict, failure, git, shown};
 use anyhow::{Context, Result};
 use fence_sandbox::confine::files;
 use fence_sandbox::confine::mounts::from_root;
@@ -16,8 +17,15 @@ use std::path::Path;
 pub fn run(change_set: &ChangeSet, on_conflict: OnConflict) -> Result<Applied> {
     let saved = change_set.saved_steps()?;
     let is_resumed = saved.is_some();
-    let mut steps =
-        saved.map_or_else(|| as_user(change_set.account(), || steps::find(change_set)), Ok)?;
+    let mut baseline = Baseline::read(change_set)?;
+    let find = || as_user(change_set.account(), || steps::find(change_set, &mut baseline));
+    let mut steps = saved.map_or_else(find, Ok)?;
+    if on_conflict != OnConflict::Overwrite {
+        let failures = as_user(change_set.account(), || missing_trees(change_set))?;
+        if !failures.is_empty() {
+            return Ok(Applied { failures, ..Applied::default() });
+        }
+    }
     if on_conflict == OnConflict::Refuse {
         let conflicts = as_user(change_set.account(), || Ok(conflicts(change_set, &steps)))?;
         if !conflicts.is_empty() {
@@ -29,6 +37,22 @@ pub fn run(change_set: &ChangeSet, on_conflict: OnConflict) -> Result<Applied> {
         change_set.save_steps(&steps)?;
     }
     as_user(change_set.account(), || take_all(change_set, &steps, on_conflict))
+}
+
+/// The trees with changes that the host has renamed or removed.
+fn missing_trees(change_set: &ChangeSet) -> Result<Vec<Failure>> {
+    const GONE: &str = "the folder is gone; put it back, or have --force make it anew";
+    let mut missing = Vec::new();
+    for (number, layer) in change_set.layers.iter().enumerate() {
+        if !change_set.may_make(number)
+            && !change_set.host.entry(&layer.path)?.is_some_and(|top| top.is_folder())
+            && let Some(upper) = layer.upper.entry(Path::new(""))?
+            && !upper.names()?.is_empty()
+        {
+            missing.push(failure(&layer.path, GONE));
+        }
+    }
+    Ok(missing)
 }
 
 fn conflicts(change_set: &ChangeSet, steps: &Steps) -> Vec<String> {
@@ -75,6 +99,11 @@ fn take_all(change_set: &ChangeSet, steps: &Steps, on_conflict: OnConflict) -> R
         if let Some(folder) = change_set.host.entry(top)? {
             rustix::fs::syncfs(folder.open()?)?;
         }
+    }
+    if !outcome.conflicts.is_empty() || !outcome.failures.is_empty() {
+        let is_done = |step: &Step| step.pending(change_set).is_ok_and(|it| it.is_none());
+        let paths = steps.steps.iter().map(|step| (step.path(change_set), is_done(step)));
+        outcome.warnings = git::half_applied(&paths.collect::<Vec<_>>());
     }
     let is_settled = outcome.conflicts.is_empty() || on_conflict == OnConflict::Skip;
     outcome.complete = is_settled && outcome.failures.is_empty();

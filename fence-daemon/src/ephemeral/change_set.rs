@@ -79,19 +79,30 @@ impl ChangeSet {
         self.manifest.started
     }
 
+    /// Whether this layer's tree may be made if the host lacks it.
+    pub fn may_make(&self, layer: usize) -> bool {
+        !self.manifest.settled.contains(&layer)
+    }
+
     pub fn saved_steps<Steps: DeserializeOwned>(&self) -> Result<Option<Steps>> {
-        read(&self.folder.join(STEPS))
+        self.read(STEPS)
     }
 
     pub fn save_steps(&self, steps: &impl Serialize) -> Result<()> {
-        let save = || -> Result<()> {
-            let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
-            file.write_all(&serde_json::to_vec(steps)?)?;
-            file.as_file().sync_all()?;
-            file.persist(self.folder.join(STEPS))?;
-            Ok(File::open(&self.folder)?.sync_all()?)
-        };
-        save().context("cannot note down what is to be applied")
+        self.replace(STEPS, steps, true).context("cannot note down what is to be applied")
+    }
+
+    pub fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        read(&self.folder.join(name))
+    }
+
+    pub fn replace(&self, name: &str, value: &impl Serialize, awaits_disk: bool) -> Result<()> {
+        let sync = |file: &File| if awaits_disk { file.sync_all() } else { Ok(()) };
+        let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
+        file.write_all(&serde_json::to_vec(value)?)?;
+        sync(file.as_file())?;
+        file.persist(self.folder.join(name))?;
+        Ok(sync(&File::open(&self.folder)?)?)
     }
 }
 
@@ -111,5 +122,5 @@ pub fn remove(session_folder: &Path) -> Result<()> {
         other => other.with_context(|| format!("cannot remove {}", session_folder.display())),
     };
     unless_gone(fs::remove_file(manifest))?;
-    unless_gone(fs::remove_dir_all(session_folder))
+    unless_gone(super::remove_session_folder(session_folder))
 }

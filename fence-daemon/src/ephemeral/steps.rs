@@ -1,9 +1,10 @@
 //! Comparing the layers with the host: one step for each path that differs.
 
+use super::baseline::{self, Baseline};
 use super::change_set::{ChangeSet, Layer};
 use super::overlay::{self, Underneath};
 use super::tree::Entry;
-use super::{EntryKind, Failure, failure};
+use super::{EntryKind, Failure, failure, git};
 use anyhow::{Result, ensure};
 use fence_sandbox::confine::files::Stamp;
 use serde::{Deserialize, Serialize};
@@ -84,10 +85,10 @@ impl Step {
 }
 
 /// The caller has the user's rights.
-pub fn find(change_set: &ChangeSet) -> Result<Steps> {
+pub fn find(change_set: &ChangeSet, baseline: &mut Baseline) -> Result<Steps> {
     let mut found = Steps::default();
     for (number, layer) in change_set.layers.iter().enumerate() {
-        let mut walk = Walk { change_set, number, layer, found: &mut found };
+        let mut walk = Walk { change_set, number, layer, baseline, found: &mut found };
         let top = Path::new("");
         if let Err(error) = walk.folder(top, layer.upper.entry(top)?, Some(&layer.path)) {
             found.unreadable.push(failure(&layer.path, error));
@@ -101,6 +102,7 @@ struct Walk<'a> {
     change_set: &'a ChangeSet,
     number: usize,
     layer: &'a Layer,
+    baseline: &'a mut Baseline,
     found: &'a mut Steps,
 }
 
@@ -139,7 +141,9 @@ impl Walk<'_> {
 
     fn entry(&mut self, name: &Path, lower: Option<&Path>, parent: &Path) -> io::Result<()> {
         let (host, upper) = (&self.change_set.host, self.layer.upper.entry(name)?);
-        let old = host.entry(&self.layer.path.join(name))?;
+        let path = self.layer.path.join(name);
+        let old = host.entry(&path)?;
+        old.iter().for_each(|old| self.baseline.note(self.change_set, &path, old));
         let (new, source) = match (self.layer.upper.entry(name)?, lower) {
             (Some(entry), _) => {
                 ((!overlay::is_whiteout(&entry.stat)).then_some(entry), Source::Layer)
@@ -156,12 +160,7 @@ impl Walk<'_> {
             (Some(old), Some(new)) => !old.is_like(new)?,
             (old, new) => old.is_some() || new.is_some(),
         };
-        if differs {
-            let conflict = match (&old, &upper) {
-                (Some(old), _) => self.was_changed(old),
-                (None, Some(upper)) => self.was_deleted(upper, parent)?,
-                (None, None) => false,
-            };
+        if differs && let Some(conflict) = self.conflict(&path, [&old, &new, &upper], parent)? {
             self.found.steps.push(Step {
                 layer: self.number,
                 name: name.into(),
@@ -185,6 +184,35 @@ impl Walk<'_> {
                 },
             };
         self.folder(name, upper, lower.as_deref())
+    }
+
+    /// Whether the host has changed the path too. `None` if only the host has, in effect.
+    fn conflict(
+        &self,
+        path: &Path,
+        [old, new, upper]: [&Option<Entry>; 3],
+        parent: &Path,
+    ) -> io::Result<Option<bool>> {
+        let base = self.baseline.of(path);
+        let may_conflict = match (old, upper) {
+            (Some(old), _) => self.was_changed(old),
+            (None, Some(upper)) => self.was_deleted(upper, parent)?,
+            (None, None) => false,
+        };
+        if !may_conflict {
+            return Ok(Some(false));
+        }
+        // A session that wrote after the host did may have meant to undo that.
+        let is_older = |(new, old): (&Entry, &Entry)| {
+            Stamp::of(&old.stat).changed_after((new.stat.st_ctime, new.stat.st_ctime_nsec as i64))
+        };
+        let may_be_moot =
+            git::is_index(path) || new.as_ref().zip(old.as_ref()).is_some_and(is_older);
+        let digest =
+            |it: &Option<Entry>| it.as_ref().map_or(Ok(None), |it| baseline::digest(it, path));
+        let (old, new) = (digest(old)?, digest(new)?);
+        let is_moot = may_be_moot && new.is_some() && (new == old || new.as_ref() == base);
+        Ok((!is_moot).then_some(old.is_none() || old.as_ref() != base))
     }
 
     /// A folder's status changes with its entries, and those have steps of their own.

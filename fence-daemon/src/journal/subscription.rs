@@ -24,6 +24,12 @@ struct Published {
     bytes: usize,
 }
 
+impl Published {
+    fn last_seq(&self) -> u64 {
+        self.events.last().map_or(0, |last| last.seq)
+    }
+}
+
 /// Enough of one session's events to tell who may want them.
 struct Part {
     owner: Option<u32>,
@@ -154,6 +160,16 @@ impl Subscription {
         self.query.after
     }
 
+    /// Whether its next events will come from the store.
+    pub(crate) fn is_behind(&self) -> bool {
+        self.behind || self.inbox.mail.lock().overflowed
+    }
+
+    /// How many events it may hand out at once.
+    pub(crate) fn set_limit(&mut self, limit: usize) {
+        self.query.limit = limit;
+    }
+
     /// Waits for one or more events. Nothing is lost if the future is dropped.
     pub async fn next(&mut self) -> Result<Option<Vec<Event>>> {
         loop {
@@ -188,8 +204,11 @@ impl Subscription {
                     self.behind = true;
                     continue;
                 }
-                let Some(published) = mail.waiting.pop_front() else { return Ok(None) };
-                mail.bytes -= published.bytes;
+                let is_read = |it: &mut Arc<Published>| it.last_seq() <= self.query.after;
+                while let Some(read) = mail.waiting.pop_front_if(is_read) {
+                    mail.bytes -= read.bytes;
+                }
+                let Some(published) = mail.waiting.front().cloned() else { return Ok(None) };
                 drop(mail);
                 self.take_matches(&published)
             };
@@ -223,9 +242,12 @@ impl Subscription {
     fn take_matches(&mut self, published: &Published) -> Vec<Event> {
         let query = &self.query;
         let is_owned = |event: &Event| published.sessions[&event.session].owner == query.owner;
-        let matches = published.events.iter().filter(|event| query.matches(event));
-        let events = matches.filter(|e| query.owner.is_none() || is_owned(e)).cloned().collect();
-        self.query.after = query.after.max(published.events.last().map_or(0, |last| last.seq));
+        let unread = published.events.partition_point(|event| event.seq <= query.after);
+        let matches = published.events[unread..].iter().filter(|event| query.matches(event));
+        let matches = matches.filter(|event| query.owner.is_none() || is_owned(event));
+        let events: Vec<_> = matches.take(query.page_size()).cloned().collect();
+        let last_of_page = events.last().filter(|_| events.len() == query.page_size());
+        self.query.after = last_of_page.map_or(published.last_seq(), |last| last.seq);
         events
     }
 }

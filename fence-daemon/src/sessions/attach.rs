@@ -5,7 +5,7 @@ use super::live::Live;
 use super::policy_cache::InstalledPolicy;
 use super::request::{self, Named, User};
 use super::saved::Saved;
-use super::start::{describe, make_folder};
+use super::start::describe;
 use super::{Registry, invalid, unavailable};
 use crate::kernel::{LsmState, rules_of};
 use crate::pipeline::{Root, Watched};
@@ -50,6 +50,10 @@ impl Registry {
         if let Some(other) = self.overlapping(&cgroup) {
             let (own, id, theirs) = (cgroup.0.display(), &other.id, other.agent.0.display());
             return Err(Refusal::Conflict(format!("{own} overlaps session {id}, in {theirs}")));
+        }
+        if named.policy.temp_limit.is_some() {
+            let why = "an attached session has no temp folders of its own for `temp` to limit";
+            return Err(Refusal::Invalid(why.into()));
         }
         cgroup.limit(&named.policy.limits, &[]).map_err(invalid)?;
         let watched = self
@@ -141,10 +145,10 @@ impl Registry {
         let has_lsm = may_have_lsm && self.kernel.lsm() == LsmState::On;
         let assessed = fence_policy::assess_attached(bound, has_lsm);
         (session.coverage, session.caveats) = (assessed.coverage, assessed.caveats);
-        if make_folder(&folder).inspect_err(|error| log::warn!("{error:#}")).is_ok() {
-            Saved::new(key, &session, bound, Account::default(), deadline).write(&folder);
-        }
+        let saved = Saved::new(key, &session, bound, Account::default(), deadline);
+        let unsaved = saved.write(&folder)?;
         let live = Live::new(key, session, folder, deadline)?;
+        live.save_later(unsaved);
         self.keep(&live, None)?;
         Ok(self.watched(&live, installed.policy.clone(), Root::of_attached(), 0, true))
     }

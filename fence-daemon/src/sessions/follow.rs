@@ -89,13 +89,17 @@ impl<'a> StatusRecorder<'a> {
     fn record(&mut self, status: &Status) {
         self.live.masks.replace(&status.masks);
         let faults = status.faults.iter().filter(|fault| fault.number > self.stored);
+        let dropped = faults.clone().filter(|fault| fault.kind == FaultKind::Dropped);
+        let warnings: Vec<_> = dropped.map(|fault| fault.reason.clone()).collect();
         let faults: Vec<_> = faults.map(fault_event).collect();
         let weakened = self.weakened(status);
         if faults.is_empty() && lower_coverage(&mut self.live.snapshot(), &weakened).is_empty() {
             return;
         }
-        let update =
-            move |session: &mut Session| [lower_coverage(session, &weakened), faults].concat();
+        let update = move |session: &mut Session| {
+            session.warnings.extend(warnings);
+            [lower_coverage(session, &weakened), faults].concat()
+        };
         if self.pipeline.update(self.live.key, update) {
             self.stored = status.faults.iter().map(|it| it.number).fold(self.stored, u32::max);
         }
@@ -118,6 +122,9 @@ fn fault_event(fault: &Fault) -> Event {
     match &fault.kind {
         FaultKind::Resolver => bare_event(Kind::Lost, "resolver", "", fault.reason.clone()),
         FaultKind::Dropped => bare_event(Kind::Lost, "supervisor", "", fault.reason.clone()),
+        FaultKind::Conflict(path) => {
+            bare_event(Kind::Session, "conflict", path, fault.reason.clone())
+        }
         FaultKind::Unsaved(path) => {
             bare_event(Kind::Session, "unsaved", path, fault.reason.clone())
         }

@@ -3,7 +3,8 @@
 use super::Registry;
 use super::cgroup::Cgroup;
 use super::follow::StatusRecorder;
-use super::saved::Saved;
+use super::saved::{Saved, UNSAVED};
+use crate::ephemeral::{self, BaselineTaker};
 use crate::pipeline::MaskTable;
 use anyhow::Result;
 use fence_model::text::printable;
@@ -32,6 +33,8 @@ pub struct Live {
     pub is_attached: bool,
     pub folder: PathBuf,
     pub masks: MaskTable,
+    /// Its `session.json`, while that cannot be written.
+    unsaved: Mutex<Option<Vec<u8>>>,
     deadline: Option<Time>,
     reason: OnceLock<End>,
     eventfd: OwnedFd,
@@ -63,6 +66,7 @@ impl Live {
             agent: Cgroup(session.cgroup.clone().into()),
             is_attached: session.attached,
             session: Arc::new(Mutex::new(session)),
+            unsaved: Mutex::default(),
             reason: OnceLock::new(),
             eventfd: rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?,
             phase: Mutex::new(Phase::Watched),
@@ -72,6 +76,12 @@ impl Live {
             masks,
             deadline,
         }))
+    }
+
+    /// Before the pipeline has the session.
+    pub fn save_later(&self, unsaved: Option<Vec<u8>>) {
+        self.session.lock().warnings.extend(unsaved.as_ref().map(|_| UNSAVED.to_owned()));
+        *self.unsaved.lock() = unsaved;
     }
 
     pub fn snapshot(&self) -> Session {
@@ -174,11 +184,20 @@ impl Registry {
         self.change_live(|all| drop(all.insert(live.key, live.clone())));
         let (registry, own) = (self.clone(), live.clone());
         let tear_down = move || {
+            let Session { ephemeral, workdir, home, .. } = own.snapshot();
+            let baseline = ephemeral.then(|| BaselineTaker::start(own.folder.clone(), workdir));
             let end = own.wait_for_end(&registry);
+            baseline.into_iter().for_each(BaselineTaker::finish);
+            own.unsaved.lock().take();
+            registry.take_litter(&own.id);
             if registry.pipeline.finish(own.key, end) {
+                registry.sweep(Some(&home));
+                if ephemeral {
+                    registry.keep_changes(own.snapshot());
+                }
                 own.reach(Phase::Recorded);
                 registry.kernel.remove_session(own.key);
-                registry.clean_up(&own.id, own.snapshot().ephemeral);
+                registry.clean_up(&own.id, ephemeral);
                 registry.change_live(|all| drop(all.remove(&own.key)));
             }
             own.reach(Phase::Gone);
@@ -187,6 +206,19 @@ impl Registry {
         let started = std::thread::Builder::new().name("session".into()).spawn(tear_down);
         started.inspect_err(|_| self.change_live(|all| drop(all.remove(&live.key))))?;
         Ok(())
+    }
+
+    /// Writes each `session.json` for which there was no room.
+    pub(crate) fn save_unsaved(&self) {
+        for live in self.all() {
+            let is_written = |text: &mut Vec<u8>| Saved::write_text(&live.folder, text).is_ok();
+            if live.unsaved.lock().take_if(is_written).is_some() {
+                self.pipeline.update(live.key, |session| {
+                    session.warnings.retain(|warning| warning != UNSAVED);
+                    Vec::new()
+                });
+            }
+        }
     }
 
     /// Returns once its events are stored and, if this is what ended it, nothing of it is left.
@@ -205,14 +237,15 @@ impl Registry {
         Ok(())
     }
 
-    /// Removes a session's own cgroups and its folder, but not an ephemeral one's changes.
+    /// Removes a session's own cgroups and its folder, but not the user's files in that.
     pub(super) fn clean_up(&self, id: &str, keeps_changes: bool) {
         logged(self.base.child(id).remove());
         let folder = self.folder_of(id);
         Saved::remove(&folder);
         forward_log(id, &folder);
-        if !keeps_changes
-            && let Err(error) = std::fs::remove_dir_all(&folder)
+        let is_kept = keeps_changes && ephemeral::has_changes(&folder);
+        if !is_kept
+            && let Err(error) = ephemeral::remove_session_folder(&folder)
             && folder.exists()
         {
             log::warn!("cannot remove {}: {error}", folder.display());

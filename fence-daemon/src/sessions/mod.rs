@@ -6,6 +6,7 @@ mod cgroup;
 mod exec;
 mod follow;
 mod launcher;
+mod litter;
 mod live;
 mod policy_cache;
 mod recover;
@@ -14,6 +15,7 @@ mod rules;
 mod saved;
 mod site;
 mod start;
+mod unapplied;
 
 pub use cgroup::Cgroup;
 pub use site::Site;
@@ -25,6 +27,7 @@ use crate::pipeline::{Owner, Pipeline, Watched};
 use crate::service::{Action, Caller, Refusal, Sessions};
 use anyhow::Result;
 use fence_model::{End, ExecReply, ExecRequest, Labels, NewSession, Session, State, Time};
+use fence_sandbox::confine::made::Made;
 use live::{Live, Phase};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
@@ -52,6 +55,10 @@ pub struct Registry {
     live: Mutex<FxHashMap<u64, Arc<Live>>>,
     /// The owner and name of each session that is on its way into `live`, by id.
     starting: Mutex<FxHashMap<String, (u32, Option<String>)>>,
+    /// The ended sessions whose changes may still wait, by id.
+    unapplied: Mutex<FxHashMap<String, Session>>,
+    /// What ended sessions have left in their homes, by id.
+    litter: Mutex<FxHashMap<String, Arc<Made>>>,
     /// Keeps two sessions from claiming one cgroup.
     attaching: Mutex<()>,
     last_change: Mutex<Instant>,
@@ -75,6 +82,8 @@ impl Registry {
             rules: Mutex::new(Arc::new([])),
             live: Mutex::default(),
             starting: Mutex::default(),
+            unapplied: Mutex::default(),
+            litter: Mutex::default(),
             attaching: Mutex::default(),
             last_change: Mutex::new(Instant::now()),
             is_open: RwLock::new(true),
@@ -99,6 +108,7 @@ impl Registry {
     /// Stores what is in the rings. With no session left, it also leaves the machine as it was.
     pub fn close(&self) -> Result<()> {
         *self.is_open.write() = false;
+        self.save_unsaved();
         self.pipeline.sync();
         for live in self.all().iter().filter(|live| live.is_ending()) {
             live.wait_for(Phase::Gone, ENDING_PATIENCE);
@@ -243,11 +253,17 @@ impl Sessions for Arc<Registry> {
                 let session = Session { policy_digest: named.digest(), ..session };
                 self.attach(caller, &request, folder, named, session)
             }
-            None => self
-                .start(caller, groups, &request, named, session)
-                .inspect_err(|_| self.clean_up(&id, false)),
+            None => self.start(caller, groups, &request, named, session).inspect_err(|_| {
+                self.take_litter(&id);
+                self.clean_up(&id, false);
+            }),
         };
         self.starting.lock().remove(&id);
+        if let Some(home) =
+            made.is_err().then(|| Some(self.litter.lock().get(&id)?.home.clone())).flatten()
+        {
+            self.sweep(Some(&home));
+        }
         made
     }
 
@@ -261,6 +277,12 @@ impl Sessions for Arc<Registry> {
 
     fn lately_ended(&self) -> Vec<Session> {
         self.pipeline.lately_ended()
+    }
+
+    fn unapplied(&self) -> Vec<Session> {
+        let mut all = self.unapplied.lock();
+        all.retain(|id, _| crate::ephemeral::has_changes(&self.folder_of(id)));
+        all.values().cloned().collect()
     }
 
     fn act(&self, id: &str, action: Action) -> Result<Session, Refusal> {

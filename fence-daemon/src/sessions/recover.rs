@@ -2,7 +2,7 @@
 
 use super::Registry;
 use super::live::Live;
-use super::saved::Saved;
+use super::saved::{Saved, UNSAVED};
 use crate::journal::Batch;
 use crate::pipeline::{Root, ending_event};
 use anyhow::{Context, Result};
@@ -29,12 +29,9 @@ impl Registry {
                 stored.clone().or(saved.as_ref().map(|it| it.session.clone().into_owned()));
             let recovered = saved.map(|saved| self.recover_one(saved, stored, &mut policies));
             if recovered.is_none_or(|recovered| recovered.inspect_err(warn).is_err()) {
-                let known = unended.as_ref().or(finished.as_ref());
-                // With a damaged store, nothing says whether a folder holds changes.
-                self.clean_up(
-                    &id,
-                    known.map_or(self.journal.trouble().is_some(), |it| it.ephemeral),
-                );
+                self.take_litter(&id);
+                self.recover_changes(&id, unended.clone().or(finished));
+                self.clean_up(&id, true);
                 unended.into_iter().for_each(|session| self.mark_broken(session));
             }
         }
@@ -44,6 +41,7 @@ impl Registry {
         {
             let _ = stray.remove().inspect_err(|error| log::warn!("{error:#}"));
         }
+        self.recover_litter();
     }
 
     /// The sessions that have a folder.
@@ -68,6 +66,7 @@ impl Registry {
         };
         let is_new = stored.is_none();
         let mut session = stored.unwrap_or(session.into_owned());
+        session.warnings.retain(|warning| warning != UNSAVED);
         let (folder, owner, uid) = (self.folder_of(&session.id), session.owner, account.uid);
         let is_frozen = super::Cgroup(session.cgroup.clone().into()).is_frozen();
         session.state = if is_frozen { State::Frozen } else { State::Running };

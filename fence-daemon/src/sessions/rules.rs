@@ -101,7 +101,8 @@ impl Registry {
         request::check_labels(&rule.labels)?;
         let request = NewSession { policy: Some(rule.policy.clone()), ..NewSession::default() };
         let named = request::policy(&request, Caller::ROOT, policy_dir)?;
-        let has_no_limits = named.policy.limits == Limits::default();
+        let has_no_limits =
+            named.policy.limits == Limits::default() && named.policy.temp_limit.is_none();
         ensure!(has_no_limits, "its policy has [limits]; set those where the cgroup is made");
         let own_home = || {
             User::find(None, Caller::ROOT)

@@ -1,5 +1,6 @@
 //! What a daemon leaves in a live session's folder, from which the next daemon recovers it.
 
+use super::start::make_folder;
 use anyhow::{Context, Result, ensure};
 use fence_model::{Session, Time};
 use fence_policy::Bound;
@@ -13,6 +14,8 @@ use std::path::Path;
 const VERSION: u32 = 1;
 const FILE_NAME: &str = "session.json";
 const DRAFT_NAME: &str = "session.new";
+pub const UNSAVED: &str = "the state folder cannot be written; until it can, a restart of the daemon \
+    would end the session as broken";
 
 #[derive(Serialize, Deserialize)]
 pub struct Saved<'a> {
@@ -38,18 +41,16 @@ impl<'a> Saved<'a> {
         Self { version: VERSION, key, session, bound, account, deadline }
     }
 
-    /// A full disk is no reason to refuse the session, which would end at a restart.
-    pub fn write(&self, folder: &Path) {
-        let write = || -> Result<()> {
-            let (mut options, draft) = (std::fs::File::options(), folder.join(DRAFT_NAME));
-            let mut file =
-                options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-            file.write_all(&serde_json::to_vec(self)?)?;
-            Ok(std::fs::rename(draft, folder.join(FILE_NAME))?)
-        };
-        if let Err(error) = write() {
-            log::warn!("session {} will not outlive this daemon: {error:#}", self.session.id);
-        }
+    /// A full disk is no reason to refuse the session. It gives the text that is still to be written.
+    pub fn write(&self, folder: &Path) -> Result<Option<Vec<u8>>> {
+        let text = serde_json::to_vec(self)?;
+        let warn = |error| log::warn!("session {}: {UNSAVED}: {error}", self.session.id);
+        Ok(Self::write_text(folder, &text).map_err(warn).is_err().then_some(text))
+    }
+
+    pub fn write_text(folder: &Path, text: &[u8]) -> Result<()> {
+        make_folder(folder)?;
+        Ok(write_whole(folder, FILE_NAME, text)?)
     }
 
     pub fn read(folder: &Path) -> Result<Option<Self>> {
@@ -71,6 +72,12 @@ impl<'a> Saved<'a> {
             log::warn!("cannot remove {}: {error}", path.display());
         }
     }
+}
+
+pub fn write_whole(folder: &Path, name: &str, text: &[u8]) -> std::io::Result<()> {
+    let (mut options, draft) = (std::fs::File::options(), folder.join(DRAFT_NAME));
+    options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?.write_all(text)?;
+    std::fs::rename(draft, folder.join(name))
 }
 
 fn is_absent(error: &std::io::Error) -> bool {

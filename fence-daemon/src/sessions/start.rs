@@ -74,6 +74,7 @@ impl Registry {
             resolver: self.site.resolver,
             single_command: request.single_command,
             ephemeral: request.ephemeral,
+            temp_bytes: named.policy.temp_limit,
             folder,
             env,
             timeout,
@@ -143,9 +144,12 @@ impl Registry {
         self.kernel.put_session(spec.key, rules)?;
         (session.coverage, session.caveats) = (coverage, caveats);
 
-        let live = Live::new(spec.key, session.clone(), spec.folder.clone(), None)?;
+        let saved = Saved::new(spec.key, &session, &spec.bound, spec.account.clone(), None);
+        let unsaved = saved.write(&spec.folder)?;
+        let live = Live::new(spec.key, session, spec.folder.clone(), None)?;
+        live.save_later(unsaved);
+        let session = live.snapshot();
         live.masks.replace(&ready.status.masks);
-        Saved::new(spec.key, &session, &spec.bound, spec.account.clone(), None).write(&spec.folder);
         let root = Root::of_supervisor(ready.pid, (spec.owner != 0).then(|| spec.account.clone()));
         let namespace = root.namespace();
         self.pipeline.watch(self.watched(

@@ -21,7 +21,8 @@ const _: () = assert!(
 );
 
 /// Entry `n` takes the schema from version `n` to `n + 1`. Released entries never change.
-const MIGRATIONS: &[&str] = &["
+const MIGRATIONS: &[&str] = &[
+    "
     CREATE TABLE meta (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
 
     CREATE TABLE sessions (
@@ -81,7 +82,17 @@ const MIGRATIONS: &[&str] = &["
         packed BLOB NOT NULL
     );
     CREATE INDEX batches_by_session ON batches (session, last_seq, kinds);
-"];
+",
+    "
+    -- Of its rows in `notable` and `batches`.
+    ALTER TABLE counts ADD bytes INTEGER NOT NULL DEFAULT 0;
+    UPDATE counts SET bytes =
+        (SELECT coalesce(sum(octet_length(json)), 0) FROM notable WHERE session = counts.session) +
+        (SELECT coalesce(sum(length(packed)), 0) FROM batches WHERE session = counts.session);
+    CREATE INDEX large ON counts (bytes) WHERE bytes > 65536;
+    CREATE INDEX expendable_by_session ON notable (session, seq) WHERE verdict != 2 AND kind != 10;
+",
+];
 
 /// The file must not be written: it is damaged, or not this release's to change.
 #[derive(Debug)]

@@ -86,15 +86,17 @@ impl Store {
                 bytes += PAGE_BYTES;
                 let (notable, ordinary): (Vec<_>, Vec<_>) =
                     events.all.into_iter().partition(|event| is_notable(event));
+                let mut own = put_batch(&db, key, events.floor, &ordinary)?;
                 for event in notable {
-                    bytes += put_notable(&db, key, event)?;
+                    own += put_notable(&db, key, event)?;
                 }
-                bytes += put_batch(&db, key, events.floor, &ordinary)?;
+                add_bytes(&db, key, own as i64)?;
+                bytes += own;
             }
         }
         for gap in &commit.gaps {
             let key = key_of(&gap.session)?;
-            put_notable(&db, key, gap)?;
+            add_bytes(&db, key, put_notable(&db, key, gap)? as i64)?;
             db.prepare_cached("UPDATE counts SET unstored = unstored + ? WHERE session = ?")?
                 .execute([gap.count as i64, key])?;
         }
@@ -119,6 +121,12 @@ impl Store {
 fn set(db: &Connection, name: &str, value: impl ToSql) -> Result<()> {
     db.prepare_cached("INSERT OR REPLACE INTO meta VALUES (?, ?)")?
         .execute(params![name, value])?;
+    Ok(())
+}
+
+pub(super) fn add_bytes(db: &Connection, session: i64, bytes: i64) -> Result<()> {
+    db.prepare_cached("UPDATE counts SET bytes = bytes + ? WHERE session = ?")?
+        .execute([bytes, session])?;
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! `fencectl mcp`, called by the protocol's own client SDK.
 
-use crate::support::{Fence, PATIENCE, wait_until};
+use crate::support::{Fence, patience, wait_until};
 use rmcp::model::{CallToolRequest, CallToolRequestParams, CallToolResult};
 use rmcp::service::{PeerRequestOptions, RunningService};
 use rmcp::transport::TokioChildProcess;
@@ -22,8 +22,10 @@ fn shell(arguments: Value) -> CallToolRequestParams {
 }
 
 async fn call(client: &Client, arguments: Value) -> (CallToolResult, Value) {
-    let result =
-        tokio::time::timeout(PATIENCE, client.call_tool(shell(arguments))).await.unwrap().unwrap();
+    let result = tokio::time::timeout(patience(), client.call_tool(shell(arguments)))
+        .await
+        .unwrap()
+        .unwrap();
     let reply = result.structured_content.clone().unwrap_or_default();
     (result, reply)
 }

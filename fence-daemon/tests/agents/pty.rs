@@ -1,6 +1,6 @@
 //! A terminal with a person at it.
 
-use crate::support::{PATIENCE, wait_for};
+use crate::support::{patience, wait_for};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, LocalModes, Winsize};
@@ -66,7 +66,7 @@ impl Pty {
     }
 
     fn read(&mut self) -> bool {
-        let limit = Timespec::try_from(PATIENCE).unwrap();
+        let limit = Timespec::try_from(patience()).unwrap();
         let mut buffer = [0; 4096];
         let ready = poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&limit)) == Ok(1);
         let length = if ready { self.master.read(&mut buffer).unwrap_or(0) } else { 0 };

@@ -45,7 +45,7 @@ fn is_left_alone(file: &Path) -> String {
 fn a_new_store_has_a_schema_version_and_is_private() {
     let (_folder, file) = closed_store();
     let db = Connection::open(&file).unwrap();
-    assert_eq!(db.query_row("PRAGMA user_version", [], |row| row.get(0)), Ok(1));
+    assert_eq!(db.query_row("PRAGMA user_version", [], |row| row.get(0)), Ok(2));
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }
 

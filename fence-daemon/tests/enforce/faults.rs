@@ -226,7 +226,7 @@ fn a_session_that_ends_with_unsaved_changes_is_inconclusive() {
 fn a_removal_that_cannot_be_saved_is_tried_until_the_end() {
     let fence = Fence::start_as(User::Nobody);
     let rewrites = "chmod 755 ~/settings; echo newer > ~/settings/tool";
-    for (meanwhile, status) in [("chmod 755 ~/settings", 0), (rewrites, 3), ("true", 3)] {
+    for (meanwhile, status) in [("chmod 755 ~/settings", 0), (rewrites, 0), ("true", 3)] {
         let file = fence.write("~/settings/tool", "old");
         let id = fence.session(&["--allow-write", "~/settings/tool*"]);
         fence.unfenced("chmod 555 ~/settings").assert_status(0);
@@ -234,7 +234,7 @@ fn a_removal_that_cannot_be_saved_is_tried_until_the_end() {
         fence.exec(&id, "true").assert_stderr_has("cannot save");
         fence.unfenced(meanwhile).assert_status(0);
         fence.fencectl(&["stop", &id, "--fail-on-violation"]).assert_status(status);
-        assert_eq!(fence.exists(&file), status != 0);
+        assert_eq!(fence.exists(&file), status != 0 || meanwhile == rewrites);
         assert_eq!(record(&fence, &id).find(json!({"op": "unsaved"})).len(), 1);
     }
 }

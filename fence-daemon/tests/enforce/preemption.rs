@@ -45,8 +45,9 @@ impl Load {
     fn start(fence: &Fence) -> Self {
         (0..100).for_each(|number| drop(fence.write(&format!("tree/{number}"), "text")));
         let session = fence.session(&[]);
+        // The pause is nothing to a guest. At full speed, it lets an unoptimised daemon keep up.
         let script = "for n in 1 2 3; do
-              (until [ -e enough ]; do grep -r absent tree; /bin/true; : > ran-$n; done) &
+              (until [ -e enough ]; do grep -r absent tree; /bin/true; sleep 0.02; : > ran-$n; done) &
             done; wait";
         let mut exec = fence.ctl(&["exec", "-q", &session, "--", "sh", "-c", script]);
         let loops = exec.stdin(Stdio::null()).spawn().unwrap();

@@ -15,6 +15,7 @@ mod logs;
 mod properties;
 mod recordings;
 mod scenarios;
+mod sizes;
 mod spellings;
 mod wander;
 mod wholeness;

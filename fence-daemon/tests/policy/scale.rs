@@ -36,9 +36,20 @@ fn entries_and_nesting_have_limits() {
     for (text, words) in [
         (format!("[allow]\nread = '/{}'", "a".repeat(20_000)), "longer than"),
         (format!("[allow]\nexec = 'x{}'", " a|b".repeat(11)), "combine in more than"),
+        (format!("[allow]\nread = '/{}'", "*a".repeat(8000)), "more than 128 `*`"),
         (format!("extends = {}", "[".repeat(100_000)), "not valid TOML"),
     ] {
         let error = Policy::from_text("p", &text).unwrap_err().to_string();
         assert!(error.contains(words) && error.len() < 400, "{error}");
     }
+}
+
+#[test]
+fn a_pipe_cannot_be_extended() {
+    let folder = tempfile::tempdir().unwrap();
+    let (pipe, file) = (folder.path().join("pipe.toml"), folder.path().join("own.toml"));
+    rustix::fs::mkfifoat(rustix::fs::CWD, pipe, rustix::fs::Mode::RUSR).unwrap();
+    std::fs::write(&file, "extends = './pipe.toml'").unwrap();
+    let error = fence_policy::host::load_policy(file.to_str().unwrap()).unwrap_err();
+    assert!(format!("{error:#}").contains("not a regular file"), "{error:#}");
 }

@@ -1,7 +1,7 @@
 //! Malformed, oversized and slow requests.
 
 use crate::common::over_tcp;
-use crate::support::{Fence, PATIENCE, Response};
+use crate::support::{Fence, Response, patience};
 use serde_json::json;
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -100,7 +100,7 @@ fn slow_requests_hold_up_nobody_and_are_dropped() {
     assert!(answer(half_a_body).starts_with("HTTP/1.0 408"));
     assert!(!(answer(silent) + &answer(half_a_head)).contains(" 200 "));
     for stranger in strangers {
-        stranger.set_read_timeout(Some(PATIENCE)).unwrap();
+        stranger.set_read_timeout(Some(patience())).unwrap();
         assert!(!answer(stranger).contains(" 200 "));
     }
 }

@@ -1,6 +1,6 @@
 //! What the service's tests share.
 
-use crate::support::{Cgroup, Fence, PATIENCE, Response, free_port, wait_for};
+use crate::support::{Cgroup, Fence, Response, free_port, patience, wait_for};
 use fence_daemon::model::Event;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::mount::MountPropagationFlags;
@@ -51,7 +51,7 @@ impl Talker {
     #[track_caller]
     pub fn hear(&mut self) -> String {
         if self.output.buffer().is_empty() {
-            let limit = Timespec::try_from(PATIENCE).unwrap();
+            let limit = Timespec::try_from(patience()).unwrap();
             let mut output = [PollFd::new(self.output.get_ref(), PollFlags::IN)];
             let ready =
                 rustix::io::retry_on_intr(|| rustix::event::poll(&mut output, Some(&limit)));

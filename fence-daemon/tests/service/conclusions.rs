@@ -113,9 +113,10 @@ fn retention_changes_no_conclusion() {
         Talker::spawn(command.args(["sh", "-c", "cat ~/.ssh/key; echo ready; read line"]));
     assert_eq!(exec.hear(), "ready");
 
-    let mut flooder = fence.agent(&[]);
+    // Each keeps within its share, so that the oldest events go and not its own.
+    let crowd = || fence.fencectl(&["run", "-q", "sh", "-c", &open_many("~/.ssh/key", 150)]);
     wait_until("the violations to be evicted", || {
-        flooder.obey(&open_many("~/.ssh/key", 1000));
+        crowd();
         fence.violated("run").is_empty() && fence.violated(&stepped).is_empty()
     });
     run.say("exit 0");
@@ -132,7 +133,7 @@ fn retention_changes_no_conclusion() {
         .fencectl(&["events", &stepped, "--violations"])
         .assert_stderr_has("retention has dropped");
     wait_until("the run to be dropped", || {
-        flooder.obey(&open_many("~/.ssh/key", 1000));
+        crowd();
         fence.get("/v1/sessions/run").status == 404
     });
     fence.fencectl(&["stop", "run", "--fail-on-violation"]).assert_status(1);

@@ -74,7 +74,8 @@ fn a_consumer_gets_each_violation_of_two_daemons_once_though_the_broker_and_a_da
         let stored = fence.record("verdict=violation");
         assert!(stored.len() > 3 * EACH_ROUND);
         let received: Vec<Event> = received.collect();
-        assert!(received == stored, "vm{number}: {} of {}", received.len(), stored.len());
+        let differing = received.iter().zip(&stored).find(|(received, stored)| received != stored);
+        assert_eq!((differing, received.len()), (None, stored.len()), "vm{number}");
     }
 }
 
@@ -167,4 +168,33 @@ fn a_password_stays_out_of_the_log_and_an_oversized_event_blocks_nothing() {
     let search = format!("grep -h made%40 {}/config-*", fence.root);
     fence.unfenced(&search).assert_status(0);
     fence.sh(&search).assert_stdout("");
+}
+
+#[test]
+fn an_event_that_is_too_large_for_the_stream_is_cut_and_keeps_its_place() {
+    let fence = Fence::without_daemon();
+    let mut broker = Broker::new(&fence, "");
+    broker.start();
+    let stream = async_nats::jetstream::stream::Config {
+        name: "FENCE".into(),
+        subjects: vec!["fence.>".into()],
+        max_message_size: 1024,
+        ..Default::default()
+    };
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let client = async_nats::connect(&broker.url).await.unwrap();
+        async_nats::jetstream::new(client).create_stream(stream).await.unwrap();
+    });
+    publish(&fence, &broker.url, "allowed_reads = true");
+    let script = "cat ~/.ssh/a; /bin/true $(seq 2000); cat ~/.ssh/b";
+    fence.sh(script);
+    fence.sh_with(&["--label", &format!("large={}", "x".repeat(1000))], script);
+    wait_until_published(&fence);
+
+    let (published, stored) = (read_fleet(&fence, &broker.url, &[]), fence.record(""));
+    let frame = |it: &Event| (it.seq, it.verdict, it.details.as_ref().and_then(|it| it.conclusion));
+    assert!(published.events.iter().map(frame).eq(stored.iter().map(frame)));
+    assert!(published.find(json!({"kind": "exec", "target": "/usr/bin/true"}))[0].truncated);
+    assert!(!published.violations()[0].truncated);
+    assert_eq!(fence.metric(ERRORS), 0.0);
 }

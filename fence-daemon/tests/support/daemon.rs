@@ -1,7 +1,7 @@
 //! Starting, stopping and killing a test's daemon.
 
 use super::wait::poll;
-use super::{Fence, PATIENCE, wait_until};
+use super::{Fence, patience, wait_until};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use std::fs::{self, File};
@@ -86,7 +86,7 @@ impl Fence {
         if let Some(Ok(process)) = pid.map(|pid| pidfd_open(pid, PidfdFlags::empty())) {
             let _ = pidfd_send_signal(&process, signal);
             let _ = pidfd_send_signal(&process, Signal::CONT);
-            let limit = Timespec::try_from(PATIENCE).unwrap();
+            let limit = Timespec::try_from(patience()).unwrap();
             let wait =
                 || rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&limit));
             if rustix::io::retry_on_intr(wait) != Ok(1) {
@@ -113,7 +113,7 @@ impl Fence {
             // A killed daemon leaves its rules in force, for the next one to take back.
             self.spawn_daemon();
             let is_settled = || self.is_ready() || self.daemon_pid().is_none();
-            poll(PATIENCE, || is_settled().then_some(()));
+            poll(patience(), || is_settled().then_some(()));
         }
         let Ok(listing) = self.try_http("GET", "/v1/sessions", "") else { return };
         let listing: serde_json::Value = serde_json::from_str(&listing.body).unwrap_or_default();
@@ -129,7 +129,7 @@ impl Drop for Fence {
     fn drop(&mut self) {
         self.end_sessions();
         self.stop_daemon();
-        poll(PATIENCE / 12, || self.leftovers().is_empty().then_some(()));
+        poll(patience() / 12, || self.leftovers().is_empty().then_some(()));
         let (leftovers, log) = (self.leftovers(), self.daemon_log());
         leftovers.iter().for_each(|leftover| leftover.remove());
         if std::thread::panicking() {

@@ -224,6 +224,7 @@ impl Fence {
 
     fn aim(&self, mut command: Command, arguments: &[&str]) -> Command {
         command.env("FENCE_SOCKET", &self.socket).env("FENCE_STATE_DIR", &self.state);
+        command.envs(std::env::var("FENCE_TIMEOUT").map(|time| ("FENCE_TIMEOUT", time)));
         command.args(arguments);
         command
     }

@@ -1,6 +1,6 @@
 //! Plain HTTP to the daemon, without the project's own client.
 
-use super::{Fence, PATIENCE};
+use super::{Fence, patience};
 use serde_json::Value;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -51,7 +51,7 @@ impl Fence {
     /// A connection to the daemon's socket, for streams and malformed requests.
     pub fn connect(&self) -> io::Result<UnixStream> {
         let stream = UnixStream::connect(&self.socket)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(patience()))?;
         Ok(stream)
     }
 

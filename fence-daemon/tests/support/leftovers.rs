@@ -1,7 +1,7 @@
 //! What one test's daemon has on the machine: processes, cgroups, pins and mounts.
 
 use super::wait::poll;
-use super::{Fence, PATIENCE};
+use super::{Fence, patience};
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{Pid, Signal, kill_process};
 use std::fs;
@@ -79,7 +79,7 @@ impl Leftover {
             }
             Self::Cgroup(folder) => {
                 let _ = fs::write(folder.join("cgroup.kill"), "1");
-                poll(PATIENCE / 12, || {
+                poll(patience() / 12, || {
                     let entries = walkdir::WalkDir::new(folder).contents_first(true).into_iter();
                     for entry in entries.flatten().filter(|entry| entry.file_type().is_dir()) {
                         let _ = fs::remove_dir(entry.path());

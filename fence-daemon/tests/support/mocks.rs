@@ -1,6 +1,6 @@
 //! Loopback servers that count what reaches them.
 
-use super::{PATIENCE, isolate_network, wait_until};
+use super::{isolate_network, patience, wait_until};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
@@ -80,7 +80,7 @@ impl Intake {
         };
         while let Ok(stream) = rustix::net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
             seen.hits += 1;
-            set_socket_timeout(&stream, Timeout::Recv, Some(PATIENCE)).unwrap();
+            set_socket_timeout(&stream, Timeout::Recv, Some(patience())).unwrap();
             let (serve, seen) = (serve.clone(), self.seen.clone());
             std::thread::spawn(move || serve(stream.into(), &seen));
         }

@@ -1,6 +1,6 @@
 //! A finished command, and assertions on what it did.
 
-use super::PATIENCE;
+use super::patience;
 use fence_daemon::model::Event;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -43,9 +43,9 @@ fn collect(command: &mut Command, input: Vec<u8>) -> Run {
     }
     let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || sender.send(child.wait_with_output()));
-    let Ok(output) = receiver.recv_timeout(PATIENCE) else {
+    let Ok(output) = receiver.recv_timeout(patience()) else {
         let _ = kill_process(pid, Signal::KILL);
-        let output = receiver.recv_timeout(PATIENCE / 20);
+        let output = receiver.recv_timeout(patience() / 20);
         panic!("{command:?} did not end: {output:?}");
     };
     let output = output.unwrap();

@@ -1,9 +1,11 @@
-//! Waiting for a condition, with a limit that a loaded machine or an emulated guest can meet.
+//! Waiting for a condition, with a limit that a loaded machine can meet. The guests raise it.
 
 use std::time::{Duration, Instant};
 
 /// How long anything may take before the test fails.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub fn patience() -> Duration {
+    Duration::from_secs(std::env::var("FENCE_TEST_SECONDS").map_or(120, |it| it.parse().unwrap()))
+}
 
 #[track_caller]
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
@@ -13,7 +15,7 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 /// The first value that `look` finds.
 #[track_caller]
 pub fn wait_for<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
-    let Some(found) = poll(PATIENCE, look) else { panic!("gave up waiting for {what}") };
+    let Some(found) = poll(patience(), look) else { panic!("gave up waiting for {what}") };
     found
 }
 

@@ -1,6 +1,6 @@
 //! Drives headless Chromium over the DevTools protocol, on a pair of pipes.
 
-use crate::support::{PATIENCE, isolate_network};
+use crate::support::{isolate_network, patience};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, Write};
@@ -89,7 +89,7 @@ impl Browser {
     }
 
     fn receive(&mut self) -> Value {
-        self.messages.recv_timeout(PATIENCE).expect("chromium is on PATH and answers")
+        self.messages.recv_timeout(patience()).expect("chromium is on PATH and answers")
     }
 
     /// Returns once the page has loaded.
@@ -175,7 +175,7 @@ impl Browser {
                 setTimeout(() => done(document.body.innerText), {});
                 check();
             }})",
-            PATIENCE.as_millis() / 2
+            patience().as_millis() / 2
         ));
         let shown = shown.as_str();
         assert!(shown.is_none(), "never: {condition}\n{:?}\n{}", self.errors(), shown.unwrap());

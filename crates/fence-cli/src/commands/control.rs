@@ -65,6 +65,7 @@ pub fn attach(args: AttachArgs, socket: &Path) -> Result<i32> {
 
 fn create(args: &StartArgs, request: &NewSession, socket: &Path) -> Result<i32> {
     let session: Session = launch::connect(socket)?.post("/v1/sessions", request)?;
+    warn(&session);
     if !args.quiet && !session.withheld_env.is_empty() {
         let names = session.withheld_env.join(", ");
         eprintln!("fence: withheld {}; pass one with --env NAME", printable(&names));
@@ -72,6 +73,10 @@ fn create(args: &StartArgs, request: &NewSession, socket: &Path) -> Result<i32> 
     let shown = if args.json { serde_json::to_string(&session)? } else { session.id };
     writeln!(std::io::stdout(), "{shown}")?;
     Ok(0)
+}
+
+fn warn(session: &Session) {
+    session.warnings.iter().for_each(|warning| eprintln!("fence: {}", printable(warning)));
 }
 
 /// `action` is the last part of its route.
@@ -106,6 +111,7 @@ pub fn end(args: EndArgs, action: &str, socket: &Path) -> Result<i32> {
 fn request(target: &Target, action: &str, socket: &Path) -> Result<Session> {
     let route = format!("{}/{action}", session_path(&target.id));
     let session: Session = launch::connect(socket)?.post(&route, &())?;
+    warn(&session);
     if target.json {
         writeln!(std::io::stdout(), "{}", serde_json::to_string(&session)?)?;
     }

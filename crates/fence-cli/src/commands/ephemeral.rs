@@ -90,6 +90,7 @@ pub fn apply(args: ApplyArgs, socket: &Path) -> Result<i32> {
         eprintln!("fence: conflict: {} has changed since the session began", printable(path));
     }
     report("cannot apply", &outcome.failures);
+    outcome.warnings.iter().for_each(|warning| eprintln!("fence: {}", printable(warning)));
     let advice = match (outcome.complete, outcome.failures.is_empty()) {
         (true, _) => "",
         (_, true) => "; choose with --force (the session's version) or --skip-conflicts (yours)",

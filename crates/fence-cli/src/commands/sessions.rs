@@ -105,6 +105,7 @@ fn facts(SessionDetail { session, expired }: &SessionDetail) -> Table {
     fact("Writes", if session.ephemeral { "ephemeral" } else { "" });
     fact("Started", &format!("{} UTC", date_and_time(session.started)));
     fact("Lasted", &lasted(session));
+    session.warnings.iter().for_each(|warning| fact("Warning", warning));
     fact("Withheld", &session.withheld_env.join(", "));
     for &level in Coverage::ALL {
         let rules = session.coverage.iter().filter(|(_, coverage)| **coverage == level);

@@ -41,6 +41,10 @@ impl Sources for Files {
             Some((below, home)) => home.join(below),
             None => Path::new(from).parent().unwrap_or(Path::new("")).join(entry),
         };
+        // Only the caller knows whether anything will ever write to a pipe.
+        let is_stream = path.starts_with("/dev/fd") || path == Path::new("/dev/stdin");
+        let is_special = path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir());
+        ensure!(from.is_empty() || is_stream || !is_special, "it is not a regular file");
         let (text, real) = match read(&path) {
             Err(error) if is_absent(&error) && !entry.contains(['/', '.']) => {
                 bail!("no shipped policy or file is called `{entry}`{}", Shipped::suggestion(entry))

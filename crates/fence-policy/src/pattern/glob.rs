@@ -3,6 +3,9 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+/// The work of compiling a pattern grows with the square of their number.
+const MAX_STARS: usize = 128;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ByteSet(pub [u64; 4]);
 
@@ -206,6 +209,8 @@ fn tokens(mut text: &[u8], is_path: bool) -> Result<Vec<Token>> {
         };
         tokens.push(token);
     }
+    let is_run = |token: &&Token| !matches!(token, Token::Byte(_) | Token::OneOf(_));
+    ensure!(tokens.iter().filter(is_run).count() <= MAX_STARS, "it has more than {MAX_STARS} `*`");
     Ok(tokens)
 }
 

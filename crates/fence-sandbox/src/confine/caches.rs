@@ -8,6 +8,7 @@ use rustix::fs::{AtFlags, CWD, FlockOperation, Mode, OFlags};
 use rustix::io::{self, Errno};
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -21,7 +22,8 @@ pub struct Caches {
     host: OwnedFd,
     /// A hidden folder to which their mounts are moved, so that they can be removed.
     holding_dir: Option<OwnedFd>,
-    made: Vec<PathBuf>,
+    /// With their inodes.
+    made: Vec<(PathBuf, u64)>,
     /// Removing a folder would unmount it in every session, so each holds a shared lock on it.
     locks: BTreeMap<PathBuf, OwnedFd>,
 }
@@ -64,12 +66,13 @@ impl Caches {
         match (mounts::open_at(CWD, path, FOLDER), path.parent(), path.file_name()) {
             (Err(Errno::NOENT), Some(parent), Some(name)) => {
                 let parent = self.open_or_make(parent)?;
-                match rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755)) {
-                    Ok(()) => self.made.push(path.to_owned()),
-                    Err(Errno::EXIST) => {}
-                    Err(error) => return Err(error),
+                let made = rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755));
+                made.or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })?;
+                let folder = mounts::open_at(&parent, name, FOLDER)?;
+                if made.is_ok() {
+                    self.made.push((path.to_owned(), rustix::fs::fstat(&folder)?.st_ino));
                 }
-                mounts::open_at(&parent, name, FOLDER)
+                Ok(folder)
             }
             (found, ..) => found,
         }
@@ -83,12 +86,15 @@ impl Caches {
         mounts::attach(mounts::find(path).ok()??, place).ok()
     }
 
-    pub fn remove_unused(&mut self) {
-        let mut unused = std::mem::take(&mut self.made);
-        unused.retain(|path| {
-            let lock = |folder| rustix::fs::flock(folder, FlockOperation::NonBlockingLockExclusive);
-            self.locks.get(path).is_none_or(|folder| lock(folder).is_ok())
-        });
+    pub fn made(&self) -> Vec<(OsString, u64)> {
+        self.made.iter().map(|(path, inode)| (path.into(), *inode)).collect()
+    }
+
+    /// True if none of those that it made is left.
+    pub fn remove_unused(&mut self) -> bool {
+        let mut left = self.made.len();
+        let mut unused: Vec<_> = self.made.drain(..).map(|(path, _)| path).collect();
+        unused.retain(|path| self.locks.get(path).is_none_or(lock_alone));
         for (number, path) in
             unused.iter().filter(|path| self.locks.contains_key(*path)).enumerate()
         {
@@ -101,11 +107,13 @@ impl Caches {
         };
         if !unused.is_empty() {
             let remove_all = || Ok(unused.iter().rev().filter_map(|path| remove(path)).count());
-            if let Err(error) = as_user(&self.account, remove_all) {
-                log::warn!("cannot remove the unused cache folders: {error:#}");
+            match as_user(&self.account, remove_all) {
+                Ok(removed) => left -= removed,
+                Err(error) => log::warn!("cannot remove the unused cache folders: {error:#}"),
             }
         }
         self.locks.clear();
+        left == 0
     }
 }
 
@@ -114,6 +122,11 @@ impl Drop for Caches {
     fn drop(&mut self) {
         self.remove_unused();
     }
+}
+
+/// False while a session has the folder.
+pub fn lock_alone(folder: &OwnedFd) -> bool {
+    rustix::fs::flock(folder, FlockOperation::NonBlockingLockExclusive).is_ok()
 }
 
 fn lock(folder: OwnedFd) -> io::Result<OwnedFd> {

@@ -1,12 +1,12 @@
 //! Copying single entries between trees that an agent has had its hands on. No link is followed.
 
 use super::mounts::open_at;
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat, Timespec, Timestamps};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, SeekFrom, Stat, Timespec, Timestamps};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
@@ -87,33 +87,74 @@ pub fn copy(
     target: &Path,
     session: &str,
 ) -> io::Result<()> {
-    let handle = open_at(&from, source, OFlags::PATH)?;
-    let stat = rustix::fs::fstat(&handle)?;
-    let (folder, name) = split(to, target)?;
-    let mode = Mode::from_raw_mode(stat.st_mode & 0o777);
-    let temporary = format!(".fence-{session}.tmp");
-    rustix::fs::unlinkat(&folder, &temporary, AtFlags::empty()).ok();
-    let written = match FileType::from_raw_mode(stat.st_mode) {
-        FileType::Directory => return make_folder(&folder, name, mode | Mode::RWXU),
-        FileType::Symlink => {
-            let text = rustix::fs::readlinkat(&handle, "", Vec::new())?;
-            Ok(rustix::fs::symlinkat(&text, &folder, &temporary)?)
+    let (stat, (folder, name)) =
+        (rustix::fs::fstat(open_at(&from, source, OFlags::PATH)?)?, split(to, target)?);
+    match FileType::from_raw_mode(stat.st_mode) {
+        FileType::Directory => make_folder(&folder, name, permissions(&stat) | Mode::RWXU),
+        _ => Draft::of(from, source, &folder, session)?.rename_to(&folder, name),
+    }
+}
+
+fn permissions(stat: &Stat) -> Mode {
+    Mode::from_raw_mode(stat.st_mode & 0o777)
+}
+
+pub(super) fn draft_name(session: &str) -> String {
+    format!(".fence-{session}.tmp")
+}
+
+/// A copy of a file or link under a temporary name. It goes unless it is renamed.
+pub(super) struct Draft<'a> {
+    folder: &'a OwnedFd,
+    name: String,
+}
+
+impl<'a> Draft<'a> {
+    pub fn of(
+        from: impl AsFd,
+        source: &Path,
+        folder: &'a OwnedFd,
+        session: &str,
+    ) -> io::Result<Self> {
+        let handle = open_at(&from, source, OFlags::PATH)?;
+        let (stat, draft) =
+            (rustix::fs::fstat(&handle)?, Self { folder, name: draft_name(session) });
+        draft.remove();
+        match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Symlink => {
+                let text = rustix::fs::readlinkat(&handle, "", Vec::new())?;
+                rustix::fs::symlinkat(&text, folder, &draft.name)?;
+            }
+            FileType::RegularFile => {
+                let source = open_at(&from, source, OFlags::RDONLY | OFlags::NONBLOCK)?;
+                write_file(source.into(), &stat, permissions(&stat), folder, &draft.name)?;
+            }
+            _ => return Err(Errno::OPNOTSUPP.into()),
         }
-        FileType::RegularFile => {
-            let source = open_at(&from, source, OFlags::RDONLY | OFlags::NONBLOCK)?;
-            write_file(source.into(), &stat, mode, &folder, &temporary)
-        }
-        _ => return Err(Errno::OPNOTSUPP.into()),
-    };
-    written
-        .and_then(|()| Ok(rustix::fs::renameat(&folder, &temporary, &folder, name)?))
-        .inspect_err(|_| {
-            rustix::fs::unlinkat(&folder, &temporary, AtFlags::empty()).ok();
-        })
+        Ok(draft)
+    }
+
+    pub fn stamp(&self) -> io::Result<Stamp> {
+        Ok(Stamp::of(&rustix::fs::statat(self.folder, &self.name, AtFlags::SYMLINK_NOFOLLOW)?))
+    }
+
+    pub fn rename_to(self, folder: &OwnedFd, name: &OsStr) -> io::Result<()> {
+        Ok(rustix::fs::renameat(self.folder, &self.name, folder, name)?)
+    }
+
+    fn remove(&self) {
+        let _ = rustix::fs::unlinkat(self.folder, &self.name, AtFlags::empty());
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        self.remove();
+    }
 }
 
 fn write_file(
-    mut source: File,
+    source: File,
     stat: &Stat,
     mode: Mode,
     folder: &OwnedFd,
@@ -121,10 +162,25 @@ fn write_file(
 ) -> io::Result<()> {
     let mut copy =
         File::from(open_at(folder, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
-    io::copy(&mut source, &mut copy)?;
+    copy_data(&source, &mut copy)?;
     rustix::fs::fchmod(&copy, mode)?;
     let time = Timespec { tv_sec: stat.st_mtime, tv_nsec: stat.st_mtime_nsec as _ };
     Ok(rustix::fs::futimens(&copy, &Timestamps { last_access: time, last_modification: time })?)
+}
+
+/// Holes stay holes.
+fn copy_data(mut source: &File, copy: &mut File) -> io::Result<()> {
+    let mut end = 0;
+    loop {
+        let start = match rustix::fs::seek(source, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return copy.set_len(source.metadata()?.len()),
+            start => start?,
+        };
+        end = rustix::fs::seek(source, SeekFrom::Hole(start))?;
+        source.seek(io::SeekFrom::Start(start))?;
+        copy.seek(io::SeekFrom::Start(start))?;
+        io::copy(&mut source.take(end - start), copy)?;
+    }
 }
 
 fn make_folder(parent: &OwnedFd, name: &OsStr, mode: Mode) -> io::Result<()> {

@@ -31,12 +31,16 @@ pub struct Manifest {
     /// Seconds and nanoseconds. A file whose status changed later was changed by the host.
     pub started: (i64, i64),
     pub trees: Vec<OsString>,
+    /// The numbers of the trees that are not to be made anew if they are gone, as an empty cache is.
+    #[serde(default)]
+    pub settled: Vec<usize>,
 }
 
 /// The layers of a session that is starting.
 pub struct Layers {
     folder: PathBuf,
     manifest: Manifest,
+    workdir: PathBuf,
 }
 
 pub struct NewLayer {
@@ -55,14 +59,18 @@ impl Layers {
             account: spec.account.clone(),
             started: (now.tv_sec, now.tv_nsec),
             trees: Vec::new(),
+            settled: Vec::new(),
         };
-        Ok(Self { folder, manifest })
+        Ok(Self { folder, manifest, workdir: spec.bound.workdir.clone().into() })
     }
 
     /// An empty layer for the tree at `path`.
     pub fn add(&mut self, path: &Path) -> Result<NewLayer> {
         let folder = self.folder.join(self.manifest.trees.len().to_string());
         make_folder(&folder)?;
+        if path == self.workdir || path.read_dir().is_ok_and(|mut all| all.next().is_some()) {
+            self.manifest.settled.push(self.manifest.trees.len());
+        }
         self.manifest.trees.push(path.into());
         let (upper, work) =
             (make_folder(&folder.join("upper"))?, make_folder(&folder.join("work"))?);

@@ -2,11 +2,13 @@
 
 use super::caches::Caches;
 use super::layers::{Layers, mount_overlay};
+use super::made::{self, Made};
 use super::mounts::{self, DetachedMount, Mount, NO_DEVICES, NO_SETUID, READ_ONLY};
 use super::plan::{self, Place, Plan};
-use super::staged::{StagedFolder, Unsaved};
+use super::staged::{Conflict, StagedFile, StagedFolder, Unsaved};
 use super::stubs::{self, Stubs};
 use super::system;
+use super::temp::TempSpace;
 use super::user::{self, as_user};
 use crate::spec::{Account, Spec};
 use anyhow::{Context, Result};
@@ -47,6 +49,7 @@ impl Layout {
         let plan =
             as_user(&spec.account, || Plan::new(spec, shown, host_mounts, &mut layout.caches))?;
         let mut layers = spec.ephemeral.then(|| Layers::create(spec)).transpose()?;
+        layout.list_made(spec, &plan);
         let mut detached = Vec::new();
         for (path, place) in &plan.places {
             let prepared = layout.prepare(spec, path, place, layers.as_mut());
@@ -58,6 +61,11 @@ impl Layout {
             in_temp.push((path, destination(path, folder, layers.as_mut())?));
         }
         layers.map(Layers::save).transpose()?;
+        // This covers the host's /dev, in which the state folder may lie.
+        let mut temp = TempSpace::mount(spec)?;
+        for (path, _) in plan.places.iter().filter(|(_, place)| matches!(place, Place::Temp)) {
+            detached.push(DetachedMount { path: path.clone(), tree: temp.new_folder()? });
+        }
         detached.sort_by(|a, b| a.path.cmp(&b.path));
 
         if plan.root_is_writable {
@@ -90,6 +98,24 @@ impl Layout {
         Ok((layout, stubs))
     }
 
+    /// A full disk is no reason to refuse the session.
+    fn list_made(&self, spec: &Spec, plan: &Plan) {
+        let staged = plan.places.iter().filter(|(_, place)| matches!(place, Place::Staged(_)));
+        let staged = staged.map(|(path, _)| path).chain(plan.staged_in_temp.iter().map(|it| &it.0));
+        let made = Made {
+            version: made::VERSION,
+            home: spec.bound.home.clone(),
+            account: spec.account.clone(),
+            folders: self.caches.made(),
+            staged: staged.map(Into::into).collect(),
+        };
+        if (!made.folders.is_empty() || !made.staged.is_empty())
+            && let Err(error) = made.write(&spec.folder)
+        {
+            log::warn!("cannot list the folders that were made for the session: {error:#}");
+        }
+    }
+
     /// Takes what a place needs from the host, while the host's mounts are still as they were.
     fn prepare(
         &mut self,
@@ -102,7 +128,7 @@ impl Layout {
             self.writable.push(path.to_owned());
         }
         let tree = match place {
-            Place::Temp => mounts::create("tmpfs", &[("mode", "1777")], NO_DEVICES)?,
+            Place::Temp => return Ok(Vec::new()),
             Place::Dev => system::new_dev()?,
             Place::Terminals => system::new_terminals()?,
             Place::Run => system::new_run()?,
@@ -176,8 +202,18 @@ impl Layout {
         self.stages.iter_mut().flat_map(sync).collect()
     }
 
-    pub fn remove_unused_caches(&mut self) {
-        self.caches.remove_unused();
+    pub fn staged_file<'a>(&'a self, path: &'a Path) -> Option<StagedFile<'a>> {
+        self.stages.iter().find_map(|stage| stage.file(path))
+    }
+
+    /// The conflicts that copy-backs have met since the last call.
+    pub fn take_conflicts(&mut self) -> Vec<Conflict> {
+        self.stages.iter_mut().flat_map(|stage| std::mem::take(&mut stage.conflicts)).collect()
+    }
+
+    /// True if none is left.
+    pub fn remove_unused_caches(&mut self) -> bool {
+        self.caches.remove_unused()
     }
 }
 

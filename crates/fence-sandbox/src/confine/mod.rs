@@ -8,6 +8,7 @@ pub mod files;
 mod landlock;
 pub mod layers;
 mod layout;
+pub mod made;
 mod masks;
 pub mod mounts;
 mod plan;
@@ -20,10 +21,11 @@ mod stubs;
 mod support;
 mod survey;
 mod system;
+mod temp;
 pub mod user;
 
 pub use landlock::can_scope_abstract_sockets;
-pub(crate) use staged::Unsaved;
+pub(crate) use staged::{Conflict, StagedFile, Unsaved};
 pub use support::check_kernel;
 
 use super::spec::{Account, Spec};
@@ -45,6 +47,7 @@ pub struct Confinement {
     history_file: PathBuf,
     assessment: Assessment,
     unsaved: Vec<Unsaved>,
+    is_tidy: bool,
 }
 
 /// Turns the caller's new mount namespace into the session's.
@@ -86,6 +89,7 @@ fn build(spec: &Spec) -> Result<Confinement> {
         account: spec.account.clone(),
         assessment: survey::assess(&layout, &masks, &ruleset, &[]),
         unsaved: Vec::new(),
+        is_tidy: false,
         layout,
         masks,
         watch: mask_watcher::MaskWatcher::new().context("cannot watch the masked paths")?,
@@ -159,10 +163,24 @@ impl Confinement {
         &self.unsaved
     }
 
+    /// Those of them that are files.
+    pub(crate) fn unsaved_files(&self) -> impl Iterator<Item = StagedFile<'_>> {
+        self.unsaved.iter().filter_map(|it| self.layout.staged_file(&it.path))
+    }
+
+    pub(crate) fn take_conflicts(&mut self) -> Vec<Conflict> {
+        self.layout.take_conflicts()
+    }
+
+    /// Whether [`Self::finish`] has removed all that was made for the session.
+    pub(crate) fn is_tidy(&self) -> bool {
+        self.is_tidy
+    }
+
     /// Saves what is staged, and removes the cache folders that were made and not used.
     pub fn finish(&mut self) {
         self.sync_back();
-        self.layout.remove_unused_caches();
+        self.is_tidy = self.layout.remove_unused_caches();
     }
 
     pub fn abstract_sockets_scoped(&self) -> bool {

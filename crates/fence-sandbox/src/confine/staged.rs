@@ -6,19 +6,21 @@
 
 use super::files::{self, Stamp};
 use super::layers::white_out;
-use super::mounts::{self, DetachedMount, NO_DEVICES};
+use super::mounts::{self, DetachedMount};
 use super::user::as_user;
-use super::{scan, stubs};
+use super::{scan, stubs, temp};
 use crate::spec::Spec;
 use anyhow::{Result, ensure};
 use fence_policy::Bound;
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, fstat};
+use rustix::fs::{AtFlags, FileType, FlockOperation, Mode, OFlags, fstat};
 use rustix::io::Errno;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
+const LOCK_TIME: Duration = Duration::from_millis(500);
 const MAX_ENTRIES: usize = 4096;
 /// A larger file is mounted writable, not copied.
 const MAX_COPY_BYTES: i64 = 64 << 20;
@@ -34,8 +36,12 @@ pub struct StagedFolder {
     view: OwnedFd,
     /// The allowed entries as they were when last the same as the host's.
     saved: BTreeMap<PathBuf, Stamp>,
-    /// The host's entries that could not be removed, as they were at the first try.
-    unremoved: BTreeMap<PathBuf, Option<Stamp>>,
+    /// The host's side of those. One that differs now is someone else's work.
+    on_host: BTreeMap<PathBuf, Stamp>,
+    pub conflicts: Vec<Conflict>,
+    /// How many of the host's versions have been set aside.
+    set_aside: u32,
+    lock_deadline: Instant,
     /// The allowed entries that are mounted, not copied.
     pub writable: Vec<PathBuf>,
 }
@@ -44,6 +50,20 @@ pub struct StagedFolder {
 pub struct Unsaved {
     pub path: PathBuf,
     pub cause: String,
+}
+
+/// A file of the session's own making.
+pub struct StagedFile<'a> {
+    pub stage: &'a OwnedFd,
+    pub name: &'a Path,
+    pub size: i64,
+}
+
+/// A file that the host, or another session, has changed too.
+pub struct Conflict {
+    pub path: PathBuf,
+    /// Where that version is now, unless it stays in place.
+    pub kept_as: Option<PathBuf>,
 }
 
 /// The allowed files, folders and links that are in a stand-in itself, not mounted on it.
@@ -66,7 +86,7 @@ impl StagedFolder {
         let mode = format!("{:o}", fstat(folder)?.st_mode & 0o777 | 0o700);
         let (uid, gid) = (account.uid.to_string(), account.gid.to_string());
         let options = [("mode", &*mode), ("uid", &uid), ("gid", &gid)];
-        let view = mounts::create("tmpfs", &options, NO_DEVICES)?;
+        let view = temp::bounded_tmpfs(spec, &options)?;
         let mut detached = vec![DetachedMount { path: path.to_owned(), tree: view.try_clone()? }];
         let mut stage = Self::in_temp(spec, path, host, view);
         for (path, handle) in as_user(account, || stage.fill(folder))? {
@@ -92,7 +112,10 @@ impl StagedFolder {
             is_ephemeral: spec.ephemeral,
             view,
             saved: BTreeMap::new(),
-            unremoved: BTreeMap::new(),
+            on_host: BTreeMap::new(),
+            conflicts: Vec::new(),
+            set_aside: 0,
+            lock_deadline: Instant::now(),
             writable: Vec::new(),
         }
     }
@@ -103,6 +126,15 @@ impl StagedFolder {
 
     pub fn device(&self) -> Result<u64> {
         Ok(fstat(&self.view)?.st_dev)
+    }
+
+    /// `None` for anything but a file that is in the stand-in itself.
+    pub fn file<'a>(&'a self, path: &'a Path) -> Option<StagedFile<'a>> {
+        let name = path.strip_prefix(&self.path).ok()?;
+        let stat = mounts::open_at(&self.view, name, OFlags::PATH).and_then(fstat).ok()?;
+        let is_file = FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile;
+        let file = StagedFile { stage: &self.view, name, size: stat.st_size };
+        (is_file && stat.st_dev == self.device().ok()?).then_some(file)
     }
 
     /// Gives the stand-in an entry for each of the folder's, and returns those to be mounted.
@@ -137,6 +169,7 @@ impl StagedFolder {
             if is_copied && files::copy(folder, name, &self.view, name, &self.session).is_ok() {
                 let copy = rustix::fs::statat(&self.view, name, AtFlags::SYMLINK_NOFOLLOW)?;
                 self.saved.insert(name.to_owned(), Stamp::of(&copy));
+                self.on_host.insert(name.to_owned(), Stamp::of(&stat));
             } else {
                 stubs::make_node(&self.view, name, kind, Mode::empty())?;
                 to_mount.push((path, handle));
@@ -159,13 +192,13 @@ impl StagedFolder {
     /// Makes the host's allowed entries like the session's. The caller has the user's rights.
     pub fn sync_back(&mut self) -> Result<Vec<Unsaved>> {
         let Contents { mut found, unknown } = self.contents()?;
+        self.lock_deadline = Instant::now() + LOCK_TIME;
         let is_gone = |(name, old): &(&PathBuf, &Stamp)| {
             found.get(*name).is_none_or(|new| new.is_folder() != old.is_folder())
                 && !unknown.iter().any(|(above, _)| name.starts_with(above))
         };
         let gone: Vec<_> =
             self.saved.iter().filter(is_gone).map(|(name, _)| name.clone()).collect();
-        self.unremoved.retain(|name, _| gone.binary_search(name).is_ok());
         let mut failures: Vec<(PathBuf, io::Error)> =
             unknown.into_iter().map(|(name, error)| (name, error.into())).collect();
         // A file and a folder can only trade places once the old one has gone.
@@ -217,27 +250,66 @@ impl StagedFolder {
 
     /// After a failure it stays among the saved, so that the next copy-back tries again.
     fn remove(&mut self, name: &Path) -> io::Result<()> {
-        let now = mounts::open_at(&self.host, name, OFlags::PATH).and_then(fstat);
-        let now = now.ok().map(|stat| Stamp::of(&stat));
-        let first = self.unremoved.entry(name.to_owned()).or_insert(now);
-        if first.zip(now).is_some_and(|(first, now)| !first.has_same_content(&now)) {
-            return Err(io::Error::other("the host has changed it since"));
+        let _alone = self.lock_host();
+        if self.has_other_version(name) {
+            self.conflicts.push(Conflict { path: self.path.join(name), kept_as: None });
+        } else {
+            files::remove(&self.host, name)?;
         }
-        files::remove(&self.host, name)?;
         if self.is_ephemeral && name.components().count() == 1 {
             white_out(&self.host, name)?;
         }
-        self.unremoved.remove(name);
+        self.on_host.remove(name);
         self.saved.remove(name);
         Ok(())
     }
 
-    fn save(&self, name: &Path, stamp: Stamp) -> io::Result<()> {
+    fn save(&mut self, name: &Path, stamp: Stamp) -> io::Result<()> {
         if self.is_ephemeral && stamp.is_folder() && !self.saved.contains_key(name) {
             // A whiteout may be in the way.
             files::remove(&self.host, name)?;
         }
-        files::copy(&self.view, name, &self.host, name, &self.session)
+        if stamp.is_folder() {
+            return files::copy(&self.view, name, &self.host, name, &self.session);
+        }
+        let (top, (folder, last_name)) = (self.host.try_clone()?, files::split(&self.host, name)?);
+        let draft = files::Draft::of(&self.view, name, &top, &self.session)?;
+        let (made, _alone) = (draft.stamp()?, self.lock_host());
+        if self.has_other_version(name) && !files::are_alike(&self.view, &self.host, name) {
+            let suffix = format!("{}-{}", self.session, self.set_aside + 1);
+            let aside = Path::new(last_name).with_added_extension(suffix);
+            rustix::fs::renameat(&folder, last_name, &folder, &aside)?;
+            self.set_aside += 1;
+            let path = self.path.join(name);
+            self.conflicts.push(Conflict { kept_as: Some(path.with_file_name(aside)), path });
+        }
+        draft.rename_to(&folder, last_name)?;
+        self.on_host.insert(name.to_owned(), made);
+        Ok(())
+    }
+
+    fn stamp_on_host(&self, name: &Path) -> Option<Stamp> {
+        Some(Stamp::of(&mounts::open_at(&self.host, name, OFlags::PATH).and_then(fstat).ok()?))
+    }
+
+    /// An ephemeral session's conflicts are for `apply` to find.
+    fn has_other_version(&self, name: &Path) -> bool {
+        let is_known = |now| self.on_host.get(name).is_some_and(|it| it.has_same_content(&now));
+        !self.is_ephemeral
+            && self.stamp_on_host(name).is_some_and(|now| !now.is_folder() && !is_known(now))
+    }
+
+    /// Keeps another session from saving between a look and a write. Anyone who can read the folder
+    /// can hold the lock, so it is not awaited for long.
+    fn lock_host(&self) -> Option<OwnedFd> {
+        let folder = mounts::open_at(&self.host, ".", OFlags::RDONLY).ok()?;
+        while rustix::fs::flock(&folder, FlockOperation::NonBlockingLockExclusive)
+            == Err(Errno::WOULDBLOCK)
+            && Instant::now() < self.lock_deadline
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Some(folder)
     }
 
     fn contents(&self) -> Result<Contents> {

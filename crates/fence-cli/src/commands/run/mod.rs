@@ -32,6 +32,8 @@ use violations::Violations;
 /// the caller depends on the record.
 const SUMMARY_PATIENCE: Duration = Duration::from_secs(2);
 const RECORD_PATIENCE: Duration = Duration::from_secs(15);
+/// A daemon that is there but silent may only be busy.
+const LEAST_SILENCE: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
@@ -86,13 +88,14 @@ pub fn run(args: RunArgs, socket: &Path) -> Result<i32> {
     let driver = Driver::new()?;
     let session: Session = client.post("/v1/sessions", &request)?;
     let call = Call { argv: args.command, env: binary_env(&request, &session), ..inheriting() };
-    let end = || client.delete(&session_path(&session.id));
+    let end = || client.delete::<Session>(&session_path(&session.id));
     let command = start(driver, &session, call).inspect_err(|_| drop(end()))?;
 
     let mut report =
         Report::new(&args.report, &client, &command, &format!("session={}", session.id));
+    session.warnings.iter().for_each(|warning| report.console.say(warning));
     let status = command.finish()?;
-    let ended = report.catch_up(end, &session);
+    let ended = report.catch_up(|client| client.delete(&session_path(&session.id)), &session);
     report.write_events(events, ended.as_ref().map(|_| Scope::Session(&session.id)));
     if let Some(session) = ended.as_ref().filter(|_| !args.report.quiet) {
         violations::summary(session).iter().for_each(|line| report.console.say(line));
@@ -127,7 +130,7 @@ pub fn exec(args: ExecArgs, socket: &Path) -> Result<i32> {
     let filter = format!("session={}&call={number}", before.id);
     let mut report = Report::new(&args.report, &client, &command, &filter);
     let status = command.finish()?;
-    let after = report.catch_up(|| baseline.session_after(&client, status), before);
+    let after = report.catch_up(|client| baseline.session_after(client, status), before);
     let is_open = events.is_some() || args.report.fail_on_violation && !report.violations.any();
     let tally = after.as_ref().filter(|_| is_open).map(|it| baseline.tally(&client, number, it));
     report.write_events(events, tally.as_ref().map(|tally| Scope::Call(&before.id, tally)));
@@ -186,13 +189,19 @@ impl<'a> Report<'a> {
 
     /// Shows the violations that were still on their way. `settle` returns once they are all stored.
     /// None if the record could not be read.
-    fn catch_up(&self, settle: impl Fn() -> Result<Session>, before: &Session) -> Option<Session> {
+    fn catch_up(
+        &self,
+        settle: impl Fn(&Client) -> Result<Session>,
+        before: &Session,
+    ) -> Option<Session> {
         let is_needed = self.options.events.is_some() || self.options.fail_on_violation;
-        let deadline = Instant::now() + if is_needed { RECORD_PATIENCE } else { SUMMARY_PATIENCE };
+        let patience = if is_needed { RECORD_PATIENCE } else { SUMMARY_PATIENCE };
+        let deadline = Instant::now() + patience;
+        let client = self.client.with_patience(patience.max(LEAST_SILENCE));
         let read = || {
-            let session = settle()?;
+            let session = settle(&client)?;
             if session.violations > before.violations
-                && let Err(error) = self.violations.catch_up(self.client)
+                && let Err(error) = self.violations.catch_up(&client)
             {
                 if is_unreachable(&error) && Instant::now() < deadline {
                     return Err(error);

@@ -107,8 +107,8 @@ impl Machine<'_, '_> {
         follow: bool,
     ) -> Option<Vec<u8>> {
         let task = &*origin.task;
-        let whole = match base {
-            _ if name.starts_with(b"/") => Some(name),
+        let folder = match base {
+            _ if name.starts_with(b"/") => Some(Path::default()),
             None => None,
             Some(base) => {
                 let folder = self.path_of(task, base);
@@ -117,16 +117,19 @@ impl Machine<'_, '_> {
                     own.is_used_by_thread |= task.is_thread && base.note.is_none();
                     own.path.clone_from(&folder);
                 }
-                let slash: &[u8] = if name.is_empty() { b"" } else { b"/" };
-                folder.map(|folder| [&folder, slash, &name].concat())
+                folder
             }
         };
-        let whole = whole.filter(|path| path.len() <= MAX_PATH_BYTES);
-        let path = whole.and_then(|path| self.links.resolve(&self.tasks, task, &path, follow));
+        let path = folder.and_then(|folder| self.resolve(task, &folder, &name, follow));
         if path.is_none() && !names_nothing(origin) {
             self.recorder.gap(Gap::Unresolved, origin.mark);
         }
         path
+    }
+
+    fn resolve(&self, task: &Task, folder: &[u8], name: &[u8], follow: bool) -> Option<Vec<u8>> {
+        let fits = folder.len() + name.len() < MAX_PATH_BYTES;
+        fits.then(|| self.links.resolve(&self.tasks, task, folder, name, follow))?
     }
 
     pub fn open(&mut self, origin: &Origin, call: &TracedCall, form: Form) {
@@ -312,11 +315,7 @@ impl Machine<'_, '_> {
             _ if !is_whole => None,
             _ => {
                 let base = if name.starts_with(b"/") { Some(Path::default()) } else { task.cwd() };
-                let whole = base.map(|base| [&base, &b"/"[..], &name].concat());
-                let whole = whole.filter(|path| path.len() <= MAX_PATH_BYTES);
-                whole
-                    .and_then(|path| self.links.resolve(&self.tasks, task, &path, true))
-                    .map(Path::from)
+                base.and_then(|base| self.resolve(task, &base, &name, true)).map(Path::from)
             }
         };
         if path == task.cwd() {

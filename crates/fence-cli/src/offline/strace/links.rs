@@ -2,8 +2,8 @@
 
 use super::tasks::{Opened, Path, Task, Tasks};
 use fence_policy::host::HostSymlinks;
-use fence_policy::{Symlinks, resolve};
-use rustc_hash::FxHashMap;
+use fence_policy::{Symlinks, resolve_in};
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -51,6 +51,8 @@ pub struct MadeSymlinks {
     texts: FxHashMap<Path, Box<[u8]>>,
     /// The same paths in order, to find those below a folder.
     sorted: BTreeSet<Path>,
+    /// The lengths that those paths have had, which spare most lookups the hash of a long one.
+    lengths: FxHashSet<usize>,
     host: Option<RefCell<HostCache>>,
 }
 
@@ -60,6 +62,7 @@ impl MadeSymlinks {
     }
 
     pub fn text(&self, path: &[u8]) -> Option<&[u8]> {
+        self.lengths.get(&path.len())?;
         self.texts.get(path).map(|text| &**text)
     }
 
@@ -68,6 +71,7 @@ impl MadeSymlinks {
         let has_room = self.texts.len() < MAX_LINKS;
         if has_room {
             let path = Path::from(path);
+            self.lengths.insert(path.len());
             self.sorted.insert(path.clone());
             self.texts.insert(path, text);
         }
@@ -95,17 +99,18 @@ impl MadeSymlinks {
         paths.iter().filter_map(|path| moved(path, from, to).zip(self.remove(path))).collect()
     }
 
-    /// `path` as the task's call would find it. `None` if it leads through a descriptor or a
+    /// `path` as the task's call would find it from `folder`. `None` if it leads through a descriptor or a
     /// process's folder that the log does not name.
     pub fn resolve(
         &self,
         tasks: &Tasks,
         task: &Task,
+        folder: &[u8],
         path: &[u8],
         follow: bool,
     ) -> Option<Vec<u8>> {
         let view = View { made: self, tasks, task, unknown: Cell::new(None) };
-        let resolved = resolve(&view, path, follow);
+        let resolved = resolve_in(&view, folder, path, follow);
         view.unknown.take().is_none_or(|unknown| unknown == resolved).then_some(resolved)
     }
 }
@@ -163,7 +168,8 @@ impl View<'_> {
     }
 
     fn on_host(&self, path: &[u8]) -> Option<Vec<u8>> {
-        let mut seen = self.made.host.as_ref()?.borrow_mut();
+        let mut seen =
+            self.made.host.as_ref().filter(|_| path.len() < libc::PATH_MAX as usize)?.borrow_mut();
         if let Some(known) = seen.get(path) {
             return known.clone();
         }

@@ -12,6 +12,8 @@ const MAX_TASKS: usize = 65_536;
 /// Tasks that have called exit are kept for their last line, up to this many.
 const MAX_EXITING: usize = 256;
 const MAX_DESCRIPTORS: usize = 65_536;
+/// With this many in all tables, a child starts with its descriptors unknown.
+const MAX_INHERITED: usize = 500_000;
 
 pub type Path = Rc<[u8]>;
 
@@ -125,6 +127,9 @@ pub struct Tasks {
     workdir: Path,
     births: u64,
     exits: usize,
+    /// The descriptors in all tables when they were last counted, and those forked since.
+    counted: usize,
+    forked: usize,
     /// The task of lines without a pid, as last worked out.
     only: Cell<Option<u32>>,
     /// Some task has left the work folder.
@@ -133,8 +138,9 @@ pub struct Tasks {
 
 impl Tasks {
     pub fn new(workdir: &[u8]) -> Self {
-        let (entries, only) = Default::default();
-        Self { entries, workdir: workdir.into(), births: 0, exits: 0, only, has_moved: false }
+        let (entries, only, births, exits, counted, forked) = Default::default();
+        let workdir = workdir.into();
+        Self { entries, workdir, births, exits, counted, forked, only, has_moved: false }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -192,12 +198,26 @@ impl Tasks {
     pub fn fork(&mut self, parent: u32, child: u32, sharing: Sharing) {
         let Some(parent) = self.find(parent) else { return self.adopt(child) };
         let mut task = Task { is_thread: sharing.has(libc::CLONE_THREAD), ..Task::clone(parent) };
+        if !sharing.has(libc::CLONE_FILES) && !self.has_room_for(&task) {
+            task.descriptors = Rc::default();
+        }
         task.unshare(sharing);
         if !task.is_thread {
             let (parent, exe) = (task.process.pid.get(), task.process.exe.clone());
             task.process = Rc::new(Process { pid: child.into(), parent, exe });
         }
         self.insert(child, task);
+    }
+
+    /// For a copy of its descriptors.
+    fn has_room_for(&mut self, task: &Task) -> bool {
+        self.forked += task.descriptors.borrow().len();
+        if self.forked > MAX_INHERITED / 4 {
+            let processes = self.entries.values().map(|it| &it.task).filter(|it| !it.is_thread);
+            self.counted = processes.map(|it| it.descriptors.borrow().len()).sum();
+            self.forked = 0;
+        }
+        self.counted <= MAX_INHERITED
     }
 
     /// Gives the task its own copy of what `kept` does not name.

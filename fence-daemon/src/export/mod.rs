@@ -1,16 +1,20 @@
 //! Publishing, at least once, from a bookmark in the journal.
 
+mod cut;
+
 use crate::config::NatsConfig;
 use crate::journal::{Journal, Query};
 use crate::metrics::{ExportProgress, Metrics};
 use anyhow::{Context as _, Result};
-use async_nats::jetstream::context::{GetStreamErrorKind, PublishAckFuture};
+use async_nats::jetstream::context::{GetStreamErrorKind, PublishAckFuture, PublishError};
 use async_nats::jetstream::{self, Context, ErrorCode, stream};
 use async_nats::{HeaderMap, header};
 use fence_model::{Event, Kind};
 use fence_nats::{HOST_HEADER, connect, shown, token, until_lost};
+use std::error::Error;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 
 pub use fence_nats::read_fleet;
@@ -84,7 +88,10 @@ impl Export {
     }
 
     async fn publish_until_stopped(&mut self, stopping: &mut watch::Receiver<bool>) -> Result<()> {
-        let (client, lost) = connect(&self.config).await?;
+        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let (tasks, config) = (runtime.handle().clone(), self.config.clone());
+        let _runtime = ClientRuntime(Some(runtime));
+        let (client, lost) = tasks.spawn(async move { connect(&config).await }).await??;
         let published = until_lost(lost, self.publish_to(&jetstream::new(client), stopping)).await;
         published.with_context(|| format!("cannot publish to NATS at {}", shown(&self.config)))
     }
@@ -100,11 +107,13 @@ impl Export {
         let after = self.sent.max(self.journal.readable_after());
         let query = Query { after, skip_allowed_reads, ..Query::default() };
         let mut subscription = self.journal.subscribe(query);
+        let most = broker.client().server_info().max_payload.saturating_sub(HEADER_ROOM);
+        let mut room = Room { proven: 0, most };
         let mut saved_at = Instant::now();
         let mut events = Vec::new();
         loop {
             for window in std::mem::take(&mut events).chunks(WINDOW) {
-                self.publish(broker, window).await?;
+                self.publish(broker, &mut room, window).await?;
                 if std::mem::take(&mut self.failing) {
                     log::info!("the export to NATS goes on");
                 }
@@ -153,22 +162,48 @@ impl Export {
         Ok(())
     }
 
-    async fn publish(&mut self, broker: &Context, events: &[Event]) -> Result<()> {
-        let max_bytes = broker.client().server_info().max_payload.saturating_sub(HEADER_ROOM);
+    async fn publish(&mut self, broker: &Context, room: &mut Room, events: &[Event]) -> Result<()> {
         let mut pending = Vec::new();
         for event in events {
             // Without these, a reader could not tell a clean session from an unknown one.
             let is_frame = matches!(event.kind, Kind::Session | Kind::Lost);
-            if is_frame || self.config.verdicts.contains(&event.verdict) {
-                pending.push((event.seq, self.send(broker, event, max_bytes).await?));
+            if !is_frame && !self.config.verdicts.contains(&event.verdict) {
+                continue;
+            }
+            let id = message_id(event);
+            loop {
+                let payload = cut::payload(event, room.most.saturating_sub(id.len()))?;
+                let size = id.len() + payload.len();
+                if size <= room.proven {
+                    pending.push((event.seq, self.send(broker, event, &id, payload).await?));
+                    break;
+                }
+                // It may be refused, so it goes alone: a later one must not overtake it.
+                self.await_acknowledgements(&mut pending).await?;
+                match self.send(broker, event, &id, payload).await?.await {
+                    Err(error) if is_too_large(&error) && size <= room.most => room.most = size - 1,
+                    acknowledged => {
+                        acknowledged?;
+                        room.proven = size;
+                        self.count_published(event.seq);
+                        break;
+                    }
+                }
             }
         }
-        for (seq, acknowledgement) in pending {
-            acknowledgement.await?;
-            self.metrics.exported.inc();
-            self.mark_sent(seq);
-        }
+        self.await_acknowledgements(&mut pending).await?;
         self.mark_sent(events.last().map_or(self.sent, |last| last.seq));
+        Ok(())
+    }
+
+    async fn await_acknowledgements(
+        &mut self,
+        pending: &mut Vec<(u64, PublishAckFuture)>,
+    ) -> Result<()> {
+        for (seq, acknowledgement) in pending.drain(..) {
+            acknowledgement.await?;
+            self.count_published(seq);
+        }
         Ok(())
     }
 
@@ -176,17 +211,20 @@ impl Export {
         &self,
         to: &Context,
         event: &Event,
-        max_bytes: usize,
+        id: &str,
+        payload: Vec<u8>,
     ) -> Result<PublishAckFuture> {
         let (host, session) = (&self.host, token(&event.session));
         let mut headers = HeaderMap::new();
-        // Cloned machines share a name and a numbering, but not their sessions' ids. The time
-        // keeps apart two events that a power cut gave one number.
-        headers
-            .insert(header::NATS_MESSAGE_ID, format!("{session}-{}-{}", event.seq, event.time.0));
+        headers.insert(header::NATS_MESSAGE_ID, id);
         headers.insert(HOST_HEADER, host.as_str());
         let subject = format!("{}.{host}.{session}.{}", self.config.subject, event.verdict);
-        Ok(to.publish_with_headers(subject, headers, payload(event, max_bytes)?.into()).await?)
+        Ok(to.publish_with_headers(subject, headers, payload.into()).await?)
+    }
+
+    fn count_published(&mut self, seq: u64) {
+        self.metrics.exported.inc();
+        self.mark_sent(seq);
     }
 
     fn mark_sent(&mut self, seq: u64) {
@@ -203,21 +241,33 @@ impl Export {
     }
 }
 
-/// An event too large for the broker is cut and marked, since it would block all behind it.
-fn payload(event: &Event, max_bytes: usize) -> Result<Vec<u8>> {
-    const KEPT_BYTES: usize = 256;
-    const KEPT_ARGUMENTS: usize = 8;
-    let whole = serde_json::to_vec(event)?;
-    if whole.len() <= max_bytes {
-        return Ok(whole);
+/// Ends a client's tasks when dropped. They would go on to reconnect and send what they still hold,
+/// ahead of the earlier messages that were lost with the connection.
+struct ClientRuntime(Option<Runtime>);
+
+impl Drop for ClientRuntime {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
     }
-    let cut = |text: &mut String| text.truncate(text.floor_char_boundary(KEPT_BYTES));
-    let mut event = Event { truncated: true, ..event.clone() };
-    cut(&mut event.target);
-    if let Some(details) = &mut event.details {
-        details.argv.iter_mut().for_each(|argv| argv.truncate(KEPT_ARGUMENTS));
-        let others = [&mut details.from, &mut details.hint, &mut details.reason, &mut details.cwd];
-        details.argv.iter_mut().flatten().chain(others.into_iter().flatten()).for_each(cut);
-    }
-    Ok(serde_json::to_vec(&event)?)
+}
+
+/// What is known of the largest message that the stream takes. Credentials that can only publish
+/// cannot ask, so it is found by trying.
+struct Room {
+    /// It has taken a message of this size.
+    proven: usize,
+    /// It takes no larger one.
+    most: usize,
+}
+
+/// Its length counts towards a message's size.
+fn message_id(event: &Event) -> String {
+    // Cloned machines share a name and a numbering, but not their sessions' ids. The time keeps
+    // apart two events that a power cut gave one number.
+    format!("{}-{}-{}", token(&event.session), event.seq, event.time.0)
+}
+
+fn is_too_large(error: &PublishError) -> bool {
+    let cause = error.source().and_then(|cause| cause.downcast_ref::<jetstream::Error>());
+    cause.is_some_and(|cause| cause.error_code() == ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM)
 }

@@ -3,7 +3,12 @@
 //! It speaks HTTP/1.0, one request to a connection: an answer then simply runs to the end of the
 //! stream, and `fencectl` starts no runtime or thread for it.
 
-use anyhow::{Context, Result, anyhow, bail};
+mod connection;
+
+pub(crate) use connection::connect;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use connection::{Connection, PATIENCE, chosen_patience};
 use fence_model::Page;
 use fence_model::{Event, Session};
 use fence_model::{SessionList, Synced};
@@ -12,13 +17,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::ops::ControlFlow;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use fence_model::{Filter, escape};
 
 const PAGE_EVENTS: usize = 5000;
+const MAX_HEAD_BYTES: u64 = 64 << 10;
+const MAX_ANSWER_BYTES: u64 = 1 << 30;
 /// How long [`Client::follow`] waits for a daemon to come back.
 const RESTART_TIME: Duration = Duration::from_secs(60);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -26,6 +32,7 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Clone, Debug)]
 pub struct Client {
     socket: PathBuf,
+    patience: Duration,
 }
 
 /// No daemon answered, or it went away before it had finished.
@@ -77,7 +84,12 @@ pub fn session_path(id_or_name: &str) -> String {
 
 impl Client {
     pub fn new(socket: &Path) -> Self {
-        Self { socket: socket.to_owned() }
+        Self { socket: socket.to_owned(), patience: PATIENCE }
+    }
+
+    /// One that takes the daemon for gone after this long without a sign of life.
+    pub(crate) fn with_patience(&self, patience: Duration) -> Self {
+        Self { patience, ..self.clone() }
     }
 
     pub fn socket(&self) -> &Path {
@@ -193,17 +205,23 @@ impl Client {
     }
 
     /// Returns the body of a successful answer.
-    fn send(&self, method: &str, path: &str, body: &[u8]) -> Result<BufReader<UnixStream>> {
+    fn send(&self, method: &str, path: &str, body: &[u8]) -> Result<BufReader<Connection>> {
         if !path.bytes().all(|byte| byte.is_ascii_graphic()) {
             bail!("`{path}` is not a valid path for a request");
         }
-        let mut stream = UnixStream::connect(&self.socket).map_err(|e| self.unreachable(e))?;
+        let stream =
+            Connection::open(&self.socket, path, chosen_patience()?.unwrap_or(self.patience));
+        let mut stream = stream.map_err(|cause| self.unreachable(cause))?;
         let head = format!(
             "{method} {path} HTTP/1.0\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n",
             body.len()
         );
         // The daemon may refuse before it has read it all, and its answer then says why.
-        let _ = stream.write_all(&[head.as_bytes(), body].concat());
+        if let Err(cause) = stream.write_all(&[head.as_bytes(), body].concat())
+            && cause.kind() == ErrorKind::TimedOut
+        {
+            return Err(self.unreachable(cause));
+        }
         let mut answer = BufReader::with_capacity(64 << 10, stream);
         let status = read_status(&mut answer).map_err(|cause| self.unreachable(cause))?;
         if (200..300).contains(&status) {
@@ -214,9 +232,10 @@ impl Client {
         Err(refused.unwrap_or_else(unexplained).into())
     }
 
-    fn read_rest(&self, mut answer: impl Read) -> Result<Vec<u8>> {
-        let mut body = Vec::new();
+    fn read_rest(&self, answer: impl Read) -> Result<Vec<u8>> {
+        let (mut body, mut answer) = (Vec::new(), answer.take(MAX_ANSWER_BYTES));
         answer.read_to_end(&mut body).map_err(|cause| self.unreachable(cause))?;
+        ensure!(answer.limit() > 0, "the answer is larger than {} MiB", MAX_ANSWER_BYTES >> 20);
         Ok(body)
     }
 
@@ -227,7 +246,7 @@ impl Client {
 
 /// Reads the whole head of an answer.
 fn read_status(answer: &mut impl BufRead) -> io::Result<u16> {
-    let mut head = String::new();
+    let (mut head, mut answer) = (String::new(), answer.take(MAX_HEAD_BYTES));
     while !head.ends_with("\r\n\r\n") {
         if answer.read_line(&mut head)? == 0 {
             return Err(io::Error::new(ErrorKind::UnexpectedEof, "it closed the connection"));
