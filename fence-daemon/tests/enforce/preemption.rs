@@ -1,7 +1,8 @@
 //! The rules and the record hold while tasks preempt each other within the programs.
 //!
 //! Only a kernel that preempts can fail these: `cargo xtask vm-test --kernel 7 --cpus 2`.
-//! `FENCE_PREEMPTION_TRIES` sets how often each forbidden act is tried.
+//! `FENCE_PREEMPTION_TRIES` sets how often each forbidden act is tried, and
+//! `FENCE_PREEMPTION_PAUSE` how long the load rests after each round.
 
 use crate::probe::{Outcomes, SECRET, fail_call, is_linux_6, python, shown};
 use crate::support::{Fence, Run, wait_until};
@@ -12,6 +13,8 @@ use std::process::{Child, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const TRIES_IN_CI: usize = 60;
+/// In seconds. At full speed, an unoptimised daemon could not keep up without it.
+const USUAL_PAUSE: &str = "0.02";
 /// Few enough for one command of a loaded, emulated guest.
 const TRIES_AT_ONCE: usize = 20;
 const POLICY: &str = "[[deny]]\nid = 'env'\nread = '**/.env'\n\
@@ -45,11 +48,11 @@ impl Load {
     fn start(fence: &Fence) -> Self {
         (0..100).for_each(|number| drop(fence.write(&format!("tree/{number}"), "text")));
         let session = fence.session(&[]);
-        // The pause is nothing to a guest. At full speed, it lets an unoptimised daemon keep up.
+        let pause = std::env::var("FENCE_PREEMPTION_PAUSE").unwrap_or(USUAL_PAUSE.into());
         let script = "for n in 1 2 3; do
-              (until [ -e enough ]; do grep -r absent tree; /bin/true; sleep 0.02; : > ran-$n; done) &
+              (until [ -e enough ]; do grep -r absent tree; /bin/true; sleep $0; : > ran-$n; done) &
             done; wait";
-        let mut exec = fence.ctl(&["exec", "-q", &session, "--", "sh", "-c", script]);
+        let mut exec = fence.ctl(&["exec", "-q", &session, "--", "sh", "-c", script, &pause]);
         let loops = exec.stdin(Stdio::null()).spawn().unwrap();
         wait_until("the load", || (1..=3).all(|n| fence.exists(&format!("ran-{n}"))));
         Self { session, loops }
