@@ -85,7 +85,7 @@ address = ctypes.create_string_buffer(b'\\1\\0{path}', 110)\n{}{}",
         call(Sysno::connect, &format!("own.fileno(), {tagged}, 110")),
     ));
     fence.unfenced(&script).assert_words("ok ok");
-    fence.sh(&script).assert_violations(&[blocked("default-connect", &path)]);
+    fence.sh(&script).assert_violations(&[blocked("default-connect", &format!("unix:{path}"))]);
 }
 
 #[cfg(target_arch = "x86_64")]
