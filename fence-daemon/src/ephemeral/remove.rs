@@ -2,7 +2,7 @@
 
 use fence_sandbox::confine::mounts::{list, open_at};
 use fence_sandbox::rescue;
-use rustix::fs::{AtFlags, FileType, OFlags, unlinkat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, unlinkat};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -13,7 +13,8 @@ fn identity(folder: &OwnedFd) -> io::Result<(u64, u64)> {
 
 /// It stays if it holds rescued files. Those are the user's, so root does not go in there.
 pub fn remove_session_folder(top: &Path) -> io::Result<()> {
-    let mut folder = OwnedFd::from(std::fs::File::open(top)?);
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let mut folder = rustix::fs::open(top, flags, Mode::empty())?;
     let (mut entries, mut above) = (list(&folder, ".")?, Vec::new());
     let rescued = entries.extract_if(.., |(name, _)| name == rescue::FOLDER).count() > 0;
     let stays = rescued && unlinkat(&folder, rescue::FOLDER, AtFlags::REMOVEDIR).is_err();

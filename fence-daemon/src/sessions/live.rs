@@ -193,7 +193,7 @@ impl Registry {
             if registry.pipeline.finish(own.key, end) {
                 registry.sweep(Some(&home));
                 if ephemeral {
-                    registry.keep_changes(own.snapshot());
+                    registry.keep_changes(registry.journal.with_store_loss(own.snapshot()));
                 }
                 own.reach(Phase::Recorded);
                 registry.kernel.remove_session(own.key);

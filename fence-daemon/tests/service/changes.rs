@@ -35,6 +35,33 @@ fn they_outlive_retention_and_the_store() {
 }
 
 #[test]
+fn a_session_that_the_store_failed_stays_inconclusive_without_it() {
+    let fence = Fence::start();
+    let session = fence.session(&["--ephemeral"]);
+    fence.exec(&session, "echo new > file").assert_clean();
+    let remove_store = || fence.unfenced(&format!("rm -f {}/events.db*", fence.state));
+    remove_store();
+    wait_until("the loss", || {
+        fence.call(&session, "true");
+        fence.describe(&session)["conclusion"] == "inconclusive"
+    });
+    fence.fencectl(&["stop", &session]).assert_status(0);
+    fence.stop_daemon();
+    remove_store();
+    fence.restart();
+    assert_eq!(fence.describe(&session)["conclusion"], "inconclusive");
+}
+
+#[test]
+fn a_link_among_the_sessions_folders_is_not_followed() {
+    let fence = Fence::start();
+    let file = fence.write(&format!("{}/file", fence.outside), "kept");
+    std::os::unix::fs::symlink(&fence.outside, format!("{}/sessions/link", fence.state)).unwrap();
+    fence.restart();
+    assert_eq!(fence.read(&file), "kept");
+}
+
+#[test]
 fn a_flood_of_violations_costs_no_other_session_its_record() {
     let fence = Fence::with_config("[store]\nmax_size = '1MiB'");
     fence.sh_with(&["--name=quiet"], "cat ~/.ssh/key");
