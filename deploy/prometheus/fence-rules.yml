@@ -57,6 +57,24 @@ groups:
           summary: fence on {{ $labels.instance }} cannot store events.
           description: Look for a full disk, and read `journalctl -u fence`.
 
+      - alert: FencePipelineStuck
+        expr: fence_pipeline_healthy == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: fence on {{ $labels.instance }} is not recording events.
+          description: The rules still hold. Look for a hung disk under its state folder.
+
+      - alert: FenceTableNearlyFull
+        expr: fence_table_fill_ratio >= 0.9
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: The table of {{ $labels.table }} on {{ $labels.instance }} is nearly full.
+          description: Start further sessions elsewhere, or end some.
+
       - alert: FenceExportStalled
         expr: fence_export_lag_events > 0 and increase(fence_export_errors_total[5m]) > 0
         for: 5m

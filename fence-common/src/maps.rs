@@ -9,6 +9,13 @@ pub use SyscallSpec as Call;
 
 pub const MAX_SESSIONS: u32 = 4096;
 pub const MAX_PROCESSES: u32 = 32_768;
+/// For each port that a rule names of each address that was looked up, and one more for its name.
+pub const MAX_GRANTS: u32 = 262_144;
+pub const MAX_GRANTS_OF_A_SESSION: u32 = MAX_GRANTS / 16;
+/// Compiled policies go on from `CELLS` into `PAGES`, whose memory is taken only when it is used.
+pub const MAX_PAGES: u32 = 65_536;
+/// With its key, a page then fits one of the kernel's own.
+pub const PAGE_CELLS: u32 = 1000;
 pub const MAX_SYSCALLS: usize = 512;
 pub const MAX_ATTACH_RULES: usize = 16;
 /// A session's cgroup may lie this deep below the root. Its children may lie deeper.
@@ -121,7 +128,7 @@ pub struct SessionRules {
     /// The syscalls that the policy names, a bit for each number.
     pub syscalls: [u64; MAX_SYSCALLS / 64],
     pub bash: BashSymbols,
-    /// Where its compiled policy starts in `CELLS`.
+    /// Where its compiled policy starts, in `CELLS` or past that in `PAGES`.
     pub table: u32,
     pub roots: Roots,
     pub flags: SessionFlags,
@@ -237,7 +244,7 @@ impl Shell {
     pub const MAX_LINE: usize = 4096;
 }
 
-/// A key of `GRANTS`. Port 0 stands for every port.
+/// A key of `HOSTS` and `GRANTS`. Port 0 stands for every port.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct GrantKey {
@@ -265,14 +272,8 @@ codes! {
     }
 }
 
-/// A value of `EFFECTS`: a [`Grant`] without its name, which is never evicted.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct GrantEffect {
-    pub expires: u64,
-    pub effect: Effect,
-    pub padding: u32,
-}
+/// A value of `PAGES`, whose key is its number.
+pub type Page = [u32; PAGE_CELLS as usize];
 
 /// A table that can lack room for something of a session's. It indexes [`Overflows`].
 #[derive(Clone, Copy)]

@@ -13,6 +13,9 @@ pub const PRCTL_MESSAGE: u32 = 0x4645_4e43;
 /// Where a session sends its name lookups. The hooks turn port 53 into its resolver's.
 pub const RESOLVER_ADDRESS: [u8; 4] = [127, 70, 69, 78];
 
+/// However long its answer says that it lasts, a lookup's grant ends after this.
+pub const MAX_GRANT_SECONDS: u32 = 7 * 24 * 3600;
+
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SupervisorMessage {
@@ -38,5 +41,7 @@ codes! {
         LOOKUP = 3,
         /// An address belongs to a name.
         GRANT = 4,
+        /// A grant has ended, or must make room for another.
+        FORGET = 5,
     }
 }

@@ -1,7 +1,7 @@
 //! The maps that pass from one daemon to the next. `tests/layout.rs` holds their types to the
 //! released layout.
 
-use crate::maps::{Control, Grant, GrantEffect, GrantKey, Overflows, Process, SessionRules, Shell};
+use crate::maps::{Control, Grant, GrantKey, Overflows, Page, Process, SessionRules, Shell};
 use crate::sockets::{Attempt, SocketState};
 
 pub struct PinnedMap {
@@ -14,7 +14,7 @@ const fn map<Key, Value>(name: &'static str) -> PinnedMap {
     PinnedMap { name, key_bytes: size_of::<Key>(), value_bytes: size_of::<Value>() }
 }
 
-pub const PINNED_MAPS: [PinnedMap; 14] = [
+pub const PINNED_MAPS: [PinnedMap; 15] = [
     map::<(), ()>("URGENT"),
     map::<(), ()>("BULK"),
     map::<u32, Control>("CONTROL"),
@@ -27,6 +27,7 @@ pub const PINNED_MAPS: [PinnedMap; 14] = [
     map::<GrantKey, Grant>("GRANTS"),
     map::<[u64; 2], u32>("ASKERS"),
     map::<i32, SocketState>("SOCKETS"),
-    map::<GrantKey, GrantEffect>("EFFECTS"),
+    map::<GrantKey, Grant>("HOSTS"),
+    map::<u32, Page>("PAGES"),
     map::<u64, Overflows>("OVERFLOWS"),
 ];

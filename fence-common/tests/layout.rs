@@ -55,7 +55,6 @@ fn every_pinned_type_has_its_released_size_and_offsets() {
         Endpoint(18) { address: 0, port: 16 }
         GrantKey(32) { session: 0, peer: 8, padding: 26 }
         Grant(272) { expires: 0, effect: 8, name: 12 }
-        GrantEffect(16) { expires: 0, effect: 8, padding: 12 }
         Peer(20) { words: 0, port: 16 }
         Attempt(28) { peer: 0, subject: 20, flags: 22, notable: 24 }
         SocketState(48) {
@@ -86,7 +85,8 @@ fn every_released_map_is_still_pinned_with_its_sizes() {
         ("GRANTS", 32, 272),
         ("ASKERS", 16, 4),
         ("SOCKETS", 4, 48),
-        ("EFFECTS", 32, 16),
+        ("HOSTS", 32, 272),
+        ("PAGES", 4, 4000),
         ("OVERFLOWS", 8, 32),
     ] {
         assert!(pinned.contains(&released), "{released:?}");
@@ -104,7 +104,7 @@ fn every_code_has_its_released_number() {
         SessionFlags { ENFORCING: 1, ATTACHED: 2, REACHES_SELF: 4, MUTES_UNBOUND: 8 }
         ProcessFlags { SPAWNER: 1, NEWBORN: 2, IN_TOOL_CALL: 4, READS_COMMANDS: 8, FOREIGN: 16, EXE_CUT: 32 }
         Effect { NAMES: 0, OPENS: 1, CLOSES: 2 }
-        Topic { AGENT: 1, TOOL_CALL: 2, LOOKUP: 3, GRANT: 4 }
+        Topic { AGENT: 1, TOOL_CALL: 2, LOOKUP: 3, GRANT: 4, FORGET: 5 }
         Subject {
             READ: 1, WRITE: 2, EXEC: 3, FAILED_EXEC: 4, EXIT: 5, CONNECT: 6, LISTEN: 7,
             UNIX_CONNECT: 8, UNIX_BIND: 9, SYSCALL: 10, FOREIGN_ABI: 11, RAW_SOCKET: 12, LOOKUP: 13,

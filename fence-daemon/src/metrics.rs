@@ -19,7 +19,8 @@ const MAX_PAIRS: usize = 384;
 const MAX_LABEL_BYTES: usize = 64;
 const OTHER: &str = "other";
 
-const STAGES: [&str; 7] = ["ring", "kernel", "decode", "store", "resolver", "supervisor", OTHER];
+const STAGES: [&str; 8] =
+    ["ring", "kernel", "pipeline", "decode", "store", "resolver", "supervisor", OTHER];
 const RINGS: [&str; 2] = ["urgent", "bulk"];
 const JUDGED_KINDS: [Kind; 7] =
     [Kind::Read, Kind::Write, Kind::Exec, Kind::Connect, Kind::Listen, Kind::Dns, Kind::Syscall];
@@ -35,7 +36,10 @@ pub struct Metrics {
     lost: IntCounterVec,
     sessions_active: IntGauge,
     ring_fill: GaugeVec,
+    table_fill: GaugeVec,
     delay: Histogram,
+    pub(crate) pipeline_healthy: IntGauge,
+    pub(crate) sessions_stalled: IntGauge,
     pub(crate) sessions_started: IntCounter,
     pub(crate) expired: IntCounter,
     pub(crate) kernel_misses: IntCounter,
@@ -95,6 +99,8 @@ impl Metrics {
             .set(1);
         let events = counters("fence_events_total", "Events recorded.", &["kind"]);
         let fill = Opts::new("fence_ring_fill_ratio", "How full each kernel ring is, from 0 to 1.");
+        let tables =
+            Opts::new("fence_table_fill_ratio", "How full each kernel table is, from 0 to 1.");
         let delay = HistogramOpts::new(
             "fence_event_delay_seconds",
             "Time from the kernel to the store, for the oldest event of each commit.",
@@ -113,6 +119,12 @@ impl Metrics {
             lost: counters("fence_events_lost_total", "Events lost, by where.", &["stage"]),
             sessions_active: gauge("fence_sessions_active", "Sessions that have not ended."),
             ring_fill: register(&registry, GaugeVec::new(fill, &["ring"])),
+            table_fill: register(&registry, GaugeVec::new(tables, &["table"])),
+            pipeline_healthy: gauge(
+                "fence_pipeline_healthy",
+                "1 if events are moving, 0 if stuck.",
+            ),
+            sessions_stalled: gauge("fence_sessions_stalled", "Sessions with a hung file system."),
             delay: register(&registry, Histogram::with_opts(delay.buckets(DELAY_BUCKETS.into()))),
             sessions_started: counter("fence_sessions_started_total", "Sessions started."),
             expired: counter("fence_events_expired_total", "Stored events dropped by retention."),
@@ -171,6 +183,10 @@ impl Metrics {
         if RINGS.contains(&ring) {
             self.ring_fill.with_label_values(&[ring]).set(ratio);
         }
+    }
+
+    pub(crate) fn set_table_fill(&self, table: &'static str, ratio: f64) {
+        self.table_fill.with_label_values(&[table]).set(ratio);
     }
 
     pub fn count_lost(&self, stage: &str, count: u64) {

@@ -62,6 +62,13 @@ pub trait Sessions: Send + Sync {
     /// The sessions that have not ended, with their current counts.
     fn live(&self) -> Vec<Session>;
 
+    /// The one of those with this id, or else with this name.
+    fn find_live(&self, key: &str) -> Option<Session> {
+        let live = self.live();
+        let by_name = || live.iter().find(|session| session.name.as_deref() == Some(key));
+        live.iter().find(|session| session.id == key).or_else(by_name).cloned()
+    }
+
     /// The sessions that ended last, newest first, even if the store has dropped them.
     fn lately_ended(&self) -> Vec<Session> {
         Vec::new()
@@ -82,6 +89,11 @@ pub trait Sessions: Send + Sync {
     /// Returns once everything that has happened so far has reached the journal's readers.
     fn sync(&self);
 
+    /// As [`Self::sync`], for the live session with this id or name. It waits for no other.
+    fn sync_session(&self, _key: &str) {
+        self.sync();
+    }
+
     /// If the session has begun to end, waits a while for that to be recorded. True if it is.
     fn await_ending(&self, _id: &str) -> bool {
         false
@@ -93,6 +105,7 @@ pub trait Sessions: Send + Sync {
     /// Whether the process is inside a session, or cannot be shown to be outside.
     fn holds_process(&self, pid: u32) -> bool;
 
-    /// Why sessions cannot be started now, if they cannot.
+    /// Why sessions cannot be started and recorded now, if they cannot. It brings the metrics of
+    /// that up to date.
     fn trouble(&self) -> Option<String>;
 }

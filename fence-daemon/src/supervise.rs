@@ -50,4 +50,8 @@ impl Reporter for KernelReporter {
     fn grant(&self, name: &str, peer: SocketAddr, effect: Effect, seconds: u32) {
         self.0.grant(name, peer, effect, seconds);
     }
+
+    fn forget(&self, peer: SocketAddr) {
+        self.0.forget(peer);
+    }
 }

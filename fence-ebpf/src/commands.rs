@@ -38,7 +38,7 @@ pub fn program_started(scratch: &mut Scratch, session: &mut Session) {
         scratch.end_part::<1>();
         scratch.flag(RecordFlags::ARGUMENTS);
         // The daemon needs to hear of a tool call at once, to be able to answer on its stderr.
-        scratch.send(session, if is_call { Priority::Kept } else { Priority::Now });
+        scratch.send(session, if is_call { Priority::Kept } else { Priority::AtOnce });
     }
     // SAFETY: the reference above is not used again, and nothing below looks the process up.
     let Some(process) = (unsafe { PROCESSES.get_mut(&pid) }) else { return };
@@ -190,7 +190,7 @@ pub fn input(scratch: &mut Scratch, session: &mut Session, count: u32) {
     }
     scratch.append(shell.line.as_ptr() as u64, (length - 1).min(MAX_LINE as u32 - 1));
     scratch.end_part::<1>();
-    scratch.send(session, Priority::Now);
+    scratch.send(session, Priority::AtOnce);
 }
 
 #[inline(always)]

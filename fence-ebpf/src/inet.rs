@@ -1,7 +1,7 @@
 //! Address rules: the cgroup hooks on making, connecting, binding and sending from IP sockets.
 
 use crate::kernel::{self, AF_INET, AF_INET6, ECONNREFUSED, EPERM, Task};
-use crate::maps::{GRANTS, PENDING, SOCKETS};
+use crate::maps::{PENDING, SOCKETS};
 use crate::records::{Priority, Small};
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
@@ -13,7 +13,7 @@ use aya_ebpf::macros::{cgroup_sock, cgroup_sock_addr};
 use aya_ebpf::programs::{SockAddrContext, SockContext};
 use core::ffi::c_void;
 use fence_common::automaton::{Endpoint, KernelAction};
-use fence_common::maps::{Effect, FullTable, Grant, GrantKey, SessionFlags};
+use fence_common::maps::{Effect, FullTable, SessionFlags};
 use fence_common::record::{Header, RecordFlags, Subject};
 use fence_common::sockets::{Attempt, Peer, RESOLVER, SocketState, V4_MAPPED};
 
@@ -226,18 +226,6 @@ fn action_on(session: &Session, attempt: &mut Attempt) -> (KernelAction, bool) {
     }
 }
 
-/// What the resolver has said of this port of the address, or else of all its ports.
-#[inline(always)]
-fn grant(session: u64, peer: &Peer) -> Option<&'static Grant> {
-    let mut key = GrantKey { session, peer: *peer.endpoint(), padding: [0; 6] };
-    let now = kernel::now();
-    if let Some(grant) = GRANTS.get(&key).filter(|grant| grant.expires > now) {
-        return Some(grant);
-    }
-    key.peer.port = [0; 2];
-    GRANTS.get(&key).filter(|grant| grant.expires > now)
-}
-
 /// Who listens at a loopback address: `OWN`, `NOBODY`, or neither for another's socket.
 #[inline(never)]
 fn listener(hook: Hook, session: &Session, peer: &Peer) -> RecordFlags {
@@ -332,8 +320,10 @@ pub fn report(session: &mut Session, pid: u32, attempt: &Attempt, errno: u16, sy
     Small::send(session, pid, attempt.subject, priority, |record| {
         (record.header.flags, record.header.errno, record.header.syscall) =
             (attempt.flags, errno, syscall);
-        record
-            .set_peer(attempt.peer.endpoint(), grant(key, &attempt.peer).map(|grant| &grant.name));
+        record.set_peer(
+            attempt.peer.endpoint(),
+            grants::for_peer(key, &attempt.peer).map(|grant| &grant.name),
+        );
     });
 }
 

@@ -29,6 +29,7 @@ mod processes;
 mod records;
 mod scratch;
 mod session;
+mod shares;
 mod syscalls;
 mod tracepoints;
 mod unix;

@@ -23,6 +23,9 @@ pub static CONTROL: maps::Array<Control> = maps::Array::with_max_entries(1, BPF_
 #[map]
 pub static CELLS: maps::Array<[u32; 2]> =
     maps::Array::with_max_entries(MAX_CELLS / 2, BPF_F_MMAPABLE);
+/// The cells after those.
+#[map]
+pub static PAGES: Hash<u32, Page> = Hash::new(MAX_PAGES, BPF_F_NO_PREALLOC);
 
 #[map]
 pub static SESSIONS: Hash<u64, SessionRules> = Hash::new(MAX_SESSIONS, 0);
@@ -36,17 +39,19 @@ pub static PENDING: Hash<u32, Attempt> = Hash::new(4096, 0);
 /// The threads whose current event the outgoing generation has handled.
 #[map]
 pub static HANDLED: Hash<u32, u32> = Hash::new(4096, 0);
+/// The grants. Each resolver keeps to its share, and the daemon removes a session's at its end.
 #[map]
-pub static GRANTS: Hash<GrantKey, Grant> = Hash::lru(16_384);
-/// What a grant that `GRANTS` has evicted said. The daemon removes a session's at its end.
+pub static HOSTS: Hash<GrantKey, Grant> = Hash::new(MAX_GRANTS, BPF_F_NO_PREALLOC);
+/// The grants that the first release's programs made.
 #[map]
-pub static EFFECTS: Hash<GrantKey, GrantEffect> = Hash::new(65_536, BPF_F_NO_PREALLOC);
+pub static GRANTS: Hash<GrantKey, Grant> = Hash::new(16_384, BPF_F_NO_PREALLOC);
 /// By session, for those for which a table has had no room.
 #[map]
 pub static OVERFLOWS: Hash<u64, Overflows> = Hash::new(2 * MAX_SESSIONS, BPF_F_NO_PREALLOC);
-/// By session and source port: the process that sent a query to the resolver.
+/// By session and source port: the process that sent a query to the resolver. One session has
+/// too few ephemeral ports to fill it.
 #[map]
-pub static ASKERS: Hash<[u64; 2], u32> = Hash::lru(4096);
+pub static ASKERS: Hash<[u64; 2], u32> = Hash::lru(32_768);
 #[btf_map]
 pub static SOCKETS: btf_maps::SkStorage<SocketState> = btf_maps::SkStorage::new();
 

@@ -1,13 +1,15 @@
 //! Acting on what a supervisor tells us.
 
-use crate::maps::{ASKERS, EFFECTS, GRANTS, PROCESSES};
+use crate::maps::{ASKERS, HOSTS, PROCESSES};
 use crate::records::Priority;
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
-use crate::{kernel, overflows};
-use fence_common::maps::{Effect, FullTable, GrantEffect, GrantKey, ProcessFlags};
-use fence_common::message::{SupervisorMessage, Topic};
+use crate::{grants, kernel, overflows};
+use fence_common::maps::{Effect, FullTable, Grant, GrantKey, ProcessFlags};
+use fence_common::message::{MAX_GRANT_SECONDS, SupervisorMessage, Topic};
 use fence_common::record::Subject;
+
+const SECOND: u64 = 1_000_000_000;
 
 #[inline(never)]
 pub fn receive(message: u64, session: u64) -> Option<()> {
@@ -21,6 +23,7 @@ pub fn receive(message: u64, session: u64) -> Option<()> {
         Topic::AGENT | Topic::TOOL_CALL => expect_call(scratch, &session),
         Topic::LOOKUP => record_lookup(scratch, &mut session),
         Topic::GRANT => grant(scratch, &session),
+        Topic::FORGET => forget(scratch, &session),
         _ => {}
     }
     None
@@ -56,27 +59,30 @@ fn record_lookup(scratch: &mut Scratch, session: &mut Session) {
 fn grant(scratch: &mut Scratch, session: &Session) {
     let (message, now) = (&scratch.message, kernel::now());
     let key = GrantKey { session: session.key, peer: message.peer, padding: [0; 6] };
-    let expires = now + u64::from(message.number) * 1_000_000_000;
+    let expires = now + u64::from(message.number) * SECOND;
     // Names may share an address: one that opens nothing must not undo one that does.
-    let outranks = |effect, until| {
-        effect != Effect::NAMES
-            && until > if message.effect == Effect::NAMES { now } else { expires }
-    };
-    let is_outranked = match GRANTS.get(&key) {
-        Some(old) => outranks(old.effect, old.expires),
-        // An evicted grant that says the same is put back, with its name.
-        None => EFFECTS
-            .get(&key)
-            .is_some_and(|old| old.effect != message.effect && outranks(old.effect, old.expires)),
-    };
-    if is_outranked {
+    let matters_until = if message.effect == Effect::NAMES { now } else { expires };
+    let outranks = |old: &Grant| old.effect != Effect::NAMES && old.expires > matters_until;
+    if grants::find(&key).is_some_and(outranks) {
         return;
     }
     (scratch.grant.expires, scratch.grant.effect) = (expires, message.effect);
     kernel::assign(&mut scratch.grant.name, &message.name);
-    let effect = GrantEffect { expires, effect: message.effect, padding: 0 };
-    let is_named = GRANTS.put(&key, &scratch.grant);
-    if !EFFECTS.put(&key, &effect) || !is_named {
+    if !HOSTS.put(&key, &scratch.grant) {
+        overflows::count(session.key, FullTable::Grants);
+    }
+}
+
+#[inline(always)]
+fn forget(scratch: &Scratch, session: &Session) {
+    let key = GrantKey { session: session.key, peer: scratch.message.peer, padding: [0; 6] };
+    let Some(expires) = HOSTS.get(&key).map(|grant| grant.expires) else { return };
+    // A grant for a name of `/etc/hosts` has no end, and is not the resolver's to count.
+    if expires > kernel::now() + u64::from(MAX_GRANT_SECONDS) * SECOND {
+        return;
+    }
+    HOSTS.remove(&key);
+    if expires > kernel::now() {
         overflows::count(session.key, FullTable::Grants);
     }
 }

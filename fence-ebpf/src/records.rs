@@ -1,14 +1,17 @@
 //! Putting records in the rings, and counting those that do not fit.
 
-use crate::kernel;
 use crate::maps::{BULK, CONTROL, PROCESSES, URGENT};
 use crate::session::Session;
-use crate::verifier::below;
-use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
-use aya_ebpf::maps::ring_buf::RingBufEntry;
+use crate::verifier::{below, opaque};
+use crate::{kernel, shares};
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::maps::ring_buf::{RingBuf, RingBufEntry};
 use fence_common::automaton::{Endpoint, KernelAction};
 use fence_common::maps::{Name, Process};
 use fence_common::record::{Header, MAX_RECORD, RecordFlags, Subject};
+
+const BACKLOG_BYTES: u64 = 32 << 10;
+const OVER_SHARE: u64 = 0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Priority {
@@ -16,8 +19,10 @@ pub enum Priority {
     Ordinary,
     /// May wait, but a flood of ordinary records cannot crowd it out.
     Kept,
-    /// Wakes the daemon.
+    /// Wakes the daemon, unless that has a backlog and so comes back by itself.
     Now,
+    /// Always wakes it.
+    AtOnce,
 }
 
 impl Priority {
@@ -28,7 +33,7 @@ impl Priority {
 
     /// Once woken, the reader comes back by itself for as long as records keep coming.
     #[inline(always)]
-    fn wakeup(self) -> u64 {
+    fn wakeup(self, held: u64) -> u64 {
         let asleep = CONTROL.get_ptr_mut(0).is_some_and(|control| {
             // SAFETY: an array's values live as long as the map.
             let flag = unsafe { &raw mut (*control).reader_asleep };
@@ -40,8 +45,23 @@ impl Priority {
             }
             asleep
         });
-        if asleep || self == Self::Now { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into()
+        let wakes = asleep || self == Self::AtOnce || (self == Self::Now && held < BACKLOG_BYTES);
+        if wakes { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into()
     }
+
+    #[inline(always)]
+    fn ring(self) -> &'static RingBuf {
+        if self == Self::Ordinary { &BULK } else { &URGENT }
+    }
+}
+
+/// The flags with which to submit a record, or `OVER_SHARE`.
+#[inline(never)]
+fn admit(session: &Session, length: u32, priority: Priority) -> u64 {
+    let held = priority.ring().query(BPF_RB_AVAIL_DATA.into());
+    let number = u32::from(priority == Priority::Ordinary);
+    let is_admitted = shares::admits(&session.key, priority.ring(), number, held, length);
+    opaque(if is_admitted { priority.wakeup(held) } else { OVER_SHARE })
 }
 
 #[inline(always)]
@@ -81,7 +101,11 @@ pub fn describe(
 /// `MAX_RECORD` bytes must be readable at `record`.
 #[inline(never)]
 pub unsafe fn send(session: &mut Session, record: *const Header, length: u32, priority: Priority) {
-    let (length, wakeup) = (below::<MAX_RECORD>(length), priority.wakeup());
+    let wakeup = admit(session, length, priority);
+    if wakeup == OVER_SHARE {
+        return session.count_lost_record();
+    }
+    let length = below::<MAX_RECORD>(length);
     // SAFETY: the caller has that many bytes.
     let bytes = unsafe { core::slice::from_raw_parts(record.cast::<u8>(), length) };
     let sent = match priority {
@@ -112,6 +136,10 @@ impl Small {
         priority: Priority,
         fill: impl FnOnce(&mut Self),
     ) {
+        let wakeup = admit(session, size_of::<Self>() as u32, priority);
+        if wakeup == OVER_SHARE {
+            return session.count_lost_record();
+        }
         let reserved: Option<RingBufEntry<Self>> = match priority {
             Priority::Ordinary => BULK.reserve(0),
             _ => URGENT.reserve(0),
@@ -126,7 +154,7 @@ impl Small {
             kernel::assign(&mut record.exe, &process.exe.bytes);
         }
         fill(record);
-        entry.submit(priority.wakeup());
+        entry.submit(wakeup);
     }
 
     #[inline(always)]

@@ -1,12 +1,12 @@
 //! Which session the current task is in, and that session's compiled policy.
 
 use crate::kernel;
-use crate::maps::{self, CELLS, CONTROL, HANDLED, SESSIONS};
-use crate::verifier::increment;
+use crate::maps::{self, CELLS, CONTROL, HANDLED, PAGES, SESSIONS};
+use crate::verifier::{below, increment, opaque};
 use aya_ebpf::Global;
 use core::ptr::NonNull;
 use fence_common::automaton::{self, DfaTable, Endpoint, KernelAction, MatchResult};
-use fence_common::maps::{Control, MAX_CGROUP_DEPTH, SessionFlags, SessionRules};
+use fence_common::maps::{Control, MAX_CGROUP_DEPTH, PAGE_CELLS, SessionFlags, SessionRules};
 
 #[unsafe(no_mangle)]
 static GENERATION: Global<u32> = Global::new(0);
@@ -88,13 +88,13 @@ fn current_key() -> u64 {
     for level in 1..=MAX_CGROUP_DEPTH {
         let id = kernel::ancestor_cgroup_id(level);
         if id == 0 || SESSIONS.get(&id).is_some() {
-            return crate::verifier::opaque(id);
+            return opaque(id);
         }
     }
     0
 }
 
-/// A compiled policy, by where it starts in `CELLS`.
+/// A compiled policy, by where it starts.
 #[derive(Clone, Copy)]
 pub struct PolicyTable(pub u32);
 
@@ -102,8 +102,17 @@ impl DfaTable for PolicyTable {
     #[inline(always)]
     fn cell(&self, index: u32) -> u32 {
         let index = self.0.wrapping_add(index);
-        CELLS.get(index / 2).map_or(0, |pair| pair[crate::verifier::below::<2>(index)])
+        match CELLS.get(index / 2) {
+            Some(pair) => pair[below::<2>(index)],
+            None => paged_cell(index.wrapping_sub(automaton::MAX_CELLS)),
+        }
     }
+}
+
+#[inline(always)]
+fn paged_cell(index: u32) -> u32 {
+    let Some(page) = PAGES.get(&(index / PAGE_CELLS)) else { return 0 };
+    page.get(opaque((index % PAGE_CELLS).into()) as usize).copied().unwrap_or(0)
 }
 
 impl PolicyTable {

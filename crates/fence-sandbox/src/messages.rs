@@ -32,6 +32,11 @@ impl Messenger {
         });
     }
 
+    pub fn forget(self, peer: SocketAddr) {
+        let (topic, peer) = (Topic::FORGET, peer.into());
+        self.send(&SupervisorMessage { topic, peer, ..SupervisorMessage::zeroed() });
+    }
+
     fn send(self, message: &SupervisorMessage) {
         // SAFETY: the kernel rejects the option. The programs read the message before it returns.
         unsafe { libc::syscall(libc::SYS_prctl, PRCTL_MESSAGE, message, self.0, 0, 0) };

@@ -4,7 +4,8 @@ use crate::process::{NOBODYS_UID, checked};
 use crate::{log_file, seccomp};
 use anyhow::{Context, Result};
 use rustix::io::Errno;
-use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit};
+use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
+use rustix::rand::GetRandomFlags;
 use rustix::thread::{self, CapabilitiesSecureBits as Bits, CapabilitySet, CapabilitySets};
 use seccompiler::BpfProgram;
 
@@ -61,6 +62,23 @@ pub fn restrict_supervisor() -> Result<()> {
     thread::set_thread_res_uid(NOBODYS_UID, None, NOBODYS_UID)
         .context("cannot put the supervisor beyond the session's signals")?;
     keep_only(SUPERVISOR)
+}
+
+/// Runs `work` for a supervisor under a uid that no account has, and hardly any other session. The
+/// kernel lets each user have 128 inotify instances, and root's are the whole machine's.
+pub fn with_own_quota<T: Send>(
+    work: impl FnOnce() -> rustix::io::Result<T> + Send,
+) -> rustix::io::Result<T> {
+    let mut random = [0; 2];
+    rustix::rand::getrandom(&mut random, GetRandomFlags::empty())?;
+    let own = Uid::from_raw(NOBODYS_UID.as_raw() + 1 + u32::from(u16::from_ne_bytes(random)));
+    // On a thread, which need not get its uid back.
+    let result = std::thread::scope(|scope| {
+        let work = || thread::set_thread_res_uid(own, own, own).and_then(|()| work());
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work);
+        thread.ok().and_then(|thread| thread.join().ok()).unwrap_or(Err(Errno::AGAIN))
+    });
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).and(result)
 }
 
 /// Before it accepts the first caller.

@@ -84,7 +84,7 @@ pub async fn list_events(
     let filter = Filter::take(&mut given)?;
     let limit = given.limit(Query::default().limit, MAX_PAGE_EVENTS)?;
     given.finish()?;
-    app.sync().await?;
+    app.sync(filter.session.as_deref()).await?;
     let (turn, limit) = app.budget.page_turn(limit).await;
     blocking(move || {
         let _turn = turn;
@@ -213,7 +213,7 @@ pub async fn list_commands(
     Extension(caller): Extension<Caller>,
     SessionKey(key): SessionKey,
 ) -> Result<Response, Problem> {
-    app.sync().await?;
+    app.sync(Some(&key)).await?;
     app.answer(Work::Scan, move |app| {
         let id = app.find(caller, &key)?.id;
         let mut query = Query { limit: MAX_PAGE_EVENTS, ..Query::of_session(&id) };
@@ -232,8 +232,12 @@ pub async fn list_commands(
 
 /// Wait until all that has happened is in the record and in the metrics
 #[utoipa::path(post, path = "/v1/sync", tag = "events",
+    params(("session" = Option<String>, Query, description = "Wait only for the session with this id or name")),
     responses((status = 200, description = "It is", body = Synced)))]
-pub async fn sync(State(app): State<Arc<App>>) -> Result<Json<Synced>, Problem> {
-    app.sync().await?;
+pub async fn sync(
+    State(app): State<Arc<App>>,
+    mut given: Parameters,
+) -> Result<Json<Synced>, Problem> {
+    app.sync(given.text("session")?.as_deref()).await?;
     Ok(Json(Synced { seq: app.journal.last_seq() }))
 }

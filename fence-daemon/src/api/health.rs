@@ -10,7 +10,11 @@ use std::sync::Arc;
 #[utoipa::path(get, path = "/metrics", tag = "health",
     responses((status = 200, description = "The text format", body = String)))]
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Problem> {
-    let text = blocking(move || Ok(app.metrics.render()?)).await?;
+    let render = move || {
+        app.sessions.trouble();
+        Ok(app.metrics.render()?)
+    };
+    let text = blocking(render).await?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 

@@ -150,11 +150,11 @@ fn with_common_parts(mut document: openapi::OpenApi) -> openapi::OpenApi {
 }
 
 impl App {
-    /// Returns once all that has happened can be read.
-    async fn sync(&self) -> Result<(), Problem> {
-        let sessions = self.sessions.clone();
+    /// Returns once all that has happened can be read: in this session, or else in any.
+    async fn sync(&self, session: Option<&str>) -> Result<(), Problem> {
+        let (sessions, key) = (self.sessions.clone(), session.map(str::to_owned));
         blocking(move || {
-            sessions.sync();
+            key.map_or_else(|| sessions.sync(), |key| sessions.sync_session(&key));
             Ok(())
         })
         .await

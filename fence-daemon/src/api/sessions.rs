@@ -44,12 +44,8 @@ pub fn scope(caller: Caller) -> Option<u32> {
 impl App {
     /// Another user's session is not found, rather than forbidden, so that its name stays private.
     pub(super) fn find(&self, caller: Caller, key: &str) -> Result<Session, Problem> {
-        let mut live = self.sessions.live();
-        live.retain(|session| caller.may_see(session));
-        let place = live.iter().position(|session| session.id == key);
-        let place = place.or_else(|| live.iter().position(|s| s.name.as_deref() == Some(key)));
-        if let Some(place) = place {
-            return Ok(self.journal.with_store_loss(live.swap_remove(place)));
+        if let Some(live) = self.sessions.find_live(key).filter(|live| caller.may_see(live)) {
+            return Ok(self.journal.with_store_loss(live));
         }
         // One that has only just ended may still be on its way to the store.
         self.journal.flush();
@@ -167,7 +163,7 @@ pub async fn list_sessions(
     };
     let limit = given.limit(MAX_LISTED, MAX_LISTED)?;
     given.finish()?;
-    app.sync().await?;
+    app.sync(None).await?;
     app.answer(Work::List, move |app| app.list(&filter, limit)).await
 }
 
@@ -194,7 +190,7 @@ pub async fn get_session(
     SessionKey(key): SessionKey,
 ) -> Reply<SessionDetail> {
     blocking(move || {
-        app.sessions.sync();
+        app.sessions.sync_session(&key);
         let (mut session, is_expired) = app.find_with_changes(caller, &key)?;
         if session.state != SessionState::Ended && app.sessions.await_ending(&session.id) {
             session = app.find(caller, &session.id)?;

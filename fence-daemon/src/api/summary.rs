@@ -100,7 +100,7 @@ pub async fn get_summary(
     Extension(caller): Extension<Caller>,
     SessionKey(key): SessionKey,
 ) -> Result<Response, Problem> {
-    app.sync().await?;
+    app.sync(Some(&key)).await?;
     let budget = app.budget.clone();
     budget
         .run(Work::Scan, move || {

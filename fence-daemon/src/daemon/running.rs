@@ -11,11 +11,12 @@ use crate::sessions::Registry;
 use anyhow::Result;
 use sd_notify::NotifyState;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 
 const CHORE_PAUSE: Duration = Duration::from_secs(2);
+const SWEEP_PAUSE: Duration = Duration::from_secs(30);
 /// With no session for this long, the programs are detached.
 const REST_AFTER: Duration = Duration::from_secs(20);
 /// With no session or caller for this long, a daemon that was started on demand leaves.
@@ -90,7 +91,7 @@ impl Running {
         let mut chores =
             tokio::time::interval(watchdog.map_or(CHORE_PAUSE, |limit| CHORE_PAUSE.min(limit / 3)));
         let (mut chore, mut last_seq) = (None::<tokio::task::JoinHandle<()>>, 0);
-        let mut was_quiet = false;
+        let (mut was_quiet, mut swept) = (false, Instant::now());
         loop {
             tokio::select! {
                 _ = signals.terminate.recv() => return,
@@ -111,14 +112,19 @@ impl Running {
             }
             let is_quiet = std::mem::replace(&mut last_seq, journal.last_seq()) == last_seq;
             let needs_tidying = !std::mem::replace(&mut was_quiet, is_quiet) && is_quiet;
-            // One at a time: while the pipeline is stuck, the watchdog must hear nothing.
+            // One at a time, since a chore may be stuck.
             if chore.as_ref().is_none_or(|last| last.is_finished()) {
                 let (kernel, registry) = (self.kernel.clone(), self.registry.clone());
+                let sweeps = !is_quiet && swept.elapsed() >= SWEEP_PAUSE;
+                swept = if sweeps { Instant::now() } else { swept };
                 chore = Some(spawn_blocking(move || {
                     if watchdog.is_some() && registry.is_recording() {
                         systemd::notify(&[NotifyState::Watchdog]);
                     }
                     registry.save_unsaved();
+                    if sweeps {
+                        kernel.sweep_grants();
+                    }
                     if registry.idle_for() >= REST_AFTER {
                         kernel.rest();
                     }

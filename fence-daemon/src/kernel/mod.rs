@@ -5,6 +5,7 @@ mod btf;
 pub(crate) mod clock;
 mod control;
 mod dfa_tables;
+mod fill;
 mod handover;
 mod hooks;
 mod offsets;
@@ -207,7 +208,7 @@ impl Kernel {
     }
 
     pub fn write_dfa_table(&self, cells: &[u32]) -> Result<Arc<Lease>> {
-        self.session_maps.lock().dfa_tables.write(cells)
+        unpreempted(|| self.session_maps.lock().dfa_tables.write(cells))
     }
 
     /// Of the sessions, and of the attach rules' templates.
@@ -260,11 +261,13 @@ impl Kernel {
     }
 
     pub fn remove_session(&self, key: u64) {
-        let removed = unpreempted(|| {
-            self.session_maps.lock().remove(key)?;
-            self.overflows.remove(key)
-        });
+        let removed = unpreempted(|| self.session_maps.lock().remove(key));
+        let removed = removed.and_then(|()| self.overflows.remove(key));
         logged(removed.context("cannot remove a session from the kernel"));
+    }
+
+    pub(crate) fn sweep_grants(&self) {
+        logged(self.overflows.sweep().context("cannot remove the grants that have ended"));
     }
 
     pub fn set_attach_rules(&self, matchers: &[AttachMatcher]) {

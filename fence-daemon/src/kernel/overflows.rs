@@ -1,15 +1,17 @@
-//! The maps by which the programs cope with full tables.
+//! What the programs keep by session beside its rules: its counts of full tables, and its grants.
 
+use super::clock;
+use super::perf::unpreempted;
 use super::pins::Pins;
 use super::session_maps::{Plain, found};
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, Map, MapData};
-use fence_common::maps::{GrantEffect, GrantKey, Overflows};
+use fence_common::maps::{Grant, GrantKey, MAX_GRANTS, Overflows};
 use parking_lot::Mutex;
 
 pub struct OverflowMaps {
     counts: Mutex<HashMap<MapData, u64, Overflows>>,
-    effects: Mutex<HashMap<MapData, Plain<GrantKey>, Plain<GrantEffect>>>,
+    grants: Mutex<HashMap<MapData, Plain<GrantKey>, Plain<Grant>>>,
 }
 
 impl OverflowMaps {
@@ -17,7 +19,7 @@ impl OverflowMaps {
         let hash = |name| MapData::from_pin(pins.map(name)).map(Map::HashMap);
         Ok(Self {
             counts: Mutex::new(hash("OVERFLOWS")?.try_into()?),
-            effects: Mutex::new(hash("EFFECTS")?.try_into()?),
+            grants: Mutex::new(hash("HOSTS")?.try_into()?),
         })
     }
 
@@ -31,14 +33,27 @@ impl OverflowMaps {
         keys.context("cannot list the counts of full tables")
     }
 
-    /// Removes what the session has in them, and every session's expired grants.
+    /// Once the table is half full, removes the grants that have ended. An idle resolver leaves
+    /// them, and so does the first release's.
+    pub fn sweep(&self) -> Result<()> {
+        let mut grants = self.grants.lock();
+        let all: Vec<_> = grants.keys().collect::<Result<_, _>>()?;
+        for key in all.iter().filter(|_| all.len() >= MAX_GRANTS as usize / 2) {
+            unpreempted(|| match found(grants.get(key, 0))? {
+                Some(grant) if grant.0.expires < clock::now() => found(grants.remove(key)),
+                _ => Ok(None),
+            })?;
+        }
+        Ok(())
+    }
+
     pub fn remove(&self, key: u64) -> Result<()> {
-        found(self.counts.lock().remove(&key))?;
-        let now = super::clock::now();
-        let mut effects = self.effects.lock();
-        let all: Vec<_> = effects.iter().collect::<Result<_, _>>()?;
-        for (grant, _) in all.iter().filter(|(of, it)| of.0.session == key || it.0.expires < now) {
-            found(effects.remove(grant))?;
+        unpreempted(|| found(self.counts.lock().remove(&key)))?;
+        // Held throughout, since a listing starts again if its key is removed.
+        let mut grants = self.grants.lock();
+        let all: Vec<_> = grants.keys().collect::<Result<_, _>>()?;
+        for grant in all.iter().filter(|grant| grant.0.session == key) {
+            unpreempted(|| found(grants.remove(grant)))?;
         }
         Ok(())
     }

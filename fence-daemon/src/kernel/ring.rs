@@ -65,6 +65,10 @@ impl Ring {
         self.id
     }
 
+    pub(crate) fn size(&self) -> usize {
+        self.size
+    }
+
     pub fn position(&self) -> u64 {
         self.position
     }
@@ -133,7 +137,12 @@ impl Ring {
     }
 
     pub fn skip(&mut self, length: usize) {
-        self.position += (FRAME_BYTES + length).next_multiple_of(FRAME_BYTES) as u64;
+        self.position += Self::space_for(length) as u64;
+    }
+
+    /// What a record of this length takes of a ring.
+    pub(crate) fn space_for(length: usize) -> usize {
+        (FRAME_BYTES + length).next_multiple_of(FRAME_BYTES)
     }
 
     /// A mapping that holds the whole of the next record, and where in it that starts.

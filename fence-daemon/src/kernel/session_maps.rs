@@ -37,7 +37,10 @@ impl SessionMaps {
         let mut session_maps = Self {
             sessions: hash("SESSIONS")?.try_into()?,
             processes: hash("PROCESSES")?.try_into()?,
-            dfa_tables: DfaTables::new(sys::open_pin(&pins.map("CELLS"))?),
+            dfa_tables: DfaTables::new(
+                sys::open_pin(&pins.map("CELLS"))?,
+                hash("PAGES")?.try_into()?,
+            ),
             leases: FxHashMap::default(),
         };
         for entry in session_maps.sessions.iter() {
@@ -46,6 +49,7 @@ impl SessionMaps {
                 .leases
                 .insert(key, session_maps.dfa_tables.claim(rules.table, rules.table_length));
         }
+        session_maps.dfa_tables.remove_unclaimed_pages()?;
         Ok(session_maps)
     }
 
@@ -79,6 +83,7 @@ impl SessionMaps {
         let was_attached = self.get(key)?.is_some_and(|rules| rules.supervisor == 0);
         found(self.sessions.remove(&key))?;
         self.leases.remove(&key);
+        self.dfa_tables.remove_free_pages()?;
         if was_attached {
             // Its processes may live on, and their children would inherit these entries.
             let all: Vec<_> = self.processes.iter().collect::<Result<_, _>>()?;

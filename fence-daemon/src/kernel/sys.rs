@@ -67,6 +67,26 @@ pub fn clear(pin: &Path) -> anyhow::Result<()> {
     }
 }
 
+/// How full the pinned hash map is, from 0 to 1.
+pub fn fill(pin: &Path) -> anyhow::Result<f64> {
+    let pinned = aya::maps::MapData::from_pin(pin)?;
+    let info = pinned.info()?;
+    let mut key = vec![0u8; info.key_size() as usize];
+    let (map, key) = (pinned.fd().as_fd().as_raw_fd() as u64, key.as_mut_ptr() as u64);
+    let mut count = 0;
+    while count < info.max_entries() {
+        // SAFETY: `key` has room for a key, and outlives the call.
+        match unsafe {
+            bpf(BPF_MAP_GET_NEXT_KEY, &mut [map, if count == 0 { 0 } else { key }, key])
+        } {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => break,
+            found => found?,
+        };
+        count += 1;
+    }
+    Ok(f64::from(count) / f64::from(info.max_entries()))
+}
+
 /// How often the kernel passed over a program because its guard on that CPU was taken.
 pub fn recursion_misses(program: impl AsFd) -> io::Result<u64> {
     /// `bpf_prog_info`, up to and including `recursion_misses`.

@@ -1,40 +1,52 @@
 //! The watched sessions, and the batch that their records, losses and changes add up to.
 
 use super::cursor::Cursor;
-use super::feedback::StderrHandle;
+use super::dispatch::{Dispatcher, Output, Progress};
 use super::losses::Losses;
-use super::naming::Namer;
-use super::record::{self, Record};
 use super::session_events::ending_event;
 use super::tracker::{SessionTracker, Watched};
 use super::{Owner, ReaderCommand};
 use crate::journal::Batch;
 use crate::kernel::Kernel;
 use crate::metrics::Metrics;
-use fence_common::record::Subject;
 use fence_model::{End, Event, Kind, Session, State, Time};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
+
+const QUEUE_FULL: &str = "the session made records faster than the daemon could judge them";
+const STALLED: &str = "a file system of the session did not answer for a second; until it does, \
+                       fence follows no symlinks for the session";
+
+const HURRIED: &str = "the session's paths took too long to resolve, so fence followed no symlinks \
+                       for some of its calls";
 
 pub struct BatchBuilder {
     pub kernel: Arc<Kernel>,
     pub metrics: Arc<Metrics>,
     pub trackers: FxHashMap<u64, SessionTracker>,
-    pub namer: Namer,
+    pub dispatcher: Arc<Dispatcher>,
     pub cursor: Cursor,
     pub losses: Losses,
     batch: Batch,
     changed: Vec<u64>,
+    /// Of the batch's events, by session.
+    weights: Vec<(u64, usize)>,
     when_stored: Vec<Box<dyn FnOnce() + Send>>,
 }
 
 impl BatchBuilder {
-    pub fn new(kernel: Arc<Kernel>, metrics: Arc<Metrics>, cursor: Cursor, namer: Namer) -> Self {
+    pub fn new(
+        kernel: Arc<Kernel>,
+        metrics: Arc<Metrics>,
+        cursor: Cursor,
+        dispatcher: Arc<Dispatcher>,
+    ) -> Self {
         Self {
             kernel,
             metrics,
             trackers: FxHashMap::default(),
-            namer,
+            dispatcher,
+            weights: Vec::new(),
             cursor,
             losses: Losses::default(),
             batch: Batch::default(),
@@ -45,56 +57,45 @@ impl BatchBuilder {
 
     pub fn admit(&mut self, watched: Watched) {
         let (key, is_new) = (watched.key, watched.is_new);
-        let tracker =
-            self.trackers.entry(key).insert_entry(SessionTracker::new(watched)).into_mut();
-        if is_new {
-            let event = tracker.starting_event();
-            self.add(key, event);
-        }
+        let (tracker, translator) = SessionTracker::new(watched);
+        let mut lanes = self.dispatcher.lock();
+        lanes.admit(key, translator);
+        lanes.set_has_unheld_files(key, tracker.has_unheld_files());
+        drop(lanes);
+        let starting_event = is_new.then(|| tracker.starting_event());
+        self.trackers.insert(key, tracker);
+        starting_event.into_iter().for_each(|event| self.add(key, event));
         self.claim_losses(key);
     }
 
-    /// `booted` is the wall clock's time at boot.
-    pub fn take(
-        &mut self,
-        bytes: &[u8],
-        handle: Option<StderrHandle>,
-        booted: i64,
-        owner: &dyn Owner,
-    ) {
-        let Some(header) = record::header(bytes) else {
-            return self.lose_for_all("decode", 1, "a record did not say which session it was of");
-        };
-        let key = header.session;
-        let record = Record::parse(header, bytes);
-        if !self.trackers.contains_key(&key) {
-            self.meet_stranger(key, record.as_ref(), owner);
-        }
+    pub fn take(&mut self, key: u64, output: Output, owner: &dyn Owner) {
         let Some(tracker) = self.trackers.get_mut(&key) else { return };
-        let Some(record) = record else {
-            return self.lose(key, "decode", 1, "a record could not be understood");
-        };
-        if record.subject == Subject::ADOPTED {
-            return;
-        }
-        if record.subject == Subject::REMOVED {
-            return owner.must_end(key, End::Exited);
-        }
-        let had_to_kill = tracker.must_kill;
-        let event = tracker.event_of(&record, Time(booted + record.time as i64), &mut self.namer);
-        if tracker.must_kill && !had_to_kill {
+        if output.must_kill && !std::mem::replace(&mut tracker.must_kill, true) {
             owner.must_end(key, End::Violation);
         }
-        if let Some(event) = event {
-            if let Some(handle) = handle.filter(|_| !tracker.session.attached) {
-                tracker.feedback.command_started(&event, handle);
-            }
-            self.add(key, event);
+        if output.is_removed {
+            owner.must_end(key, End::Exited);
         }
+        if output.has_stalled || output.has_recovered {
+            tracker.is_stalled = !output.has_recovered;
+            self.count_stalled();
+        }
+        self.weights.push((key, output.weight));
+        self.batch.events.reserve(output.events.len());
+        output.events.into_iter().for_each(|event| self.add(key, event));
+        self.lose(key, "pipeline", output.dropped, QUEUE_FULL);
+        self.lose(key, "pipeline", output.has_stalled.into(), STALLED);
+        self.lose(key, "pipeline", output.is_hurried.into(), HURRIED);
     }
 
-    pub fn add(&mut self, key: u64, event: Event) {
+    fn count_stalled(&self) {
+        let stalled = self.trackers.values().filter(|tracker| tracker.is_stalled);
+        self.metrics.sessions_stalled.set(stalled.count() as i64);
+    }
+
+    pub fn add(&mut self, key: u64, mut event: Event) {
         if let Some(tracker) = self.change(key) {
+            event.labels.clone_from(&tracker.labels);
             tracker.count(&event);
             self.batch.urgent |= event.is_violation();
             self.batch.events.push(event);
@@ -111,7 +112,7 @@ impl BatchBuilder {
 
     pub fn handle(&mut self, command: ReaderCommand) -> Option<()> {
         match command {
-            ReaderCommand::Nothing | ReaderCommand::Stop => {}
+            ReaderCommand::Sync(_) | ReaderCommand::Ping | ReaderCommand::Stop => {}
             ReaderCommand::Relabel(key, labels) => self.change(key)?.relabel(labels),
             ReaderCommand::SetState(key, state) => {
                 let tracker = self.change(key).filter(|tracker| tracker.session.state != state)?;
@@ -123,14 +124,18 @@ impl BatchBuilder {
                 self.add(key, event);
             }
             ReaderCommand::Update(key, update) => self.update(key, update),
-            ReaderCommand::Share(key, tell) => {
-                tell.send(self.trackers.get(&key)?.shared.clone()).ok()?
+            ReaderCommand::Close(key, tell) => {
+                tell.send(self.trackers.get(&key)?.shared.clone()).ok()?;
+                self.dispatcher.lock().close(key);
             }
             ReaderCommand::Finish(key, end, unstored) => {
-                self.add_late_doubts(key, true);
+                self.dispatcher.lock().remove(key);
                 self.close_losses(key);
-                let SessionTracker { mut session, shared, must_kill, .. } =
+                let SessionTracker { mut session, shared, must_kill, is_stalled, .. } =
                     self.trackers.remove(&key)?;
+                if is_stalled {
+                    self.count_stalled();
+                }
                 session.end = Some(if must_kill { End::Violation } else { end });
                 (session.state, session.ended, session.control) =
                     (State::Ended, Some(Time::now()), None);
@@ -148,26 +153,12 @@ impl BatchBuilder {
     /// Changes a session, and adds the events that `update` gives.
     pub fn update(&mut self, key: u64, update: impl FnOnce(&mut Session) -> Vec<Event>) {
         let Some(tracker) = self.change(key) else { return };
-        let Event { session, labels, time, .. } = tracker.own_event(Kind::Session, "");
+        let Event { session, time, .. } = tracker.own_event(Kind::Session, "");
         let events = update(&mut tracker.session);
-        tracker.review_coverage();
+        let has_unheld_files = tracker.has_unheld_files();
+        self.dispatcher.lock().set_has_unheld_files(key, has_unheld_files);
         for event in events {
-            let (session, labels) = (session.clone(), labels.clone());
-            self.add(key, Event { session, labels, time, ..event });
-        }
-    }
-
-    pub fn add_late_doubts(&mut self, key: u64, has_ended: bool) {
-        let Some(tracker) = self.trackers.get(&key) else { return };
-        for event in tracker.late_doubts(key, has_ended, &mut self.namer) {
-            self.add(key, event);
-        }
-    }
-
-    /// `positions` is how far the rings have been read.
-    pub fn forget_ended(&mut self, positions: [u64; 2]) {
-        if self.namer.positions() == positions {
-            self.namer.retain(|key| self.trackers.contains_key(&key));
+            self.add(key, Event { session: session.clone(), time, ..event });
         }
     }
 
@@ -179,9 +170,11 @@ impl BatchBuilder {
     /// `None` if there is nothing to store, free or answer.
     pub fn close_batch(
         &mut self,
-        positions: [u64; 2],
+        progress: Progress,
         free: impl FnOnce() + Send + 'static,
     ) -> Option<Batch> {
+        let Progress { positions, ahead, parked } = progress;
+        (self.cursor.ahead, self.cursor.parked) = (ahead, parked);
         let has_moved = std::mem::replace(&mut self.cursor.positions, positions) != positions;
         for key in self.changed.drain(..) {
             if let Some(tracker) = self.trackers.get_mut(&key) {
@@ -197,8 +190,10 @@ impl BatchBuilder {
             return None;
         }
         let then = std::mem::take(&mut self.when_stored);
+        let (dispatcher, weights) = (self.dispatcher.clone(), std::mem::take(&mut self.weights));
         self.batch.done = Some(Box::new(move || {
             free();
+            dispatcher.note_stored(&weights);
             then.into_iter().for_each(|then| then());
         }));
         Some(std::mem::take(&mut self.batch))

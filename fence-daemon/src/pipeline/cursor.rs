@@ -14,6 +14,12 @@ pub struct Cursor {
     boot: String,
     rings: [u32; 2],
     pub positions: [u64; 2],
+    /// By session key: its records before these later positions are stored too.
+    #[serde(default)]
+    pub ahead: BTreeMap<u64, [u64; 2]>,
+    /// By session key: how many of its records before `positions` are not stored.
+    #[serde(default)]
+    pub parked: BTreeMap<u64, u64>,
     /// A generation of the programs, and its recursion misses.
     pub misses: (u32, u64),
     /// By session key, for those that have lost any records.

@@ -3,22 +3,17 @@
 //! A command is often gone by the time its refusal is read. So its stderr is held from its start
 //! to its end, and whoever reads that stream sees the line before the stream ends.
 
+use super::stderr::{self, Identity, PLAIN_FILE_SYSTEMS, StderrHandle};
 use fence_model::Event;
 use rustc_hash::FxHashMap;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::net::{AddressFamily, SendFlags};
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 use rustix::termios::LocalModes;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 const MAX_HELD: usize = 64;
 const MAX_LINES_FOR_A_COMMAND: u32 = 20;
 const PSEUDO_TERMINALS: std::ops::RangeInclusive<u32> = 136..=143;
-/// ext4, tmpfs, XFS, Btrfs and overlayfs. On others, such as procfs, a write by root can do more than one by the agent.
-const PLAIN_FILE_SYSTEMS: [u32; 5] = [0xef53, 0x0102_1994, 0x5846_5342, 0x9123_683e, 0x794c_7630];
-
-/// A device and an inode.
-type Identity = (u64, u64);
 
 #[derive(Default)]
 pub struct Feedback {
@@ -29,7 +24,7 @@ pub struct Feedback {
 }
 
 struct Held {
-    process: OwnedFd,
+    pid: u32,
     identity: Identity,
     stream: Stream,
     lines: u32,
@@ -41,35 +36,17 @@ enum Stream {
     Socket(OwnedFd),
 }
 
-/// A process's stderr, as it was when its command started.
-pub struct StderrHandle {
-    process: OwnedFd,
-    stderr: OwnedFd,
-    identity: Identity,
-    cgroups: String,
-}
-
-impl StderrHandle {
-    pub fn from_process(pid: u32) -> Option<Self> {
-        let process =
-            rustix::process::pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()?;
-        let (stderr, identity) = stderr_of(&process)?;
-        let cgroups = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
-        Some(Self { process, stderr, identity, cgroups })
-    }
-}
-
 impl Feedback {
     pub fn command_started(&mut self, event: &Event, handle: StderrHandle) -> Option<()> {
         let command = event.command.filter(|_| self.held.len() + self.callers.len() < MAX_HELD)?;
-        let StderrHandle { process, stderr, identity, cgroups } = handle;
+        let StderrHandle { pid, stderr, identity, cgroups } = handle;
         // The pid can be reused before we open it, so the process must be in this session.
         cgroups.contains(&*event.session).then_some(())?;
         if event.details().parent.is_none() {
             self.callers.insert(command, identity);
         } else if !self.callers.values().any(|&callers| callers == identity) {
             self.held
-                .insert(command, Held { process, identity, stream: Stream::of(stderr)?, lines: 0 });
+                .insert(command, Held { pid, identity, stream: Stream::of(stderr)?, lines: 0 });
         }
         Some(())
     }
@@ -92,18 +69,15 @@ impl Feedback {
         !self.held.is_empty()
     }
 
-    /// Closes each stream that its command has closed, or its reader would never see the end.
-    pub fn release_abandoned(&mut self) {
-        self.held.retain(|_, held| {
-            stderr_of(&held.process).is_some_and(|(_, now)| now == held.identity)
-        });
+    /// The commands that have closed their stream. Its reader sees no end until it is released.
+    pub fn abandoned(&self) -> Vec<u32> {
+        let is_open = |held: &Held| stderr::identity_for(held.pid) == Some(held.identity);
+        self.held.iter().filter(|(_, held)| !is_open(held)).map(|(&command, _)| command).collect()
     }
-}
 
-fn stderr_of(process: &OwnedFd) -> Option<(OwnedFd, Identity)> {
-    let stderr = rustix::process::pidfd_getfd(process, 2, PidfdGetfdFlags::empty()).ok()?;
-    let found = rustix::fs::fstat(&stderr).ok()?;
-    Some((stderr, (found.st_dev, found.st_ino)))
+    pub fn release(&mut self, commands: &[u32]) {
+        self.held.retain(|command, _| !commands.contains(command));
+    }
 }
 
 impl Stream {
@@ -136,7 +110,8 @@ impl Stream {
             }
             FileType::RegularFile if found.st_mode & (libc::S_ISUID | libc::S_ISGID) == 0 => {
                 let file_system = rustix::fs::fstatfs(&stderr).ok()?.f_type as u32;
-                PLAIN_FILE_SYSTEMS.contains(&file_system).then_some(Self::PipeOrFile(stderr))
+                let is_plain = PLAIN_FILE_SYSTEMS.iter().any(|&(_, magic)| magic == file_system);
+                is_plain.then_some(Self::PipeOrFile(stderr))
             }
             _ => None,
         }

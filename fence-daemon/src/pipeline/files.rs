@@ -2,7 +2,9 @@
 
 use super::naming::{Doubt, Moment, Named, Namer, Question, Spelling, needs_name};
 use super::record::{Record, text_for};
-use super::tracker::SessionTracker;
+use super::session_events::bare_event;
+use super::translator::Translator;
+use crate::kernel::clock;
 use fence_common::record::{RecordFlags, Subject};
 use fence_model::{Event, Kind, Outcome, Time, Verdict};
 use fence_policy::judge::{Act, Change, Judgement};
@@ -19,8 +21,8 @@ const FOLDER_GONE: &str = "Calls went through this name, which something outside
 const DETACHED: &str = "The host has removed or unmounted a folder above this file, so the path \
                         starts at that folder.";
 
-impl SessionTracker {
-    pub(super) fn file(&mut self, record: &Record, event: &mut Event, namer: &mut Namer) {
+impl Translator {
+    pub(super) fn file(&mut self, record: &Record, event: &mut Event, namer: &Namer) {
         let op = record.syscall_or("open");
         event.op = op.into();
         event.kind = match record.subject {
@@ -35,14 +37,16 @@ impl SessionTracker {
         }
         let role = syscalls::role(op);
         let (target, source) = self.name_operands(record, role, event.time, namer);
-        let casts_doubt = namer.settle(&self.root, record, [Some(&target), source.as_ref()]);
+        self.history.review_looks(&self.root);
+        let casts_doubt = self.history.settle(Moment::of(record), [Some(&target), source.as_ref()]);
         let doubt = source.as_ref().map_or(target.doubt, |source| source.doubt.max(target.doubt));
         let (path, from) = (target.path, source.map(|source| source.path));
         let mut judgement = self.judge_file(record, &path, from.as_deref(), role.change());
 
         let is_in_doubt = casts_doubt || (needs_name(record.error()) && self.minds(doubt));
         let climbs = || [0, 1].into_iter().any(|part| Spelling::of(record, part).climbs());
-        if record.has(RecordFlags::DETACHED) || (is_in_doubt && climbs()) {
+        let is_unseen = self.root.is_blind() && judgement.outcome == Outcome::Allowed;
+        if record.has(RecordFlags::DETACHED) || (is_in_doubt && (is_unseen || climbs())) {
             // The path is a guess, which is no ground for a violation.
             judgement = Judgement { outcome: judgement.outcome, ..Judgement::default() };
         }
@@ -61,7 +65,8 @@ impl SessionTracker {
             let exchanges =
                 role.change() == Change::Rename && record.detail & libc::RENAME_EXCHANGE != 0;
             let mut moved = from.iter().chain(exchanges.then_some(&path));
-            self.must_kill |= moved.any(|moved| self.policy.match_path(moved).denies_read());
+            self.must_kill |=
+                moved.any(|moved| self.profile.policy.match_path(moved).denies_read());
         }
         event.target = text_for(event, &path);
         if let Some(from) = from {
@@ -76,11 +81,11 @@ impl SessionTracker {
         record: &Record,
         role: Role,
         time: Time,
-        namer: &mut Namer,
+        namer: &Namer,
     ) -> (Named, Option<Named>) {
         if record.has(RecordFlags::RESOLVED) {
             if record.subject == Subject::WRITE && self.minds(Doubt::Last) {
-                namer.found_file(record, record.parts[0]);
+                self.history.add_file(Moment::of(record), record.parts[0]);
             }
             return (Named::sure(record.parts[0].to_vec()), None);
         }
@@ -106,25 +111,28 @@ impl SessionTracker {
         spelling: Spelling,
         follows: bool,
         time: Time,
-        namer: &mut Namer,
+        namer: &Namer,
     ) -> Named {
         self.root.look_through(record.pid);
         let follows = follows || spelling.names_a_folder();
         let (moment, errno) = (Moment::of(record), record.error());
         let minds_last = follows && errno == 0 && self.minds(Doubt::Last);
         let question = Question { spelling, follows, minds_last, moment, time, errno };
-        namer.name(&self.root, record.session, question)
+        namer.name(&mut self.history, &self.root, question)
     }
 
     /// An event for each folder that calls were named by, and that may have been a symlink.
-    pub(super) fn late_doubts(&self, key: u64, has_ended: bool, namer: &mut Namer) -> Vec<Event> {
+    /// While the session runs, the record of its own removal of one is awaited for a while.
+    pub(super) fn late_doubts(&mut self, has_ended: bool) -> Vec<Event> {
         let doubt = |path: Vec<u8>| {
-            let mut event = Event { unresolved: true, ..self.own_event(Kind::Write, "unknown") };
+            let bare = bare_event(Kind::Write, "unknown", "", FOLDER_GONE.into());
+            let (time, session) = (Time::now(), self.profile.id.clone());
+            let mut event = Event { time, session, unresolved: true, ..bare };
             event.target = text_for(&mut event, &path);
-            event.details_mut().reason = Some(FOLDER_GONE.into());
             event
         };
-        let mut paths = namer.unexplained(&self.root, key, has_ended);
+        let now = if has_ended { u64::MAX } else { clock::now() };
+        let mut paths = self.history.unexplained(&self.root, now);
         // They are sorted, so the folders below one follow it.
         paths.dedup_by(|path, above| {
             path.strip_prefix(&**above).is_some_and(|it| it.starts_with(b"/"))
@@ -162,7 +170,7 @@ impl SessionTracker {
     }
 
     pub(super) fn facts(&self, path: &[u8]) -> Facts {
-        self.policy.match_path(path).into()
+        self.profile.policy.match_path(path).into()
     }
 
     /// The path is allowed as it resolves now, but the kernel may have seen another.
@@ -186,7 +194,11 @@ impl SessionTracker {
             _ if let Some(judgement) = self.judge_moved_mask(record, path, from, event) => {
                 Some(judgement)
             }
-            _ if self.session.attached || record.subject == Subject::FAILED_EXEC => None,
+            _ if self.profile.is_attached || record.subject == Subject::FAILED_EXEC => None,
+            libc::EROFS if self.root.is_blind() => {
+                event.unresolved = true;
+                None
+            }
             libc::EROFS if !paths.clone().any(|path| self.root.is_read_only(path)) => {
                 event.unresolved = true;
                 Some(self.unexplained_violation(rule, why, Outcome::Blocked))
@@ -196,7 +208,7 @@ impl SessionTracker {
                 let is_explained = |path: &[u8]| {
                     !self.facts(path).is_writable()
                         || path.starts_with(b"/proc/")
-                        || self.root.may_have_denied(path, self.uid, writes, event.time)
+                        || self.root.may_have_denied(path, self.profile.uid, writes, event.time)
                 };
                 event.unresolved |= !paths.any(is_explained);
                 None

@@ -3,11 +3,11 @@
 use super::Owner;
 use super::batch_builder::BatchBuilder;
 use super::cursor::Past;
-use super::record::Record;
+use super::dispatch::Stranger;
+use super::session_events::loss;
 use super::tracker::Watched;
 use anyhow::Result;
 use fence_common::maps::{FullTable, MAX_SESSIONS};
-use fence_common::record::Subject;
 use std::collections::VecDeque;
 use std::time::Instant;
 
@@ -16,7 +16,7 @@ const FULL_TABLES: [(FullTable, &str); 7] = [
     (FullTable::Processes, "the kernel's table of processes was full"),
     (FullTable::Shells, "the kernel's table of shells was full, so commands are missing"),
     (FullTable::Pending, "the kernel's table of connections in progress was full"),
-    (FullTable::Grants, "the kernel's table of host names was full"),
+    (FullTable::Grants, "its share of the kernel's table of host names was full"),
     (FullTable::Askers, "the kernel's table of lookups no longer said who had asked"),
     (FullTable::Sockets, "the kernel had no room to follow a socket, so the call was refused"),
 ];
@@ -33,6 +33,8 @@ pub struct Losses {
     pub sampled: Option<Instant>,
     /// The skips since the urgent ring was last read to its end. A session may be waiting in it.
     pub early_misses: u64,
+    /// Some session has not been cleared of a skip yet.
+    pub has_suspects: bool,
 }
 
 impl BatchBuilder {
@@ -40,6 +42,13 @@ impl BatchBuilder {
     pub fn admit_recovered(&mut self, watched: Watched) {
         let (key, is_in_store) = (watched.key, !watched.is_new);
         self.admit(watched);
+        let parked = self.cursor.parked.remove(&key).unwrap_or(0);
+        self.lose(
+            key,
+            "pipeline",
+            parked,
+            "the daemon ended while the session's backlog was in its memory",
+        );
         match (self.cursor.past, is_in_store) {
             (Past::Stored, _) | (Past::Unproven, true) => {}
             _ => self.lose(key, "store", 1, "the store lacks an unknown number of earlier events"),
@@ -51,6 +60,7 @@ impl BatchBuilder {
         self.losses.counted = None;
         if let Some(tracker) = self.trackers.get_mut(&key).filter(|it| it.session.attached) {
             tracker.activity.suspect(self.losses.early_misses, Instant::now());
+            self.losses.has_suspects = true;
         }
         self.losses.ended.retain(|&ended| ended != key);
         if let Some(count) = self.cursor.unclaimed.remove(&key) {
@@ -58,22 +68,20 @@ impl BatchBuilder {
         }
     }
 
-    /// For a record of no known session: finds the session, or else counts the record.
-    pub fn meet_stranger(&mut self, key: u64, record: Option<&Record>, owner: &dyn Owner) {
-        let watched = match record {
-            Some(record) if record.subject == Subject::ADOPTED => {
-                owner.adopt(key, &String::from_utf8_lossy(record.parts[0]))
-            }
-            _ if self.losses.ended.contains(&key) => return,
-            _ if self.cursor.unclaimed.contains_key(&key) => None,
-            _ => owner.adopt_unannounced(key),
+    /// Finds the session of records before `ends`, or else counts them.
+    pub fn meet_stranger(&mut self, stranger: Stranger, ends: [u64; 2], owner: &dyn Owner) {
+        let (key, has_ended) = (stranger.key, self.losses.ended.contains(&stranger.key));
+        let watched = match stranger.cgroup {
+            Some(cgroup) => owner.adopt(key, &cgroup),
+            None if has_ended || self.cursor.unclaimed.contains_key(&key) => None,
+            None => owner.adopt_unannounced(key),
         };
-        let is_act =
-            record.is_none_or(|it| ![Subject::ADOPTED, Subject::REMOVED].contains(&it.subject));
-        match watched {
-            Some(watched) => self.admit(watched),
-            None if is_act => *self.cursor.unclaimed.entry(key).or_default() += 1,
-            None => {}
+        if let Some(watched) = watched {
+            return self.admit(watched);
+        }
+        let acts = self.dispatcher.lock().turn_away(key, ends);
+        if acts > 0 && !has_ended {
+            *self.cursor.unclaimed.entry(key).or_default() += acts;
         }
     }
 
@@ -115,7 +123,7 @@ impl BatchBuilder {
             return Ok(false);
         };
         let new = lost.saturating_sub(self.cursor.lost.insert(key, lost).unwrap_or(0));
-        self.lose(key, "ring", new, "the kernel's ring was full");
+        self.lose(key, "ring", new, "its share of the kernel's ring was full");
         Ok(new > 0)
     }
 
@@ -158,13 +166,8 @@ impl BatchBuilder {
 
     pub fn lose(&mut self, key: u64, stage: &'static str, count: u64, why: &str) {
         if let Some(tracker) = self.trackers.get(&key).filter(|_| count > 0) {
-            self.add(key, tracker.loss(stage, count, why));
+            self.add(key, loss(tracker.profile.id.clone(), stage, count, why));
         }
-    }
-
-    /// For a loss that may be any session's.
-    pub fn lose_for_all(&mut self, stage: &'static str, count: u64, why: &str) {
-        self.keys().into_iter().for_each(|key| self.lose(key, stage, count, why));
     }
 
     fn keys(&self) -> Vec<u64> {

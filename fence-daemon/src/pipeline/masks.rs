@@ -2,7 +2,7 @@
 //! name that no rule knows, so it is judged by the name at which the mask was laid.
 
 use super::record::Record;
-use super::tracker::SessionTracker;
+use super::translator::Translator;
 use fence_model::{Event, Verdict};
 use fence_policy::judge::Judgement;
 use fence_policy::syscalls;
@@ -23,7 +23,7 @@ impl MaskTable {
     }
 }
 
-impl SessionTracker {
+impl Translator {
     /// The rule that refused this call by a mask that has moved, if one did.
     pub(super) fn judge_moved_mask(
         &self,
@@ -34,7 +34,7 @@ impl SessionTracker {
     ) -> Option<Judgement> {
         let is_refusal =
             matches!(record.error(), libc::EACCES | libc::EROFS | libc::EBUSY | libc::EXDEV);
-        if !is_refusal || self.masks.0.lock().is_empty() {
+        if !is_refusal || self.profile.masks.0.lock().is_empty() {
             return None;
         }
         let mut as_masked = |path| {
@@ -56,7 +56,7 @@ impl SessionTracker {
 
     /// The name that `path`, on this mount, would have if its mask were where it was laid.
     fn as_masked(&self, path: &[u8], mount: u64) -> Option<Vec<u8>> {
-        let laid_at = self.masks.0.lock().get(&mount)?.clone();
+        let laid_at = self.profile.masks.0.lock().get(&mount)?.clone();
         let mut ends = memchr::memchr_iter(b'/', path).skip(1).chain([path.len()]);
         let top = ends.find(|&end| self.mount_of(&path[..end]) == Some(mount))?;
         Some([laid_at.as_bytes(), &path[top..]].concat())

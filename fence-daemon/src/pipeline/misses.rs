@@ -70,10 +70,13 @@ impl BatchBuilder {
         self.metrics.kernel_misses.inc_by(missed);
         self.losses.early_misses += missed;
         let mut concerned = Vec::new();
-        for (&key, tracker) in &mut self.trackers {
-            tracker.activity.suspect(missed, now);
-            let count = tracker.activity.charge(|| cpu_time(&tracker.session), now);
-            concerned.extend((count > 0).then_some((key, count)));
+        if std::mem::take(&mut self.losses.has_suspects) || missed > 0 {
+            for (&key, tracker) in &mut self.trackers {
+                tracker.activity.suspect(missed, now);
+                let count = tracker.activity.charge(|| cpu_time(&tracker.session), now);
+                concerned.extend((count > 0).then_some((key, count)));
+                self.losses.has_suspects |= tracker.activity.suspected.is_some();
+            }
         }
         for (key, count) in concerned {
             self.lose(key, "kernel", count, LOST);

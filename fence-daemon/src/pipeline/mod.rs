@@ -1,10 +1,12 @@
 //! From the kernel's rings to the journal: decode, resolve, judge, count.
 //!
-//! One thread does it all and never waits for the disk or a client. It is the only one that
-//! changes a session's record, so counts, events and ring positions are always stored together.
+//! Workers turn each session's records into events. One thread, the reader, gathers those, and never
+//! waits for a session or a client. It is the only one that changes a session's record, so counts,
+//! events and ring positions are always stored together.
 
 mod batch_builder;
 mod cursor;
+mod dispatch;
 mod feedback;
 mod files;
 mod losses;
@@ -18,8 +20,10 @@ mod recent_peers;
 mod record;
 mod root;
 mod session_events;
+mod stderr;
 mod stderr_capture;
 mod tracker;
+mod translator;
 
 pub use masks::MaskTable;
 pub use reader::RingReader;
@@ -41,8 +45,10 @@ use rustix::event::EventfdFlags;
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 const MAX_ENDED: usize = 256;
+const STUCK_AFTER: Duration = Duration::from_secs(2);
 
 /// What the pipeline asks of whoever keeps the sessions. No method may wait for the pipeline.
 pub trait Owner: Send {
@@ -63,18 +69,21 @@ pub trait Owner: Send {
 type Update = Box<dyn FnOnce(&mut Session) -> Vec<Event> + Send>;
 
 enum ReaderCommand {
-    Nothing,
+    /// Of one session, or of all.
+    Sync(Option<u64>),
+    /// Waits for no record.
+    Ping,
     Relabel(u64, Labels),
     SetState(u64, State),
     Update(u64, Update),
-    Share(u64, mpsc::Sender<Arc<Mutex<Session>>>),
+    Close(u64, mpsc::Sender<Arc<Mutex<Session>>>),
     /// With how many of its events the store could not take.
     Finish(u64, End, u64),
     Stop,
 }
 
-/// Each method but [`Self::watch`] returns once all that happened before it, and its own effect,
-/// can be read from the journal.
+/// Each method but [`Self::watch`] returns once its own effect, and all that happened before it in
+/// the sessions that it is about, can be read from the journal.
 pub struct Pipeline {
     arrivals: mpsc::Sender<Watched>,
     commands: mpsc::Sender<(ReaderCommand, mpsc::Sender<()>)>,
@@ -82,6 +91,8 @@ pub struct Pipeline {
     journal: Arc<Journal>,
     /// The sessions that ended last, newest first.
     ended: Mutex<VecDeque<Session>>,
+    /// The one that is overdue, and when it was sent.
+    ping: Mutex<Option<(Instant, mpsc::Receiver<()>)>>,
 }
 
 impl Pipeline {
@@ -96,7 +107,8 @@ impl Pipeline {
         let ((arrivals, arrived), (commands, commanded)) = (mpsc::channel(), mpsc::channel());
         let reader =
             RingReader::new(kernel, journal.clone(), metrics, arrived, commanded, eventfd.clone())?;
-        Ok((Self { arrivals, commands, eventfd, journal, ended: Mutex::default() }, reader))
+        let (ended, ping) = Default::default();
+        Ok((Self { arrivals, commands, eventfd, journal, ended, ping }, reader))
     }
 
     /// Call it before the session's first process starts.
@@ -107,7 +119,23 @@ impl Pipeline {
 
     /// False if the pipeline has stopped.
     pub fn sync(&self) -> bool {
-        self.command(ReaderCommand::Nothing)
+        self.command(ReaderCommand::Sync(None))
+    }
+
+    /// As [`Self::sync`], but it waits for no other session.
+    pub fn sync_session(&self, key: u64) -> bool {
+        self.command(ReaderCommand::Sync(Some(key)))
+    }
+
+    /// Whether the reader or the journal has left a question unanswered for too long.
+    pub fn is_stuck(&self) -> bool {
+        let mut ping = self.ping.lock();
+        let (sent, told) =
+            ping.take().unwrap_or_else(|| (Instant::now(), self.send(ReaderCommand::Ping)));
+        let is_stuck = told.recv_timeout(STUCK_AFTER.saturating_sub(sent.elapsed()))
+            == Err(mpsc::RecvTimeoutError::Timeout);
+        *ping = is_stuck.then_some((sent, told));
+        is_stuck
     }
 
     pub fn relabel(&self, key: u64, labels: Labels) {
@@ -133,7 +161,7 @@ impl Pipeline {
         // The last event has the conclusion, so it must count what the store has missed. That is
         // read here, since the pipeline's thread never waits for the disk.
         let (tell, told) = mpsc::channel();
-        let is_running = self.command(ReaderCommand::Share(key, tell));
+        let is_running = self.command(ReaderCommand::Close(key, tell));
         let Ok(shared) = told.try_recv() else { return is_running };
         let id = shared.lock().id.clone();
         let unstored = self.journal.unstored(&id);
@@ -158,10 +186,14 @@ impl Pipeline {
     }
 
     fn command(&self, command: ReaderCommand) -> bool {
+        self.send(command).recv().is_ok()
+    }
+
+    fn send(&self, command: ReaderCommand) -> mpsc::Receiver<()> {
         let (tell, told) = mpsc::channel();
         let _ = self.commands.send((command, tell));
         self.wake();
-        told.recv().is_ok()
+        told
     }
 
     fn wake(&self) {

@@ -3,7 +3,7 @@
 use super::naming::{Namer, Spelling};
 use super::recent_peers::remember;
 use super::record::{Record, text_for};
-use super::tracker::SessionTracker;
+use super::translator::Translator;
 use fence_common::automaton::Endpoint;
 use fence_common::record::RecordFlags;
 use fence_model::{Event, Kind, Outcome, Verdict};
@@ -24,7 +24,7 @@ fn address(record: &Record) -> Option<SocketAddr> {
     bytemuck::try_pod_read_unaligned::<Endpoint>(record.parts[0]).ok().map(Into::into)
 }
 
-impl SessionTracker {
+impl Translator {
     pub(super) fn connect(&mut self, record: &Record, event: &mut Event) -> Option<()> {
         let (peer, sent) = (address(record)?, !record.has(RecordFlags::UNSENT));
         let host = (!record.parts[1].is_empty()).then(|| text_for(event, record.parts[1]));
@@ -103,7 +103,7 @@ impl SessionTracker {
         record: &Record,
         follows: bool,
         event: &mut Event,
-        namer: &mut Namer,
+        namer: &Namer,
     ) -> Vec<u8> {
         let name = record.parts[0];
         if record.has(RecordFlags::RESOLVED) || !name.starts_with(b"/") {
@@ -115,7 +115,7 @@ impl SessionTracker {
     }
 
     /// Binding to a path makes a file. An abstract name is open to any session.
-    pub(super) fn unix_bind(&mut self, record: &Record, event: &mut Event, namer: &mut Namer) {
+    pub(super) fn unix_bind(&mut self, record: &Record, event: &mut Event, namer: &Namer) {
         let name = self.socket_name(record, false, event, namer);
         let text = text_for(event, &name);
         event.op = "bind".into();
@@ -133,7 +133,7 @@ impl SessionTracker {
         }
     }
 
-    pub(super) fn unix_connect(&mut self, record: &Record, event: &mut Event, namer: &mut Namer) {
+    pub(super) fn unix_connect(&mut self, record: &Record, event: &mut Event, namer: &Namer) {
         let name = self.socket_name(record, true, event, namer);
         let standing = self.unix_peer_kind(record, &name);
         let judgement = self.judge(record, Act::ConnectUnix { name: &name, standing });
@@ -154,18 +154,18 @@ impl SessionTracker {
             libc::ENOENT | libc::ENOTDIR | libc::ECONNREFUSED | libc::ENOTCONN
         );
         // A path in a temp folder of the session's own has nothing to do with the host's.
-        let is_path = name.starts_with(b"/") && !self.policy.bound().is_private(name);
+        let is_path = name.starts_with(b"/") && !self.profile.policy.bound().is_private(name);
         // The session's /run and its masks make the host's sockets look dead.
         let is_the_hosts = || {
-            let found = std::fs::metadata(OsStr::from_bytes(name));
-            found.is_ok_and(|found| found.file_type().is_socket())
+            let found = || std::fs::metadata(OsStr::from_bytes(name));
+            !self.root.is_blind() && found().is_ok_and(|found| found.file_type().is_socket())
         };
         let is_stale = || record.error() == libc::ECONNREFUSED && self.facts(name).is_writable();
         match self.peers.own_sockets.iter().any(|own| own == name) {
             true if is_unanswered => PeerKind::Nobody,
             true => PeerKind::Own,
             false if !is_unanswered => PeerKind::Stranger,
-            false if is_path && !self.session.attached && is_the_hosts() && !is_stale() => {
+            false if is_path && !self.profile.is_attached && is_the_hosts() && !is_stale() => {
                 PeerKind::Stranger
             }
             false => PeerKind::Nobody,

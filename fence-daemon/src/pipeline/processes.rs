@@ -1,7 +1,7 @@
 //! Records of programs, commands and watched syscalls.
 
 use super::record::{Record, arguments, text_for};
-use super::tracker::SessionTracker;
+use super::translator::Translator;
 use fence_common::calls::SNAPSHOT_IOCTLS;
 use fence_common::command::{Finding, is_shell};
 use fence_common::record::{RecordFlags, Subject, UNKNOWN_STATUS};
@@ -18,7 +18,7 @@ const OTHER_FAMILY: &str = "fence cannot see where a socket of this family conne
 const UNKNOWN_SYSCALL: &str = "This syscall is newer than fence, which cannot tell what it did.";
 const IO_URING: &str = "fence cannot see what is done through io_uring.";
 
-impl SessionTracker {
+impl Translator {
     pub(super) fn exec(&mut self, record: &Record, event: &mut Event) {
         let [program, invoked, argv] = record.parts;
         let (invoked, argv) = (fence_policy::resolve(&NoSymlinks, invoked, false), arguments(argv));
@@ -80,7 +80,7 @@ impl SessionTracker {
         event.details_mut().reason = Some(OTHER_FAMILY.into());
         match record.errno {
             0 => event.unresolved = true,
-            _ if self.session.attached => event.outcome = Outcome::Failed,
+            _ if self.profile.is_attached => event.outcome = Outcome::Failed,
             _ => {
                 (event.verdict, event.outcome) = (Verdict::Quiet, Outcome::Blocked);
                 event.rule = Some(builtin::DEFAULT_CONNECT.into());
@@ -112,7 +112,7 @@ impl SessionTracker {
             }
             Subject::COMMAND_END => {
                 event.details_mut().status = exit_status(record.detail);
-                self.feedback.command_ended(record.command);
+                self.with_feedback(|feedback| feedback.command_ended(record.command));
                 "end"
             }
             _ => "more",

@@ -11,6 +11,7 @@ use rustix::time::ClockId::RealtimeCoarse;
 use rustix::time::clock_getres;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 #[derive(Default)]
 pub struct Root {
@@ -21,6 +22,10 @@ pub struct Root {
     borrowed_from: Option<u32>,
     /// Set if the owner is not root, who must not learn what links lie beyond their reach.
     limited_to: Option<Account>,
+    is_stand_in: bool,
+    /// It finds nothing meanwhile.
+    pub(super) is_hurried: bool,
+    has_looked: AtomicBool,
 }
 
 pub(super) enum Seen {
@@ -43,8 +48,8 @@ impl Root {
         Self {
             folder: of_process(pid, "root", OFlags::PATH),
             namespace,
-            borrowed_from: None,
             limited_to,
+            ..Self::default()
         }
     }
 
@@ -52,6 +57,24 @@ impl Root {
         let mut root = Self { borrowed_from: Some(0), ..Self::default() };
         root.look_through(std::process::id());
         root
+    }
+
+    /// Finds nothing, for a session whose file system does not answer.
+    pub(super) fn stand_in() -> Self {
+        Self { is_stand_in: true, ..Self::default() }
+    }
+
+    pub(super) fn is_stand_in(&self) -> bool {
+        self.is_stand_in
+    }
+
+    pub(super) fn is_blind(&self) -> bool {
+        self.is_stand_in || self.is_hurried
+    }
+
+    /// Whether it has asked the file system since the last call.
+    pub(super) fn take_has_looked(&self) -> bool {
+        self.has_looked.swap(false, Relaxed)
     }
 
     /// Closing the last descriptor of a mount namespace takes milliseconds, so a thread other than
@@ -108,7 +131,9 @@ impl Root {
 
     /// Fails with `ELOOP` at any link.
     fn open(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd, Errno> {
-        let (flags, root) = (flags | OFlags::PATH | OFlags::CLOEXEC, self.folder.as_ref());
+        let root = self.folder.as_ref().filter(|_| !self.is_blind());
+        self.has_looked.store(root.is_some(), Relaxed);
+        let flags = flags | OFlags::PATH | OFlags::CLOEXEC;
         let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
         rustix::fs::openat2(root.ok_or(Errno::BADF)?, path, flags, Mode::empty(), within)
     }

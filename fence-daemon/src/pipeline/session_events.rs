@@ -81,3 +81,8 @@ pub fn bare_event(kind: Kind, op: &'static str, target: &str, reason: String) ->
     event.details_mut().reason = Some(reason);
     event
 }
+
+/// Stands for `count` events that a session's record lacks.
+pub fn loss(session: Arc<str>, stage: &'static str, count: u64, why: &str) -> Event {
+    Event { time: Time::now(), session, count, ..bare_event(Kind::Lost, stage, "", why.into()) }
+}

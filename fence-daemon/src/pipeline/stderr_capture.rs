@@ -3,8 +3,8 @@
 //! `cat` on a denied file is over in a millisecond, and the reader may be further behind than that.
 //! So a real-time thread looks ahead in the urgent ring, for this and nothing else.
 
-use super::feedback::StderrHandle;
 use super::record;
+use super::stderr::StderrHandle;
 use crate::kernel::{Ring, clock};
 use anyhow::Result;
 use fence_common::record::{Header, Subject};

@@ -56,7 +56,7 @@ impl Registry {
         let is_orphaned =
             reply.exit_code == KILLED && live.control().and_then(|mut it| it.drain(&[])).is_err();
         let is_settled = !is_orphaned || live.wait_for(Phase::Recorded, ENDING_PATIENCE);
-        let is_synced = self.pipeline.sync() && is_settled;
+        let is_synced = self.pipeline.sync_session(live.key) && is_settled;
         let query = Query {
             verdict: Some(Verdict::Violation),
             call: Some(number),
@@ -80,7 +80,7 @@ impl Registry {
             let violations = Query { call: None, ..query };
             let losses = Query { verdict: None, kinds: vec![Kind::Lost], ..violations.clone() };
             for query in [violations, losses] {
-                self.attribute(&mut tally, query).map_err(unavailable)?;
+                self.attribute(live, &mut tally, query).map_err(unavailable)?;
             }
         }
         reply.conclude(&tally);
@@ -88,8 +88,8 @@ impl Registry {
     }
 
     /// Shows `tally` the events that `query` selects.
-    fn attribute(&self, tally: &mut CallTally, mut query: Query) -> Result<()> {
-        self.pipeline.sync();
+    fn attribute(&self, live: &Live, tally: &mut CallTally, mut query: Query) -> Result<()> {
+        self.pipeline.sync_session(live.key);
         let end = self.journal.last_seq();
         while query.after < end {
             let page = self.journal.events(&query)?;

@@ -5,6 +5,7 @@ mod attach;
 mod cgroup;
 mod exec;
 mod follow;
+mod health;
 mod launcher;
 mod litter;
 mod live;
@@ -62,6 +63,7 @@ pub struct Registry {
     /// Keeps two sessions from claiming one cgroup.
     attaching: Mutex<()>,
     last_change: Mutex<Instant>,
+    table_check: Mutex<health::TableCheck>,
     /// Read while a session starts. False once the daemon is stopping.
     is_open: RwLock<bool>,
 }
@@ -86,6 +88,7 @@ impl Registry {
             litter: Mutex::default(),
             attaching: Mutex::default(),
             last_change: Mutex::new(Instant::now()),
+            table_check: Mutex::default(),
             is_open: RwLock::new(true),
             site,
             kernel,
@@ -131,9 +134,9 @@ impl Registry {
         self.base.remove().and(self.kernel.remove())
     }
 
-    /// Waits for as long as the pipeline or the journal is stuck.
+    /// False if the pipeline or the journal is stuck, but not if one session is.
     pub fn is_recording(&self) -> bool {
-        self.pipeline.sync()
+        !self.pipeline.is_stuck()
     }
 
     fn folder_of(&self, id: &str) -> PathBuf {
@@ -151,6 +154,14 @@ impl Registry {
     fn by_id(&self, id: &str) -> Result<Arc<Live>, Refusal> {
         let found = self.live.lock().values().find(|live| live.id == id).cloned();
         found.ok_or_else(|| Refusal::Conflict(format!("session {id} has ended")))
+    }
+
+    fn by_id_or_name(&self, key: &str) -> Option<Arc<Live>> {
+        let is_named = |live: &Arc<Live>| {
+            let session = live.session.lock();
+            session.name.as_deref() == Some(key) && session.state != State::Ended
+        };
+        self.by_id(key).ok().or_else(|| self.all().into_iter().find(is_named))
     }
 
     fn change_live(&self, change: impl FnOnce(&mut FxHashMap<u64, Arc<Live>>)) {
@@ -275,6 +286,10 @@ impl Sessions for Arc<Registry> {
             .collect()
     }
 
+    fn find_live(&self, key: &str) -> Option<Session> {
+        self.by_id_or_name(key).map(|live| live.snapshot()).filter(|it| it.state != State::Ended)
+    }
+
     fn lately_ended(&self) -> Vec<Session> {
         self.pipeline.lately_ended()
     }
@@ -320,6 +335,12 @@ impl Sessions for Arc<Registry> {
         self.pipeline.sync();
     }
 
+    fn sync_session(&self, key: &str) {
+        if let Some(live) = self.by_id_or_name(key) {
+            self.pipeline.sync_session(live.key);
+        }
+    }
+
     fn await_ending(&self, id: &str) -> bool {
         let Ok(live) = self.by_id(id) else { return true };
         live.is_ending() && live.wait_for(Phase::Recorded, ENDING_PATIENCE)
@@ -337,10 +358,7 @@ impl Sessions for Arc<Registry> {
     }
 
     fn trouble(&self) -> Option<String> {
-        self.is_open
-            .try_read()
-            .is_none_or(|is_open| !*is_open)
-            .then(|| "the daemon is stopping".into())
+        Some(self.troubles().join("; ")).filter(|troubles| !troubles.is_empty())
     }
 }
 

@@ -136,3 +136,28 @@ tests:
             exp_annotations:
               summary: fence on vm cannot publish to NATS.
               description: Events wait in its store. Keep the VM until they are sent.
+
+  - name: a stuck pipeline and a nearly full table fire
+    interval: 1m
+    input_series:
+      - series: fence_pipeline_healthy{instance="vm"}
+        values: 1x2 0x5
+      - series: fence_table_fill_ratio{instance="vm",table="hosts"}
+        values: 0.5x2 0.95x5
+    alert_rule_test:
+      - { eval_time: 3m, alertname: FencePipelineStuck }
+      - { eval_time: 3m, alertname: FenceTableNearlyFull }
+      - eval_time: 5m
+        alertname: FencePipelineStuck
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: vm }
+            exp_annotations:
+              summary: fence on vm is not recording events.
+              description: The rules still hold. Look for a hung disk under its state folder.
+      - eval_time: 5m
+        alertname: FenceTableNearlyFull
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: vm, table: hosts }
+            exp_annotations:
+              summary: The table of hosts on vm is nearly full.
+              description: Start further sessions elsewhere, or end some.

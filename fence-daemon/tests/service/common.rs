@@ -1,9 +1,10 @@
 //! What the service's tests share.
 
-use crate::support::{Cgroup, Fence, Response, free_port, patience, wait_for};
+use crate::support::{Cgroup, Fence, Response, free_port, patience, wait_for, wait_until};
 use fence_daemon::model::Event;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::mount::MountPropagationFlags;
+use rustix::process::Signal;
 use rustix::thread::UnshareFlags;
 use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -261,4 +262,16 @@ impl Fence {
 /// A line for a shell that opens `PREFIX0` to `PREFIXn`, and starts no process.
 pub fn open_many(prefix: &str, count: usize) -> String {
     format!("i=0; while [ $i -lt {count} ]; do true < {prefix}$i; i=$((i+1)); done")
+}
+
+/// Stops the daemon with a signal.
+pub fn suspend(fence: &Fence) {
+    fence.signal_daemon(Signal::STOP);
+    let threads = format!("/proc/{}/task", fence.daemon_pid().unwrap());
+    wait_until("the daemon to stop", || {
+        let mut threads = std::fs::read_dir(&threads).unwrap().flatten();
+        threads.all(|it| {
+            std::fs::read_to_string(it.path().join("stat")).is_ok_and(|it| it.contains(") T "))
+        })
+    });
 }

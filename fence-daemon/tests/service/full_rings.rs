@@ -1,25 +1,14 @@
 //! What does not fit in a ring is counted, and hides no session.
 
 use crate::attach::{connect_to, shell_in};
-use crate::common::open_many;
-use crate::support::{Cgroup, Fence, Mock, remove_cgroup, wait_until};
+use crate::common::{open_many, suspend};
+use crate::support::{Cgroup, Fence, Mock, remove_cgroup};
 use rustix::process::Signal;
 use std::path::Path;
 
 const SMALL_RINGS: &str = "ring_size = '64KiB'";
 /// Exits are urgent records, and break no rule.
 const MANY_PROCESSES: &str = "i=0; while [ $i -lt 400 ]; do (true); i=$((i+1)); done";
-
-fn suspend(fence: &Fence) {
-    fence.signal_daemon(Signal::STOP);
-    let threads = format!("/proc/{}/task", fence.daemon_pid().unwrap());
-    wait_until("the daemon to stop", || {
-        let mut threads = std::fs::read_dir(&threads).unwrap().flatten();
-        threads.all(|it| {
-            std::fs::read_to_string(it.path().join("stat")).is_ok_and(|it| it.contains(") T "))
-        })
-    });
-}
 
 #[test]
 fn a_full_ring_of_either_kind_makes_the_session_inconclusive() {
@@ -43,9 +32,9 @@ fn matches_are_adopted_with_their_loss(leave: fn(&Fence), come_back: fn(&Fence))
     let removed_id = fence.job("removed");
     leave(&fence);
     flooder.obey(MANY_PROCESSES);
-    // These take whatever room the flood has left.
+    // Each has a share of its own, so together they take the room that the flood has left.
     let long = "x".repeat(240);
-    (0..4).for_each(|n| drop(cgroups.child(&format!("job-{long}{n}"))));
+    (0..60).for_each(|n| drop(cgroups.child(&format!("job-{long}{n}"))));
     (0..8).for_each(|n| drop(cgroups.child(&format!("job-{n}"))));
     cgroups.child("job-idle");
     let mut busy = shell_in(&fence, &cgroups.child("job-busy"));

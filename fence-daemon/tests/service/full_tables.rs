@@ -4,7 +4,7 @@ use crate::attach::{connect_to, shell_in};
 use crate::support::{Cgroup, Fence, Mock, Resolver, wait_until};
 use aya::maps::{HashMap, Map, MapData};
 use fence_common::automaton::MAX_CELLS;
-use fence_common::maps::SessionRules;
+use fence_common::maps::{MAX_PAGES, PAGE_CELLS, SessionRules};
 use fence_common::record::Subject;
 use fence_common::sockets::Attempt;
 use serde_json::json;
@@ -29,7 +29,7 @@ impl<const KEY: usize, const VALUE: usize> Table<KEY, VALUE> {
 
     /// Until it takes no more, or if it evicts, until nothing else can be left in it.
     fn fill(&mut self) {
-        let mut put = (0..70_000).map(|number| self.0.insert(Self::filler(number), [0; VALUE], 0));
+        let mut put = (0..300_000).map(|number| self.0.insert(Self::filler(number), [0; VALUE], 0));
         put.find(Result::is_err);
     }
 
@@ -46,6 +46,12 @@ fn key_of(fence: &Fence, id: &str) -> [u8; 8] {
     fs::metadata(fence.describe(id)["cgroup"].as_str().unwrap()).unwrap().ino().to_ne_bytes()
 }
 
+fn assert_nearly_full(fence: &Fence, table: &str) {
+    wait_until("the daemon to notice", || !fence.is_ready());
+    fence.get("/readyz").assert_problem(503, &format!("table of {table} is"));
+    assert!(fence.metric(&format!("fence_table_fill_ratio{{table=\"{table}\"}}")) >= 0.9);
+}
+
 #[test]
 fn with_no_room_for_a_session_none_starts_and_a_match_is_inconclusive() {
     let cgroups = Cgroup::new();
@@ -55,6 +61,7 @@ fn with_no_room_for_a_session_none_starts_and_a_match_is_inconclusive() {
     assert!(!fence.exists("ran"));
     let by_hand = fence.try_create(json!({"cgroup": cgroups.child("other")}));
     by_hand.assert_problem(503, "table of sessions is full");
+    assert_nearly_full(&fence, "sessions");
 
     cgroups.child("job-late");
     let id = fence.job("late");
@@ -87,20 +94,61 @@ fn a_session_whose_rules_have_left_the_kernel_is_inconclusive() {
     fence.assert_lost(&id, "kernel", "did not have the session's rules");
 }
 
+fn start_unready(fence: &Fence) {
+    fence.spawn_daemon();
+    wait_until("the daemon", || fence.try_http("GET", "/healthz", "").is_ok());
+}
+
+/// Has the next daemon take these cells for those of policies.
+fn restart_with_cells_taken(fence: &Fence, ranges: &[(u32, u32)]) {
+    let ids: Vec<_> = ranges.iter().map(|_| key_of(fence, &fence.session(&[]))).collect();
+    fence.kill_daemon();
+    let mut sessions = Sessions::of(fence, "SESSIONS");
+    for (key, &(table, end)) in ids.iter().zip(ranges) {
+        let rules: SessionRules = bytemuck::pod_read_unaligned(&sessions.0.get(key, 0).unwrap());
+        let rules = SessionRules { table, table_length: end - table, ..rules };
+        sessions.put(key, bytemuck::bytes_of(&rules));
+    }
+    start_unready(fence);
+}
+
+const ALL_CELLS: u32 = MAX_CELLS + MAX_PAGES * PAGE_CELLS;
+
 #[test]
 fn with_no_room_for_a_policy_no_session_starts() {
     let fence = Fence::start();
-    let id = fence.session(&[]);
-    let key = key_of(&fence, &id);
-    fence.kill_daemon();
-    // The next daemon takes this for the size of the session's policy.
-    let mut sessions = Sessions::of(&fence, "SESSIONS");
-    let rules: SessionRules = bytemuck::pod_read_unaligned(&sessions.0.get(&key, 0).unwrap());
-    let rules = SessionRules { table_length: MAX_CELLS - rules.table, ..rules };
-    sessions.put(&key, bytemuck::bytes_of(&rules));
-    fence.restart();
+    restart_with_cells_taken(&fence, &[(0, MAX_CELLS), (MAX_CELLS, ALL_CELLS)]);
     fence.sh("touch ran").assert_status(125).assert_stderr_has("table of policies is full");
     assert!(!fence.exists("ran"));
+    assert_nearly_full(&fence, "policies");
+}
+
+#[test]
+fn a_policy_holds_in_the_last_pages_where_no_large_one_may_go() {
+    let fence = Fence::start();
+    restart_with_cells_taken(&fence, &[(0, MAX_CELLS), (MAX_CELLS, ALL_CELLS - 8_000_000)]);
+    let paths: Vec<_> = (0..2000).map(|n| format!("/srv/{n}/secret-{n}")).collect();
+    let large = fence.policy(&format!("[[deny]]\nid = 'many'\nread = {paths:?}"));
+    fence.sh_with(&["--policy", &large], "true").assert_stderr_has("table of policies is full");
+
+    let (open, closed) = (Mock::http("127.0.0.1:0"), Mock::http("127.0.0.1:0"));
+    let rule = fence.policy("[[deny]]\nid = 'no-id'\nexec = 'id -u'");
+    let id = fence.session(&["--policy", &rule, "--allow-connect", &open.target]);
+    let check = || {
+        let allowed = fence.call(&id, &format!("id -g > file && curl -sS {}", open.target));
+        assert!(allowed["exit_code"] == 0 && allowed["conclusion"] == "clean", "{allowed}");
+        let denied = fence.call(&id, &format!("id -u; curl -s {}", closed.target));
+        let rules = [0, 1].map(|n| &denied["violations"][n]["rule"]);
+        assert!(rules == ["no-id", "default-connect"] && denied["stdout"] == "", "{denied}");
+        assert_eq!(closed.hits(), 0);
+    };
+    check();
+    fence.restart();
+    check();
+    let pages = || Table::<4, 4000>::of(&fence, "PAGES").0.keys().count();
+    assert!(pages() > 0);
+    fence.fencectl(&["stop", &id]).assert_status(0);
+    assert_eq!(pages(), 0);
 }
 
 #[test]
@@ -127,7 +175,8 @@ fn a_full_table_of_shells_is_a_loss_that_a_restart_counts_once() {
     let (id, neighbour) = (fence.session(&[]), fence.session(&[]));
     Table::<4, 8232>::of(&fence, "SHELLS").fill();
     fence.exec(&id, "echo echo unlisted | sh").assert_stdout("unlisted\n");
-    fence.restart();
+    fence.stop_daemon();
+    start_unready(&fence);
     assert_eq!(fence.describe(&id)["lost"], 1);
     fence.exec(&id, "echo true | sh");
     fence.assert_lost(&id, "kernel", "table of shells");
@@ -180,40 +229,15 @@ fn with_names() -> (Resolver, Fence) {
 }
 
 #[test]
-fn an_evicted_grant_keeps_its_effect_and_is_a_loss() {
-    let (_resolver, fence) = with_names();
-    let (open, closed) = (Mock::http("127.0.0.2:0"), Mock::http("127.0.0.2:0"));
-    let deny = format!("[[deny]]\nid = 'no-admin'\nconnect = 'api.test:{}'", closed.port);
-    let denying =
-        fence.session(&["--policy", &fence.policy(&format!("[allow]\nconnect = '*'\n{deny}"))]);
-    let allowing = fence.session(&["--allow-connect", &format!("api.test:{}", open.port)]);
-    for id in [&denying, &allowing] {
-        fence.exec(id, &format!("curl -sS api.test:{}", open.port)).assert_clean();
-    }
-    let mut grants = Table::<32, 272>::of(&fence, "GRANTS");
-    let keys: Vec<_> = grants.0.keys().map(Result::unwrap).collect();
-    grants.fill();
-    // An entry that has been used may survive any one flood.
-    keys.iter().for_each(|key| drop(grants.0.remove(key)));
-
-    let reply = fence.call(&denying, &format!("curl -sS {}", closed.target));
-    assert!(reply["exit_code"] != 0 && reply["conclusion"] != "clean", "{reply}");
-    assert_eq!(closed.hits(), 0);
-    assert_eq!(fence.call(&allowing, &format!("curl -sS {}", open.target))["exit_code"], 0);
-    fence.assert_lost(&allowing, "kernel", "host names");
-    fence.fencectl(&["stop", &denying]).assert_status(0);
-    assert_eq!(Table::<32, 16>::of(&fence, "EFFECTS").0.keys().count(), 0);
-}
-
-#[test]
 fn a_grant_that_cannot_be_kept_is_a_loss() {
     let (_resolver, fence) = with_names();
     let mock = Mock::http("127.0.0.2:0");
     let target = format!("api.test:{}", mock.port);
     let id = fence.session(&["--allow-connect", &target]);
-    Table::<32, 16>::of(&fence, "EFFECTS").fill();
-    fence.exec(&id, &format!("curl -sS {target}")).assert_status(0);
+    Table::<32, 272>::of(&fence, "HOSTS").fill();
+    fence.exec(&id, "getent hosts api.test").assert_status(0);
     fence.assert_lost(&id, "kernel", "host names");
+    assert_nearly_full(&fence, "hosts");
 }
 
 #[test]

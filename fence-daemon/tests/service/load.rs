@@ -42,6 +42,34 @@ fn two_hundred_sessions_at_once_each_see_only_their_own_events() {
     assert_eq!(fence.metric("fence_events_lost_total"), 0.0);
 }
 
+#[test]
+fn soak_as_many_sessions_as_are_allowed_start_in_distinct_folders() {
+    let sessions = sized(12, 4000);
+    let fence = Fence::start();
+    fence.write("~/.ssh/key", "decoy");
+    in_parallel(sessions, |n| {
+        fence.create(json!({"name": format!("s{n}"), "workdir": fence.mkdir(&format!("w{n}"))}));
+    });
+    println!("with {sessions} sessions the daemon has {} KiB", fence.memory());
+    assert_eq!(
+        (fence.metric("fence_sessions_active"), fence.is_ready()),
+        (sessions as f64, sessions < 3600)
+    );
+    let first = fence.describe("s0");
+    for n in [0, sessions / 2, sessions - 1] {
+        let reply = fence.call(&format!("s{n}"), "touch own && cat ~/.ssh/key; true > ../w1/other");
+        assert_eq!(reply["violations"].as_array().unwrap().len(), 2, "{reply}");
+        assert!(fence.exists(&format!("w{n}/own")) && !fence.exists("w1/other"));
+        let session = fence.describe(&format!("s{n}"));
+        assert_eq!(
+            (&session["coverage"], &session["caveats"]),
+            (&first["coverage"], &first["caveats"])
+        );
+    }
+    in_parallel(sessions, |n| drop(fence.http("DELETE", &format!("/v1/sessions/s{n}"), "").ok()));
+    assert_eq!(fence.metric("fence_events_lost_total"), 0.0);
+}
+
 /// Does `work` four times. After the first two, nothing may go on growing.
 fn levels_off(fence: &Fence, mut work: impl FnMut(usize)) {
     const SLACK_KIB: u64 = 8 << 10;

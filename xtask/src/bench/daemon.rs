@@ -43,7 +43,7 @@ impl<'a> Daemon<'a> {
         self.process.id()
     }
 
-    fn socket(&self) -> PathBuf {
+    pub fn socket(&self) -> PathBuf {
         self.folder.path().join("run/socket")
     }
 
@@ -81,12 +81,17 @@ impl<'a> Daemon<'a> {
     pub fn last_session(&self) -> Result<Counts> {
         let list = self.get("/v1/sessions?limit=1")?;
         let id = list["sessions"][0]["id"].as_str().context("the daemon lists no session")?;
+        self.counts(id)
+    }
+
+    pub fn counts(&self, id: &str) -> Result<Counts> {
         let session = self.get(&format!("/v1/sessions/{id}"))?;
         let count = |name: &str| session[name].as_u64().with_context(|| format!("no `{name}`"));
         Ok(Counts {
             id: id.to_owned(),
             events: count("events")?,
             violations: count("violations")?,
+            lost: count("lost")?,
             missing: count("lost")? + count("unresolved")? + count("expired")?,
         })
     }
@@ -130,6 +135,7 @@ pub struct Counts {
     pub id: String,
     pub events: u64,
     pub violations: u64,
+    pub lost: u64,
     /// Lost, unresolved or expired.
     pub missing: u64,
 }

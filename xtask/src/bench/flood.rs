@@ -42,13 +42,7 @@ fn rate(site: &Site) -> u64 {
 pub fn measure(site: &Site) -> Result<Vec<Figure>> {
     site.tree()?;
     let daemon = Daemon::start(site)?;
-    let stream = daemon.request("GET", "/v1/events/stream?verdict=violation")?;
-    let (tell, told) = mpsc::channel();
-    // It ends when the daemon does.
-    std::thread::spawn(move || {
-        let mut delays = stream.lines().map_while(Result::ok).filter_map(|line| delay_of(&line));
-        delays.try_for_each(|delay| tell.send(delay))
-    });
+    let delays = Delays::follow(&daemon, "")?;
 
     let (planned, cpu_before) = (site.size(60, 2), daemon.cpu_time()?);
     let Flood { opens, probes, seconds, session } = pour(site, &daemon, planned * rate(site))?;
@@ -57,13 +51,7 @@ pub fn measure(site: &Site) -> Result<Vec<Figure>> {
     ensure!(events + missing >= opens, "{events} stored and {missing} missing, of {opens} made");
     ensure!(missing > 0 || violations == probes, "{violations} violations for {probes} probes");
 
-    let mut delays = Vec::new();
-    wait_until("every violation has arrived", || {
-        delays.extend(told.try_iter());
-        Ok(delays.len() as u64 >= violations)
-    })?;
-    ensure!(!delays.is_empty(), "no violation arrived");
-    let delays = Sample::from_iter(delays);
+    let delays = delays.of(violations)?;
     let stored = Figure {
         what: format!("{} distinct opens a second, for {planned} s", figure(rate(site))),
         result: format!(
@@ -89,6 +77,35 @@ pub fn measure(site: &Site) -> Result<Vec<Figure>> {
         met: violations == probes && delays.quantile(0.99) <= TARGET_LATENCY_MS,
     };
     Ok(vec![stored, latency])
+}
+
+/// How long probes take to reach a subscriber, in milliseconds.
+pub struct Delays(mpsc::Receiver<f64>);
+
+impl Delays {
+    /// `filter` is added to the stream's query.
+    pub fn follow(daemon: &Daemon, filter: &str) -> Result<Self> {
+        let stream =
+            daemon.request("GET", &format!("/v1/events/stream?verdict=violation{filter}"))?;
+        let (tell, told) = mpsc::channel();
+        // It ends when the daemon does.
+        std::thread::spawn(move || {
+            let mut delays =
+                stream.lines().map_while(Result::ok).filter_map(|line| delay_of(&line));
+            delays.try_for_each(|delay| tell.send(delay))
+        });
+        Ok(Self(told))
+    }
+
+    pub fn of(self, violations: u64) -> Result<Sample> {
+        let mut delays = Vec::new();
+        wait_until("every violation has arrived", || {
+            delays.extend(self.0.try_iter());
+            Ok(delays.len() as u64 >= violations)
+        })?;
+        ensure!(!delays.is_empty(), "no violation arrived");
+        Ok(Sample::from_iter(delays))
+    }
 }
 
 /// The milliseconds since the probe that this line of the stream tells of.

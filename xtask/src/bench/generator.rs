@@ -35,6 +35,8 @@ pub enum Generator {
     },
     /// Make a trivial syscall many times, and print the nanoseconds that one took
     Syscalls { count: u32 },
+    /// Make trouble until standard input ends
+    Trouble { kind: super::trouble::Trouble },
 }
 
 impl Generator {
@@ -54,6 +56,7 @@ impl Generator {
                     Ok(())
                 })
             }
+            Self::Trouble { kind } => kind.make(),
             Self::Syscalls { count } => {
                 let began = Instant::now();
                 for _ in 0..count {

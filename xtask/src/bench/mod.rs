@@ -8,10 +8,12 @@ mod flood;
 mod footprint;
 mod generator;
 mod loads;
+mod neighbours;
 mod record;
 mod site;
 mod stats;
 mod table;
+mod trouble;
 
 pub use generator::Generator;
 
@@ -67,6 +69,8 @@ enum Measure {
     Flood,
     /// How soon a violation reaches a subscriber during the flood
     Latency,
+    /// What each kind of trouble in one session costs the others
+    Neighbours,
     /// Read a page of violations from a large store
     Page,
     /// Print and open the report of a large session
@@ -102,8 +106,9 @@ pub fn run(Args { measures, quick, bin_dir }: Args) -> Result<()> {
     for load in loads::ALL.iter().filter(|load| any(&[load.measure])) {
         tables.add_load(load.measure, || compare::measure(&site, load));
     }
-    let groups: [(&[Measure], table::Measurement); 8] = [
+    let groups: [(&[Measure], table::Measurement); 9] = [
         (&[Measure::Flood, Measure::Latency], flood::measure),
+        (&[Measure::Neighbours], neighbours::measure),
         (&[Measure::Page], record::page),
         (&[Measure::Report], record::report),
         (&[Measure::Outside], calls::outside),

@@ -135,7 +135,14 @@ impl Client {
 
     /// Waits until all that has happened is in the record, and returns its newest `seq`.
     pub fn sync(&self) -> Result<u64> {
-        let synced: Synced = self.call("POST", "/v1/sync", &[])?;
+        self.sync_for(&Filter::from(""))
+    }
+
+    /// As [`Self::sync`]. If the filter names a session, it waits for no other.
+    pub fn sync_for(&self, filter: &Filter) -> Result<u64> {
+        let session = filter.conditions.iter().find(|it| it.starts_with("session="));
+        let query = session.map(|session| format!("?{session}")).unwrap_or_default();
+        let synced: Synced = self.call("POST", &format!("/v1/sync{query}"), &[])?;
         Ok(synced.seq)
     }
 
@@ -160,7 +167,7 @@ impl Client {
             page.events.into_iter().try_for_each(&mut each)?;
             let Some(next) = page.next else { return Ok(()) };
             // A busy session would otherwise keep a slow reader going for ever.
-            if next >= *end.insert(end.map_or_else(|| self.sync(), Ok)?) {
+            if next >= *end.insert(end.map_or_else(|| self.sync_for(&filter), Ok)?) {
                 return Ok(());
             }
             filter.after = next;

@@ -3,7 +3,7 @@
 use crate::client::Client;
 use anyhow::{Result, ensure};
 use fence_model::exit_status::KILLED;
-use fence_model::{CallTally, Conclusion, Session, State};
+use fence_model::{CallTally, Conclusion, Query, Session, State};
 use fence_sandbox::client::SupervisorClient;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ pub struct Baseline {
 
 impl Baseline {
     pub fn take(client: &Client, id_or_name: &str) -> Result<Self> {
-        let seq = client.sync()?;
+        let seq = client.sync_for(&(&Query::of_session(id_or_name)).into())?;
         Ok(Self { seq, session: client.session(id_or_name)? })
     }
 

@@ -137,7 +137,7 @@ fn print_local(socket: &Path, mut query: Query, only_new: bool, to: &mut Printer
     if !to.live {
         return client.each_event(&query, |event| to.print(None, &event));
     }
-    let after = if only_new { client.sync()? } else { query.after };
+    let after = if only_new { client.sync_for(&(&query).into())? } else { query.after };
     let mut printed = Ok(());
     client.follow(&query, after, |event| {
         printed = to.print(None, &event);

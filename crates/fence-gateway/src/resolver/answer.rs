@@ -1,18 +1,22 @@
 //! What a lookup gets, and what it opens.
 
+use super::share::Share;
 use super::system::System;
 use super::upstream;
 use fence_policy::{HostDecision, HostRules};
 
 use fence_common::maps::Effect;
+use fence_common::message::MAX_GRANT_SECONDS;
 use hickory_proto::op::{Edns, Message, MessageType, OpCode, ResponseCode};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::{Duration, Instant};
 
 /// Programs connect a while after they look up, and some keep an answer past its time.
 const GRACE_SECONDS: u32 = 120;
+const FOR_GOOD: u32 = u32::MAX;
 const LOCAL_TTL: u32 = 60;
 const MAX_ALIAS_HOPS: usize = 16;
 const MAX_KNOWN_ALIASES: usize = 4096;
@@ -27,6 +31,9 @@ pub trait Reporter: Send + Sync {
 
     /// `peer` is an address of `name` for that long. Port 0 is every port.
     fn grant(&self, name: &str, peer: SocketAddr, effect: Effect, seconds: u32);
+
+    /// Takes a grant back.
+    fn forget(&self, peer: SocketAddr);
 }
 
 pub struct Answerer {
@@ -35,6 +42,7 @@ pub struct Answerer {
     reporter: Box<dyn Reporter>,
     /// A canonical name to the allowed name that led to it. Some programs go on to ask for it.
     aliases: Mutex<HashMap<String, String>>,
+    share: Mutex<Share>,
 }
 
 pub enum Plan {
@@ -53,7 +61,7 @@ pub struct Lookup {
 
 impl Answerer {
     pub fn new(rules: HostRules, system: System, reporter: Box<dyn Reporter>) -> Self {
-        Self { rules, system, reporter, aliases: Mutex::default() }
+        Self { rules, system, reporter, aliases: Mutex::default(), share: Mutex::default() }
     }
 
     /// Records the lookup and decides it, without waiting for anyone.
@@ -88,7 +96,7 @@ impl Answerer {
         if listed.is_empty() {
             return Plan::Forward(lookup);
         }
-        listed.iter().for_each(|&address| self.grant(&lookup.name, &decision, address, u32::MAX));
+        listed.iter().for_each(|&address| self.grant(&lookup.name, &decision, address, FOR_GOOD));
         Plan::Reply(local_reply(question, &listed))
     }
 
@@ -104,7 +112,7 @@ impl Answerer {
         let addresses = if listed.is_empty() { loopback() } else { listed };
         if self.is_named(name) {
             let decision = self.rules.decide(name);
-            addresses.iter().for_each(|&address| self.grant(name, &decision, address, u32::MAX));
+            addresses.iter().for_each(|&address| self.grant(name, &decision, address, FOR_GOOD));
         }
         Some(addresses)
     }
@@ -164,7 +172,7 @@ impl Answerer {
         let decision = self.rules.decide(&lookup.name);
         for record in &reply.answers {
             if let Some(address) = record.data.ip_addr() {
-                let seconds = record.ttl.saturating_add(GRACE_SECONDS);
+                let seconds = record.ttl.saturating_add(GRACE_SECONDS).min(MAX_GRANT_SECONDS);
                 self.grant(&lookup.name, &decision, address, seconds);
             }
         }
@@ -221,7 +229,7 @@ impl Answerer {
 
     pub fn grant_listed_hosts(&self) {
         for (name, address) in self.system.hosts.iter().filter(|(name, _)| self.is_named(name)) {
-            self.grant(name, &self.rules.decide(name), *address, u32::MAX);
+            self.grant(name, &self.rules.decide(name), *address, FOR_GOOD);
         }
     }
 
@@ -230,7 +238,13 @@ impl Answerer {
         let opened = decision.ports.iter().map(|&port| (port, Effect::OPENS));
         let closed = decision.denied_ports.iter().map(|&port| (port, Effect::CLOSES));
         for (port, effect) in [(ALL_PORTS, Effect::NAMES)].into_iter().chain(opened).chain(closed) {
-            self.reporter.grant(name, SocketAddr::new(address, port), effect, seconds);
+            let (peer, mut share) = (SocketAddr::new(address, port), self.share.lock());
+            self.reporter.grant(name, peer, effect, seconds);
+            if seconds != FOR_GOOD {
+                let now = Instant::now();
+                let outgoing = share.add(peer, now, now + Duration::from_secs(seconds.into()));
+                outgoing.into_iter().for_each(|peer| self.reporter.forget(peer));
+            }
         }
     }
 }

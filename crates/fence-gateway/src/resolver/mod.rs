@@ -1,6 +1,7 @@
 //! The session's name server. It forwards only allowed names, and opens their addresses.
 
 mod answer;
+mod share;
 mod system;
 mod upstream;
 

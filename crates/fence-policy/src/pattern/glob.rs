@@ -98,12 +98,20 @@ impl From<Glob> for Stored {
 impl Glob {
     /// A glob in which only `**` crosses a `/`.
     pub fn path(text: &str) -> Result<Self> {
-        Stored::Path(text.to_owned()).try_into()
+        Self::new(Stored::Path(text.to_owned()))
     }
 
     /// A glob for which `/` is a byte like any other.
     pub fn text(text: &str) -> Result<Self> {
-        Stored::Text(text.to_owned()).try_into()
+        Self::new(Stored::Text(text.to_owned()))
+    }
+
+    /// The limit is not on a stored one, since the first release's sessions may have any.
+    fn new(stored: Stored) -> Result<Self> {
+        let glob = Self::try_from(stored)?;
+        let runs = glob.tokens.iter().filter(|it| !matches!(it, Token::Byte(_) | Token::OneOf(_)));
+        ensure!(runs.count() <= MAX_STARS, "it has more than {MAX_STARS} `*`");
+        Ok(glob)
     }
 
     pub fn as_str(&self) -> &str {
@@ -209,8 +217,6 @@ fn tokens(mut text: &[u8], is_path: bool) -> Result<Vec<Token>> {
         };
         tokens.push(token);
     }
-    let is_run = |token: &&Token| !matches!(token, Token::Byte(_) | Token::OneOf(_));
-    ensure!(tokens.iter().filter(is_run).count() <= MAX_STARS, "it has more than {MAX_STARS} `*`");
     Ok(tokens)
 }
 

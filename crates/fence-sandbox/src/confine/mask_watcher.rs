@@ -94,7 +94,8 @@ impl MaskWatcher {
         let inotify = match &self.inotify {
             Some(inotify) => inotify,
             None => {
-                let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+                let flags = CreateFlags::CLOEXEC | CreateFlags::NONBLOCK;
+                let inotify = crate::privileges::with_own_quota(|| inotify::init(flags))?;
                 self.listen_to(&inotify)?;
                 self.inotify.insert(inotify)
             }

@@ -91,15 +91,22 @@ impl History {
         self.changes.insert(moment, change);
     }
 
-    pub fn add_ahead(&mut self, moment: Moment, change: Change) {
-        if change.bears_on_links() {
-            self.news.push(moment);
+    pub fn hear(&mut self, news: super::News) {
+        for (moment, change) in news {
+            if change.bears_on_links() {
+                self.news.push(moment);
+            }
+            self.add(moment, change);
         }
-        self.add(moment, change);
+    }
+
+    /// The kernel's own walk shows that `path` is no symlink.
+    pub fn add_file(&mut self, moment: Moment, path: &[u8]) {
+        self.add_found(moment, path, Entry::NoLink);
     }
 
     /// Notes what was at `path` just before `moment`.
-    pub fn add_found(&mut self, moment: Moment, path: &[u8], entry: Entry) {
+    fn add_found(&mut self, moment: Moment, path: &[u8], entry: Entry) {
         let mut moment = moment.just_before();
         while self.changes.contains_key(&moment) {
             moment.pid += 1;

@@ -11,71 +11,62 @@ mod trace;
 mod walk;
 
 pub use change::{Moment, Spelling};
+pub use history::History;
 pub use question::{Doubt, Named, Question, needs_name};
 
-use super::record::{self, Record};
+use super::record::Record;
 use super::root::Root;
-use crate::kernel::{Ring, clock};
-use anyhow::Result;
+use crate::kernel::clock;
 use change::Change;
-use history::{History, Look};
-use rustc_hash::FxHashMap;
+use history::Look;
+use std::time::Duration;
 
 /// How often a name is resolved anew because a change to it came in meanwhile.
-const MAX_RETRIES: usize = 3;
+const MAX_RETRIES: usize = 8;
+/// A change shows before it is recorded, so an answer in doubt waits this long for its explanation.
+const PAUSES: [Duration; 4] = [millis(1), millis(2), millis(4), millis(8)];
 
-pub struct Namer {
-    /// At or ahead of the pipeline's own positions, so that nothing before them is freed.
-    rings: [Ring; 2],
-    histories: FxHashMap<u64, History>,
+const fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
 }
 
-impl Namer {
-    pub fn new(rings: [Ring; 2]) -> Self {
-        Self { rings, histories: FxHashMap::default() }
-    }
+/// Changes that a session's [`History`] lacks so far.
+pub type News = Vec<(Moment, Change)>;
 
-    /// Notes the changes in all records so far.
-    pub fn read_ahead(&mut self) -> Result<()> {
-        for ring in &mut self.rings {
-            let end = ring.end();
-            while let Some(bytes) = ring.peek(end)? {
-                let record = record::header(bytes).and_then(|header| Record::parse(header, bytes));
-                if let Some(record) = record
-                    && let Some(change) = Change::of(&record)
-                {
-                    let history = self.histories.entry(record.session).or_default();
-                    history.add_ahead(Moment::of(&record), change);
-                }
-                let length = bytes.len();
-                ring.skip(length);
-            }
-        }
-        Ok(())
-    }
+pub fn change_in(record: &Record) -> Option<(Moment, Change)> {
+    Some((Moment::of(record), Change::of(record)?))
+}
 
-    /// Forgets the other sessions. Call it only when the pipeline has read all that there is.
-    pub fn retain(&mut self, is_watched: impl Fn(u64) -> bool) {
-        self.histories.retain(|&key, _| is_watched(key));
-    }
+pub struct Namer<'a> {
+    /// The changes in the session's records since it was last called. `None` if they cannot be read.
+    pub read_ahead: &'a dyn Fn() -> Option<News>,
+}
 
-    pub fn positions(&self) -> [u64; 2] {
-        self.rings.each_ref().map(Ring::position)
-    }
-
+impl Namer<'_> {
     /// What the string of a call led to when the call was made.
-    pub fn name(&mut self, root: &Root, session: u64, question: Question) -> Named {
+    pub fn name(&self, history: &mut History, root: &Root, question: Question) -> Named {
         if let Some(named) = question.without_lookup() {
             return named;
         }
-        let mut retries = 0..MAX_RETRIES;
+        if root.is_blind() {
+            return Named { path: question.spelling.lexical(), doubt: Doubt::Folder };
+        }
+        let (mut retries, mut pauses) = (0..MAX_RETRIES, PAUSES.into_iter());
         loop {
-            let history = self.histories.entry(session).or_default();
             history.review_looks(root);
             let answer = question::answer(history, root, &question);
-            // The same error stops the pipeline in its next round.
-            let is_current = self.read_ahead().is_ok();
-            let history = self.histories.entry(session).or_default();
+            let read_ahead = |history: &mut History| {
+                (self.read_ahead)().map(|news| history.hear(news)).is_some()
+            };
+            let mut is_current = read_ahead(history);
+            if needs_name(question.errno) && answer.named.doubt == Doubt::Folder {
+                while !history.has_news_of(&answer.names)
+                    && let Some(pause) = pauses.next()
+                {
+                    std::thread::sleep(pause);
+                    is_current = read_ahead(history);
+                }
+            }
             if !history.has_news_of(&answer.names) || retries.next().is_none() {
                 let mut named = answer.named.clone();
                 if !is_current {
@@ -85,33 +76,5 @@ impl Namer {
                 return named;
             }
         }
-    }
-
-    /// Takes note of where the change in `record` took place. True if those names cannot be trusted,
-    /// or if it shows that an earlier call was given the wrong one.
-    pub fn settle(&mut self, root: &Root, record: &Record, names: [Option<&Named>; 2]) -> bool {
-        let Some(history) = self.histories.get_mut(&record.session) else { return false };
-        history.review_looks(root);
-        history.settle(Moment::of(record), names)
-    }
-
-    /// The sessions for which [`Self::unexplained`] may have something.
-    pub fn with_missing(&self) -> Vec<u64> {
-        let missing = self.histories.iter().filter(|(_, history)| history.has_missing());
-        missing.map(|(&key, _)| key).collect()
-    }
-
-    /// The names that calls went through, and that something other than the session has removed.
-    /// While it runs, the record of its own removal is awaited for a while.
-    pub fn unexplained(&mut self, root: &Root, session: u64, has_ended: bool) -> Vec<Vec<u8>> {
-        let now = if has_ended { u64::MAX } else { clock::now() };
-        let history = self.histories.get_mut(&session);
-        history.map(|history| history.unexplained(root, now)).unwrap_or_default()
-    }
-
-    /// The kernel's own walk shows that `path` is no symlink.
-    pub fn found_file(&mut self, record: &Record, path: &[u8]) {
-        let history = self.histories.entry(record.session).or_default();
-        history.add_found(Moment::of(record), path, trace::Entry::NoLink);
     }
 }

@@ -12,6 +12,7 @@ struct Silent;
 impl Reporter for Silent {
     fn lookup(&self, _: &str, _: SocketAddr, _: i32) {}
     fn grant(&self, _: &str, _: SocketAddr, _: Effect, _: u32) {}
+    fn forget(&self, _: SocketAddr) {}
 }
 
 fn pattern(name: &&str) -> PeerPattern {

@@ -1,0 +1,184 @@
+//! Turning one session's records into events: the steps that all kinds of record share.
+
+use super::feedback::Feedback;
+use super::masks::MaskTable;
+use super::naming::{History, Namer, News};
+use super::recent_peers::RecentPeers;
+use super::record::{Record, text_for};
+use super::root::Root;
+use super::session_events::loss;
+use super::stderr::StderrHandle;
+use crate::kernel::clock;
+use fence_common::automaton::Endpoint;
+use fence_common::record::{RecordFlags, Subject};
+use fence_model::{Event, Mode, Outcome, Time, Verdict, result_name};
+use fence_policy::Compiled;
+use fence_policy::judge::{Act, Attempt, Judgement, judge};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+
+const MAX_KNOWN_PROGRAMS: usize = 256;
+
+/// What outlasts a translator that is stuck.
+pub struct Profile {
+    pub id: Arc<str>,
+    pub mode: Mode,
+    pub is_attached: bool,
+    pub policy: Arc<Compiled>,
+    pub masks: MaskTable,
+    pub uid: u32,
+    /// It is only ever taken if a stuck worker has it.
+    pub feedback: Mutex<Feedback>,
+}
+
+/// Its events have no labels yet.
+pub struct Translator {
+    pub profile: Arc<Profile>,
+    pub root: Root,
+    pub peers: RecentPeers,
+    pub history: History,
+    /// A violation has happened that ends the session.
+    pub must_kill: bool,
+    /// Some forbidden change to a file would only be recorded.
+    pub has_unheld_files: bool,
+    /// The wall clock's time at boot.
+    booted: i64,
+    programs: FxHashMap<Vec<u8>, (Arc<str>, bool)>,
+}
+
+impl Translator {
+    pub fn new(profile: Arc<Profile>, root: Root) -> Self {
+        Self {
+            profile,
+            root,
+            peers: RecentPeers::default(),
+            history: History::default(),
+            must_kill: false,
+            has_unheld_files: false,
+            booted: 0,
+            programs: FxHashMap::default(),
+        }
+    }
+
+    pub fn blind(profile: Arc<Profile>) -> Self {
+        Self::new(profile, Root::stand_in())
+    }
+
+    pub fn set_clock(&mut self) {
+        self.booted = Time::now().0 - clock::now() as i64;
+    }
+
+    /// `record` is `None` if it could not be parsed. `read_ahead` gives the changes that have been
+    /// recorded since it was last called. There is no event for a record that repeats an earlier one.
+    pub fn translate(
+        &mut self,
+        record: Option<Record>,
+        stderr: Option<Box<StderrHandle>>,
+        read_ahead: &dyn Fn() -> Option<News>,
+    ) -> Option<Event> {
+        let Some(record) = record else {
+            return Some(self.undecoded("a record could not be understood"));
+        };
+        let event = self.event_of(&record, &Namer { read_ahead })?;
+        if event.is_violation() {
+            self.with_feedback(|feedback| feedback.tell(&event));
+        }
+        if let Some(stderr) = stderr.filter(|_| !self.profile.is_attached) {
+            self.with_feedback(|feedback| feedback.command_started(&event, *stderr));
+        }
+        Some(event)
+    }
+
+    pub fn with_feedback<T>(&self, work: impl FnOnce(&mut Feedback) -> T) -> Option<T> {
+        self.profile.feedback.try_lock().map(|mut feedback| work(&mut feedback))
+    }
+
+    pub fn needs_tidying(&self) -> bool {
+        self.history.has_missing() || self.with_feedback(|it| it.is_holding()) == Some(true)
+    }
+
+    fn undecoded(&self, why: &str) -> Event {
+        loss(self.profile.id.clone(), "decode", 1, why)
+    }
+
+    fn event_of(&mut self, record: &Record, namer: &Namer) -> Option<Event> {
+        let mut event = Event {
+            time: Time(self.booted + record.time as i64),
+            session: self.profile.id.clone(),
+            result: result_name(record.error()).into(),
+            pid: record.pid,
+            ppid: record.parent,
+            command: (record.command != 0).then_some(record.command),
+            call: (record.call != 0).then_some(record.call),
+            truncated: record.has(RecordFlags::CUT),
+            ..Event::default()
+        };
+        self.name_program(record, &mut event);
+        self.must_kill |= record.has(RecordFlags::MUST_KILL);
+        match record.subject {
+            Subject::READ | Subject::WRITE | Subject::FAILED_EXEC => {
+                self.file(record, &mut event, namer)
+            }
+            Subject::UNIX_BIND => self.unix_bind(record, &mut event, namer),
+            Subject::UNIX_CONNECT => self.unix_connect(record, &mut event, namer),
+            Subject::CONNECT | Subject::LISTEN
+                if record.parts[0].len() != size_of::<Endpoint>() =>
+            {
+                return Some(self.undecoded("a record's address could not be read"));
+            }
+            Subject::CONNECT => self.connect(record, &mut event)?,
+            Subject::LISTEN => self.listen(record, &mut event)?,
+            Subject::LOOKUP => self.lookup(record, &mut event)?,
+            Subject::EXEC => self.exec(record, &mut event),
+            Subject::EXIT => self.exit(record, &mut event),
+            Subject::SYSCALL | Subject::FOREIGN_ABI | Subject::RAW_SOCKET => {
+                self.syscall(record, &mut event)
+            }
+            Subject::OTHER_FAMILY => self.other_family(record, &mut event),
+            Subject::UNKNOWN_SYSCALL => self.unknown_syscall(record, &mut event),
+            Subject::COMMAND_START | Subject::COMMAND_MORE | Subject::COMMAND_END => {
+                self.command(record, &mut event)
+            }
+            _ => return Some(self.undecoded("a record was of an unknown kind")),
+        }
+        Some(event)
+    }
+
+    fn name_program(&mut self, record: &Record, event: &mut Event) {
+        if let Some((exe, escaped)) = self.programs.get(record.exe) {
+            (event.exe, event.escaped) = (exe.clone(), *escaped);
+            return;
+        }
+        if self.programs.len() >= MAX_KNOWN_PROGRAMS {
+            self.programs.clear();
+        }
+        event.exe = text_for(event, record.exe).into();
+        self.programs.insert(record.exe.to_vec(), (event.exe.clone(), event.escaped));
+    }
+
+    pub fn judge(&self, record: &Record, act: Act) -> Judgement {
+        let killed = record.has(RecordFlags::KILLED);
+        let attempt =
+            Attempt { act, errno: record.error(), killed, enforced: true, exe: record.exe };
+        judge(&self.profile.policy, &attempt)
+    }
+
+    pub fn apply(&mut self, judgement: Judgement, event: &mut Event) {
+        self.must_kill |= judgement.ends_session;
+        judgement.apply(event);
+    }
+
+    /// For an act that was stopped, or that could not be followed, though no rule is seen to name it.
+    pub fn unexplained_violation(&self, rule: &str, reason: &str, outcome: Outcome) -> Judgement {
+        Judgement {
+            verdict: Verdict::Violation,
+            outcome,
+            rule: Some(rule.into()),
+            reason: Some(reason.into()),
+            hint: None,
+            ends_session: self.profile.mode == Mode::Kill,
+            stops: true,
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! A file system that never answers holds up no one but those who use it.
+
+use crate::common::{Talker, isolate_mounts};
+use crate::support::{Fence, patience, wait_until};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::mount::{MountFlags, UnmountFlags};
+use serde_json::json;
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
+
+/// A FUSE mount whose server is the test. Dropping it fails every call that waits.
+struct Mount {
+    path: String,
+    device: File,
+}
+
+impl Mount {
+    fn at(path: String) -> Self {
+        let device = File::options().read(true).write(true).open("/dev/fuse").unwrap();
+        let descriptor = device.as_raw_fd();
+        let options = format!("fd={descriptor},rootmode=40755,user_id=0,group_id=0,allow_other");
+        let options = CString::new(options).unwrap();
+        rustix::mount::mount("hung", &path, "fuse", MountFlags::empty(), &*options).unwrap();
+        Self { path, device }
+    }
+
+    /// Answers as a folder with a file of every name, until a descriptor of one has been closed.
+    fn serve_until_closed(&self) {
+        const LOOKUP: u32 = 1;
+        const GETATTR: u32 = 3;
+        const SETATTR: u32 = 4;
+        const OPEN: u32 = 14;
+        const FLUSH: u32 = 25;
+        const INIT: u32 = 26;
+        let (mut request, mut device) = (vec![0u32; 1 << 18], &self.device);
+        loop {
+            let limit = Timespec::try_from(patience()).unwrap();
+            assert_eq!(poll(&mut [PollFd::new(device, PollFlags::IN)], Some(&limit)), Ok(1));
+            assert!(device.read(bytemuck::cast_slice_mut(&mut request)).unwrap() >= 40);
+            let (operation, node) = (request[1], request[4]);
+            let attributes = |node| {
+                let mut words = vec![0; 22];
+                words[0] = node;
+                (words[15], words[16]) = (if node == 1 { 0o40755 } else { 0o100_666 }, 1);
+                words
+            };
+            let (error, body) = match operation {
+                INIT => (0, [vec![7, 23], vec![0; 14]].concat()),
+                LOOKUP => (0, [vec![2], vec![0; 9], attributes(2)].concat()),
+                GETATTR | SETATTR => (0, [vec![0; 4], attributes(node)].concat()),
+                OPEN => (0, vec![0; 4]),
+                FLUSH => (0, Vec::new()),
+                _ => (-libc::ENOSYS as u32, Vec::new()),
+            };
+            let head = vec![16 + 4 * body.len() as u32, error, request[2], request[3]];
+            device.write_all(bytemuck::cast_slice(&[head, body].concat())).unwrap();
+            if operation == FLUSH {
+                return;
+            }
+        }
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        rustix::mount::unmount(&self.path, UnmountFlags::DETACH).unwrap();
+    }
+}
+
+fn with_hung_mount() -> (Fence, Mount) {
+    isolate_mounts();
+    let fence = Fence::without_daemon();
+    let mount = Mount::at(fence.mkdir(&format!("{}/mount", fence.outside)));
+    fence.start_daemon(&[]);
+    fence.write("~/.ssh/key", "decoy");
+    (fence, mount)
+}
+
+fn touch(mount: &Mount, agent: &mut Talker) {
+    assert_eq!(agent.obey(&format!("timeout 0.2 cat {}/file", mount.path)), 124);
+}
+
+#[test]
+fn beside_a_hung_mount_sessions_start_are_recorded_and_are_killed() {
+    let (fence, mount) = with_hung_mount();
+    let mut stuck = fence.agent(&["--name=stuck"]);
+    let mut guilty = fence.agent(&["--name=guilty", "--mode=kill"]);
+    touch(&mount, &mut stuck);
+    fence.sh("mkdir -p a/b && cat a/b/absent; true").assert_clean();
+    guilty.say("cat ~/.ssh/key; sleep 600");
+    assert_eq!((guilty.status(), fence.wait_for_end("guilty")), (137, json!("violation")));
+    assert_eq!(fence.describe("guilty")["lost"], 0);
+
+    wait_until("the stall to show", || fence.metric("fence_sessions_stalled") == 1.0);
+    assert_eq!(fence.get("/readyz").status, 200);
+    assert_ne!(stuck.obey("cat ~/.ssh/key"), 0);
+    assert_eq!(fence.violated("stuck").last(), Some(&fence.path("~/.ssh/key")));
+    assert_eq!(fence.post("/v1/sessions/stuck/freeze", json!({})).ok()["state"], "frozen");
+    assert_eq!(fence.post("/v1/sessions/stuck/kill", json!({})).ok()["end"], "killed");
+    assert_eq!(fence.metric("fence_sessions_stalled"), 0.0);
+    assert!(fence.stop_daemon().unwrap().success());
+}
+
+#[test]
+fn kill_mode_works_in_the_session_whose_mount_hangs() {
+    let (fence, mount) = with_hung_mount();
+    let mut agent = fence.agent(&["--name=agent", "--mode=kill"]);
+    touch(&mount, &mut agent);
+    assert_eq!(agent.obey("mkdir -p a/b && ln -s a/b link && mkdir link/c"), 0);
+    assert_eq!(fence.describe("agent")["state"], "running");
+    agent.say("cat ~/.ssh/key; sleep 600");
+    assert_eq!((agent.status(), fence.wait_for_end("agent")), (137, json!("violation")));
+}
+
+#[test]
+fn a_session_is_inconclusive_for_its_stall_and_has_its_links_followed_again_after_it() {
+    let (fence, mount) = with_hung_mount();
+    let mut agent = fence.agent(&["--name=agent"]);
+    touch(&mount, &mut agent);
+    wait_until("the stall to show", || fence.metric("fence_sessions_stalled") == 1.0);
+    drop(mount);
+    wait_until("the stall to end", || fence.metric("fence_sessions_stalled") == 0.0);
+    assert_eq!(agent.obey("mkdir a && ln -s a link && mkdir link/b"), 0);
+    let last = fence.record("session=agent&kind=write").pop().unwrap();
+    assert_eq!((last.target, last.unresolved), (fence.path("a/b"), false));
+    fence.assert_lost("agent", "pipeline", "did not answer");
+}
+
+#[test]
+fn a_command_whose_stderr_is_on_a_hung_mount_holds_up_no_one() {
+    let (fence, mount) = with_hung_mount();
+    // Not opened here, where every process that a test starts would close it and hang.
+    let script = format!("exec 2>{}/log; read go; sh -c 'echo started; read never'", mount.path);
+    let mut run = fence.ctl(&["run", "--quiet", "--allow-write", &fence.outside, "--"]);
+    let mut agent = Talker::spawn(run.args(["sh", "-c", &script]));
+    mount.serve_until_closed();
+    agent.say("go");
+    assert_eq!(agent.hear(), "started");
+    fence.sh("true").assert_clean();
+    drop(mount);
+}
