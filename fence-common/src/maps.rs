@@ -155,6 +155,8 @@ flags! {
         CHECKS_LINKS = 16,
         /// The BPF LSM layer judges its acts.
         BPF_LSM = 32,
+        /// The programs have put grants of its in `HOSTS`.
+        HAS_GRANTS = 64,
     }
 }
 

@@ -22,7 +22,7 @@ pub fn receive(message: u64, session: u64) -> Option<()> {
     match scratch.message.topic {
         Topic::AGENT | Topic::TOOL_CALL => expect_call(scratch, &session),
         Topic::LOOKUP => record_lookup(scratch, &mut session),
-        Topic::GRANT => grant(scratch, &session),
+        Topic::GRANT => grant(scratch, &mut session),
         Topic::FORGET => forget(scratch, &session),
         _ => {}
     }
@@ -56,7 +56,7 @@ fn record_lookup(scratch: &mut Scratch, session: &mut Session) {
 }
 
 #[inline(always)]
-fn grant(scratch: &mut Scratch, session: &Session) {
+fn grant(scratch: &mut Scratch, session: &mut Session) {
     let (message, now) = (&scratch.message, kernel::now());
     let key = GrantKey { session: session.key, peer: message.peer, padding: [0; 6] };
     let expires = now + u64::from(message.number) * SECOND;
@@ -68,6 +68,7 @@ fn grant(scratch: &mut Scratch, session: &Session) {
     }
     (scratch.grant.expires, scratch.grant.effect) = (expires, message.effect);
     kernel::assign(&mut scratch.grant.name, &message.name);
+    session.set_has_grants();
     if !HOSTS.put(&key, &scratch.grant) {
         overflows::count(session.key, FullTable::Grants);
     }

@@ -57,6 +57,12 @@ impl Session {
         unsafe { (*self.rules.as_ptr()).doomed = 1 };
     }
 
+    #[inline(always)]
+    pub fn set_has_grants(&mut self) {
+        // SAFETY: as in `rules`. No other flag changes while the session runs.
+        unsafe { (*self.rules.as_ptr()).flags.set(SessionFlags::HAS_GRANTS, true) };
+    }
+
     /// The session whose cgroup holds the current task, however far below.
     #[inline(always)]
     pub fn current() -> Option<Self> {

@@ -261,8 +261,10 @@ impl Kernel {
     }
 
     pub fn remove_session(&self, key: u64) {
+        // To look for grants takes a millisecond, however few there are.
+        let has_grants = self.session(key).is_some_and(|it| it.flags.has(SessionFlags::HAS_GRANTS));
         let removed = unpreempted(|| self.session_maps.lock().remove(key));
-        let removed = removed.and_then(|()| self.overflows.remove(key));
+        let removed = removed.and_then(|()| self.overflows.remove(key, has_grants));
         logged(removed.context("cannot remove a session from the kernel"));
     }
 

@@ -47,8 +47,11 @@ impl OverflowMaps {
         Ok(())
     }
 
-    pub fn remove(&self, key: u64) -> Result<()> {
+    pub fn remove(&self, key: u64, has_grants: bool) -> Result<()> {
         unpreempted(|| found(self.counts.lock().remove(&key)))?;
+        if !has_grants {
+            return Ok(());
+        }
         // Held throughout, since a listing starts again if its key is removed.
         let mut grants = self.grants.lock();
         let all: Vec<_> = grants.keys().collect::<Result<_, _>>()?;

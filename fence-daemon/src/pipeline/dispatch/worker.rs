@@ -5,10 +5,11 @@ use super::super::record::{self, Record};
 use super::super::translator::Translator;
 use super::allowance::Allowance;
 use super::lane::Lane;
-use super::{Dispatcher, Lanes, URGENT};
+use super::{BULK, Dispatcher, Lanes, URGENT};
 use crate::kernel::Ring;
 use anyhow::anyhow;
 use fence_common::record::Subject;
+use fence_model::Event;
 use parking_lot::MutexGuard;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
@@ -48,7 +49,7 @@ impl Dispatcher {
         (lanes.turns, lanes.last_turn) = (number, started);
         let Some(lane) = lanes.all.get_mut(&key) else { return };
         let Some(translator) = lane.begin_turn(number) else { return };
-        let mut turn = Turn { dispatcher: self, key, number, translator };
+        let mut turn = Turn { dispatcher: self, key, number, translator, has_violation: false };
         turn.translator.set_clock();
         let mut now = started;
         while now < started + TURN && turn.step(lanes) == Some(true) {
@@ -68,6 +69,7 @@ struct Turn<'a> {
     key: u64,
     number: u64,
     translator: Box<Translator>,
+    has_violation: bool,
 }
 
 impl Turn<'_> {
@@ -92,6 +94,10 @@ impl Turn<'_> {
         match lane.next_ring() {
             _ if lane.is_closed || !lane.may_go_on() => return Some(false),
             _ if std::mem::take(&mut lane.needs_tidying) => self.tidy(lanes)?,
+            // A violation does not wait for the ordinary records after it.
+            Some(BULK) if self.has_violation && lane.queues[URGENT].records.is_empty() => {
+                return Some(false);
+            }
             Some(ring) => self.translate(lanes, ring)?,
             None if lane.is_closing => {
                 self.add_late_doubts(lanes, true)?;
@@ -140,6 +146,8 @@ impl Turn<'_> {
                 let event = self.unlocked(lanes, |translator, read_ahead| {
                     translator.translate(Record::parse(header, &bytes), stderr, read_ahead)
                 })?;
+                self.has_violation |=
+                    ring == URGENT && event.as_ref().is_some_and(Event::is_violation);
                 let lane = self.lane(lanes)?;
                 lane.output.must_kill |= self.translator.must_kill;
                 let event = match event {
