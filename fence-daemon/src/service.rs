@@ -1,6 +1,18 @@
 //! What the API asks of the sessions behind it.
 
 use fence_model::{ExecReply, ExecRequest, Labels, NewSession, Session};
+use std::time::Duration;
+
+/// A start that takes longer fails.
+pub(crate) const START_TIME: Duration = Duration::from_secs(60);
+
+pub(crate) fn too_slow_to_start() -> String {
+    format!(
+        "the session did not start within {} s; a mount in its work folder or home, or under a path \
+         that its policy names, may be hanging",
+        START_TIME.as_secs()
+    )
+}
 
 /// Who is asking: the peer of the unix socket, or root for the holder of the token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

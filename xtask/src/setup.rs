@@ -11,6 +11,7 @@ const BPF_LINKER: &str = "0.13.0";
 const CARGO_DENY: &str = "0.19.0";
 const BUILD_PACKAGES: &[&str] = &["gcc", "libc6-dev"];
 const TEST_PACKAGES: &[&str] = &[
+    "bindfs",
     "btrfs-progs",
     "bubblewrap",
     "chromium",

@@ -1,5 +1,6 @@
 //! Builds the tests as the caller, and runs them as root.
 
+use crate::cargo::{Build, Profile};
 use crate::shell::{self, Run, both};
 use crate::{cargo, released, setup};
 use anyhow::Result;
@@ -24,9 +25,10 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 pub fn soak() -> Result<()> {
-    both(setup::test_tools, setup::toolchain)?;
+    let binaries = both(setup::test_tools, || setup::binaries(Build::native(Profile::Release)))?;
     cargo_test()?
-        .args(["--release", "--test=service", "--", "--nocapture", "soak"])
+        .args(["--test=service", "--", "--nocapture", "--test-threads=1", "soak"])
+        .env("FENCE_BIN_DIR", binaries)
         .env("FENCE_SOAK", "1")
         .run()
 }

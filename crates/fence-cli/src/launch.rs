@@ -60,8 +60,20 @@ fn awaits_owner(socket: &Path, since: Instant) -> Result<bool> {
             socket.display(),
             note.display()
         ),
+        Ok(SocketOwner { state_dir, .. }) if has_other_sessions(Path::new(&state_dir)) => bail!(
+            "the daemon whose sessions are in {state_dir} is not running at {}. Start it, or set \
+             FENCE_STATE_DIR to that folder",
+            socket.display()
+        ),
         _ => Ok(false),
     }
+}
+
+/// Whether a daemon that was started on demand would not find the sessions in this state folder.
+fn has_other_sessions(state_dir: &Path) -> bool {
+    !fence_policy::host::state_folder().canonicalize().is_ok_and(|own| own == state_dir)
+        && state_dir.is_absolute()
+        && state_dir.join("sessions").read_dir().is_ok_and(|mut all| all.next().is_some())
 }
 
 /// Any other trouble is left for the first request to explain.

@@ -9,11 +9,14 @@ pub struct SocketOwner {
     pub version: u32,
     /// The daemon's config file, if it has one.
     pub config: Option<String>,
+    #[serde(default)]
+    pub state_dir: String,
 }
 
 impl SocketOwner {
-    pub fn new(config: Option<&Path>) -> Self {
-        Self { version: 1, config: config.map(|file| file.to_string_lossy().into()) }
+    pub fn new(config: Option<&Path>, state_dir: &Path) -> Self {
+        let text = |path: &Path| path.to_string_lossy().into();
+        Self { version: 1, config: config.map(text), state_dir: text(state_dir) }
     }
 
     pub fn path_for(socket: &Path) -> PathBuf {

@@ -410,7 +410,8 @@ impl Supervisor {
             return self.finish(End::Exited);
         }
         if self.commands.iter().any(is_done) {
-            self.confinement.sync_back();
+            let changed = self.confinement.changed_files();
+            rescue::guard(&self.spec, &self.host, changed, || self.confinement.sync_back());
             let notices = self.note_copy_back();
             self.publisher.await_stored_losses(&self.host);
             let done = self.commands.extract_if(.., |command| is_done(command));
@@ -445,9 +446,11 @@ impl Supervisor {
             self.signals.take();
         }
         logged("wait for the session's processes", self.host.await_empty_cgroup(deadline));
-        self.confinement.finish();
+        let changed = self.confinement.changed_files();
+        rescue::guard(&self.spec, &self.host, changed, || self.confinement.finish());
         let (mut notices, unsaved) = (self.note_copy_back(), self.confinement.unsaved());
-        let copies = rescue::keep(&self.spec, &self.host, &self.confinement);
+        let copies = rescue::keep(&self.spec, &self.host, self.confinement.unsaved_files());
+        let copies = copies.map(|copies| copies.to_string());
         notices.extend(self.publisher.note_dropped(unsaved.len(), copies));
         if self.confinement.is_tidy() {
             self.host.remove(made::FILE_NAME);

@@ -2,7 +2,7 @@
 
 use super::extract::{Parameters, SessionKey};
 use super::sessions::SessionPath;
-use super::{App, Problem, blocking};
+use super::{App, Problem, blocking, own_thread};
 use crate::ephemeral::{self, Applied, Diff, OnConflict};
 use crate::service::Caller;
 use axum::extract::State;
@@ -10,6 +10,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use axum::{Extension, Json};
 use fence_model::{Session, State as SessionState};
+use std::path::Path;
 use std::sync::Arc;
 
 impl App {
@@ -30,6 +31,22 @@ impl App {
         }
         Ok(session)
     }
+
+    /// Runs `work` on the folder of the session that `find` gives.
+    async fn with_changes<T: Send + 'static>(
+        self: Arc<Self>,
+        find: impl FnOnce(&Self) -> Result<Session, Problem> + Send + 'static,
+        work: impl FnOnce(&Self, Session, &Path) -> Result<T, Problem> + Send + 'static,
+    ) -> Result<T, Problem> {
+        let app = self.clone();
+        let session = blocking(move || find(&app)).await?;
+        let turn = self.turns_on_changes.take(&session.id).await;
+        own_thread::run("changes", move || {
+            let (_turn, folder) = (turn, self.sessions.folder(&session.id));
+            work(&self, session, &folder)
+        })
+        .await
+    }
 }
 
 /// List an ephemeral session's changes
@@ -48,9 +65,9 @@ pub async fn diff(
         Some(_) => return Err(Problem::bad_request("`patch` must be true or false")),
     };
     given.finish()?;
-    blocking(move || {
-        let folder = app.sessions.folder(&app.find_ephemeral(caller, &key)?.id);
-        app.budget.json(&ephemeral::diff(&folder, with_patches)?)
+    let find = move |app: &App| app.find_ephemeral(caller, &key);
+    app.with_changes(find, move |app, _, folder| {
+        app.budget.json(&ephemeral::diff(folder, with_patches)?)
     })
     .await
 }
@@ -67,11 +84,9 @@ pub async fn apply(
 ) -> Result<Json<Applied>, Problem> {
     let on_conflict = given.word("on_conflict")?.unwrap_or_default();
     given.finish()?;
-    blocking(move || {
-        let folder = app.sessions.folder(&app.find_ended_ephemeral(caller, &key)?.id);
-        Ok(Json(ephemeral::apply(&folder, on_conflict)?))
-    })
-    .await
+    let find = move |app: &App| app.find_ended_ephemeral(caller, &key);
+    app.with_changes(find, move |_, _, folder| Ok(Json(ephemeral::apply(folder, on_conflict)?)))
+        .await
 }
 
 /// Throw an ended ephemeral session's changes away
@@ -82,10 +97,9 @@ pub async fn discard(
     Extension(caller): Extension<Caller>,
     SessionKey(key): SessionKey,
 ) -> Result<Json<Session>, Problem> {
-    blocking(move || {
-        let session = app.find_ended_ephemeral(caller, &key)?;
-        ephemeral::discard(&app.sessions.folder(&session.id))?;
-        Ok(Json(session))
+    let find = move |app: &App| app.find_ended_ephemeral(caller, &key);
+    app.with_changes(find, |_, session, folder| {
+        Ok(ephemeral::discard(folder).map(|()| Json(session))?)
     })
     .await
 }

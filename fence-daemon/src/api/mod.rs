@@ -7,6 +7,7 @@ mod ephemeral;
 mod events;
 mod extract;
 mod health;
+mod own_thread;
 pub(crate) mod page;
 mod peer_groups;
 mod problem;
@@ -53,6 +54,7 @@ struct App {
     token: String,
     budget: Arc<budget::Budget>,
     relabelling: parking_lot::Mutex<()>,
+    turns_on_changes: own_thread::Turns,
     summaries: summary::Summaries,
     stopping: watch::Receiver<bool>,
 }
@@ -68,6 +70,7 @@ pub async fn serve(server: Server, shutdown: impl Future) -> Result<()> {
         token,
         budget: Arc::default(),
         relabelling: ().into(),
+        turns_on_changes: own_thread::Turns::default(),
         summaries: Default::default(),
         stopping,
     });

@@ -3,9 +3,9 @@
 use super::budget::Work;
 use super::extract::{Body, Parameters, SessionKey};
 use super::peer_groups::PeerGroups;
-use super::{App, Problem, blocking};
+use super::{App, Problem, blocking, own_thread};
 use crate::journal::SessionFilter;
-use crate::service::{Action, Caller};
+use crate::service::{Action, Caller, Refusal, START_TIME, too_slow_to_start};
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
@@ -176,8 +176,11 @@ pub async fn create_session(
     Extension(groups): Extension<PeerGroups>,
     Body(request): Body<NewSession>,
 ) -> Result<(StatusCode, Json<Session>), Problem> {
-    let session =
-        blocking(move || Ok(app.sessions.create_with_groups(caller, &groups.0, request)?)).await?;
+    let sessions = app.sessions.clone();
+    let create = move || Ok(app.sessions.create_with_groups(caller, &groups.0, request)?);
+    let end = move |session: Session| drop(sessions.act(&session.id, Action::Stop));
+    let created = tokio::time::timeout(START_TIME, own_thread::run_or_undo("start", create, end));
+    let session = created.await.map_err(|_| Refusal::Unavailable(too_slow_to_start()))??;
     Ok((StatusCode::CREATED, Json(session)))
 }
 
@@ -236,15 +239,9 @@ pub async fn exec(
     SessionKey(key): SessionKey,
     Body(request): Body<ExecRequest>,
 ) -> Result<Response, Problem> {
-    // A thread of its own: commands may run for hours, and must not use up the shared pool.
-    let (tell, told) = tokio::sync::oneshot::channel();
     let run =
         move || app.budget.json(&app.sessions.exec(&app.find_live(caller, &key)?.id, request)?);
-    std::thread::Builder::new()
-        .name("exec".into())
-        .spawn(move || drop(tell.send(run())))
-        .map_err(|error| anyhow::anyhow!("cannot start a thread for the command: {error}"))?;
-    told.await.map_err(anyhow::Error::from)?
+    own_thread::run("exec", run).await
 }
 
 macro_rules! action_route {
@@ -257,7 +254,7 @@ macro_rules! action_route {
             Extension(caller): Extension<Caller>,
             SessionKey(key): SessionKey,
         ) -> Reply<Session> {
-            blocking(move || app.act(caller, &key, Action::$action)).await.map(Json)
+            own_thread::run("action", move || app.act(caller, &key, Action::$action)).await.map(Json)
         }
     };
 }

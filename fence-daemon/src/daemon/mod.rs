@@ -78,7 +78,9 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
     host::set_state_folder(&state.path);
     let (socket, unix) = SocketFile::claim(&config.socket, config.socket_group.as_deref())?;
     let config_file = options.config_file();
-    socket.set_owner((!options.on_demand).then(|| SocketOwner::new(config_file.as_deref())));
+    socket.set_owner(
+        (!options.on_demand).then(|| SocketOwner::new(config_file.as_deref(), &state.path)),
+    );
     let bind = |address| {
         std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))
     };

@@ -39,17 +39,19 @@ pub fn run(change_set: &ChangeSet, on_conflict: OnConflict) -> Result<Applied> {
     as_user(change_set.account(), || take_all(change_set, &steps, on_conflict))
 }
 
-/// The trees with changes that the host has renamed or removed.
+/// The trees with changes that the host has renamed, removed or unmounted.
 fn missing_trees(change_set: &ChangeSet) -> Result<Vec<Failure>> {
     const GONE: &str = "the folder is gone; put it back, or have --force make it anew";
+    const UNMOUNTED: &str = "it is no longer mounted; mount it, or have --force write in its place";
     let mut missing = Vec::new();
     for (number, layer) in change_set.layers.iter().enumerate() {
-        if !change_set.may_make(number)
-            && !change_set.host.entry(&layer.path)?.is_some_and(|top| top.is_folder())
+        let is_gone = !change_set.may_make(number)
+            && !change_set.host.entry(&layer.path)?.is_some_and(|top| top.is_folder());
+        if (is_gone || change_set.is_unmounted(number))
             && let Some(upper) = layer.upper.entry(Path::new(""))?
             && !upper.names()?.is_empty()
         {
-            missing.push(failure(&layer.path, GONE));
+            missing.push(failure(&layer.path, if is_gone { GONE } else { UNMOUNTED }));
         }
     }
     Ok(missing)

@@ -7,7 +7,9 @@
 
 use super::tree::Tree;
 use anyhow::{Context, Result, ensure};
-use fence_sandbox::confine::layers::{CHANGES, MANIFEST, Manifest, VERSION, make_folder};
+use fence_sandbox::confine::layers::{
+    CHANGES, MANIFEST, Manifest, VERSION, is_mount_point, make_folder,
+};
 use fence_sandbox::confine::mounts::open_at;
 use fence_sandbox::confine::user;
 use fence_sandbox::spec::Account;
@@ -82,6 +84,11 @@ impl ChangeSet {
     /// Whether this layer's tree may be made if the host lacks it.
     pub fn may_make(&self, layer: usize) -> bool {
         !self.manifest.settled.contains(&layer)
+    }
+
+    /// Whether this layer's tree was a mount, and is one no longer.
+    pub fn is_unmounted(&self, layer: usize) -> bool {
+        self.manifest.mounted.contains(&layer) && !is_mount_point(&self.layers[layer].path)
     }
 
     pub fn saved_steps<Steps: DeserializeOwned>(&self) -> Result<Option<Steps>> {

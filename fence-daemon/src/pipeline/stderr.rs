@@ -1,6 +1,8 @@
 //! Taking hold of a process's stderr, without ever waiting for its file system.
 
 use rustix::fs::{AtFlags, CWD, FileType, Statx, StatxFlags};
+use rustix::net::AddressFamily;
+use rustix::net::sockopt::socket_domain;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 use std::fs::File;
 use std::io::Read;
@@ -22,7 +24,7 @@ pub const PLAIN_FILE_SYSTEMS: [(&str, u32); 7] = [
 /// A device's two numbers, and an inode.
 pub type Identity = (u32, u32, u64);
 
-/// While this many threads wait to close a file, no more files are taken.
+/// While this many threads wait to close a file, only pipes are taken.
 const MAX_CLOSING: usize = 64;
 static CLOSING: AtomicUsize = AtomicUsize::new(0);
 
@@ -39,13 +41,20 @@ impl StderrHandle {
     pub fn from_process(pid: u32) -> Option<Self> {
         let process =
             rustix::process::pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()?;
-        if CLOSING.load(Relaxed) >= MAX_CLOSING && status_for(pid).is_none_or(|it| is_file(&it)) {
+        if CLOSING.load(Relaxed) >= MAX_CLOSING
+            && status_for(pid).is_none_or(|it| kind(&it) != FileType::Fifo)
+        {
             return None;
         }
         let stderr = rustix::process::pidfd_getfd(process, 2, PidfdGetfdFlags::empty()).ok()?;
         let mounts = File::open(format!("/proc/{pid}/mountinfo"));
         let cgroups = std::fs::read_to_string(format!("/proc/{pid}/cgroup"));
-        let is_safe = |it: &Statx| !is_file(it) || mounts.is_ok_and(|all| is_plain(it, all));
+        let is_safe = |it: &Statx| match kind(it) {
+            FileType::RegularFile => mounts.is_ok_and(|all| is_plain(it, all)),
+            // Any other may linger.
+            FileType::Socket => socket_domain(&stderr) == Ok(AddressFamily::UNIX),
+            _ => true,
+        };
         let Some(found) = cached_status(&stderr, "").filter(is_safe) else {
             close_elsewhere(stderr);
             return None;
@@ -74,8 +83,8 @@ fn cached_status(base: impl AsFd, path: &str) -> Option<Statx> {
     rustix::fs::statx(base, path, flags, wanted).ok()
 }
 
-fn is_file(found: &Statx) -> bool {
-    FileType::from_raw_mode(found.stx_mode.into()) == FileType::RegularFile
+fn kind(found: &Statx) -> FileType {
+    FileType::from_raw_mode(found.stx_mode.into())
 }
 
 /// By a process's table of mounts, since `statfs` would ask the file's server.

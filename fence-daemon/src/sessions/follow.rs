@@ -8,6 +8,7 @@ use fence_common::maps::{SessionFlags, SessionRules};
 use fence_model::{Caveat, Coverage, End, Event, Kind, Session};
 use fence_policy::{Assessment, builtin};
 use fence_sandbox::client::{Follower, recorded_end};
+use fence_sandbox::rescue;
 use fence_sandbox::status::{Fault, FaultKind, Status};
 use std::os::fd::AsFd;
 
@@ -46,8 +47,18 @@ impl<'a> StatusRecorder<'a> {
                     .into()
             }
         };
-        self.pipeline
-            .update(self.live.key, |_| vec![bare_event(Kind::Lost, "supervisor", "", why)]);
+        let copies =
+            rescue::places(&self.live.folder, &self.live.id).into_iter().find(|it| it.exists());
+        let copies = copies.map(|it| {
+            format!(
+                "staged files were not saved; there are copies of some or all in {}",
+                it.display()
+            )
+        });
+        self.pipeline.update(self.live.key, |session| {
+            session.warnings.extend(copies);
+            vec![bare_event(Kind::Lost, "supervisor", "", why)]
+        });
         recorded.unwrap_or(End::Broken)
     }
 

@@ -1,6 +1,7 @@
 //! Whether the daemon can take on more work, for `/readyz` and the metrics.
 
 use super::Registry;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 const NEARLY_FULL: f64 = 0.9;
@@ -13,7 +14,7 @@ pub type TableCheck = Option<(Instant, Vec<String>)>;
 impl Registry {
     /// Sets the metrics too.
     pub(super) fn troubles(&self) -> Vec<String> {
-        if self.is_open.try_read().is_none_or(|is_open| !*is_open) {
+        if self.is_stopping.load(SeqCst) {
             return vec!["the daemon is stopping".into()];
         }
         let is_stuck = self.pipeline.is_stuck();

@@ -1,10 +1,13 @@
 //! Starting a session's supervisor.
 
-use anyhow::{Context, Result, anyhow, bail};
+use crate::service::{START_TIME, too_slow_to_start};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use fence_sandbox::spec::{Ready, Spec};
+use rustix::event::{PollFd, PollFlags};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::time::Instant;
 
 /// A process that waits for the session that it is to confine.
 pub struct Launcher(Option<Child>);
@@ -30,6 +33,12 @@ impl Launcher {
         let _ = stdin.write_all(&serde_json::to_vec(spec)?);
         drop(stdin);
         meanwhile();
+        let (mut answer, deadline) =
+            ([PollFd::new(&stdout, PollFlags::IN)], Instant::now() + START_TIME);
+        while answer[0].revents().is_empty() {
+            ensure!(Instant::now() < deadline, too_slow_to_start());
+            fence_sandbox::process::poll_until(&mut answer, Some(deadline))?;
+        }
         let mut line = String::new();
         BufReader::new(stdout).read_line(&mut line).context("cannot hear from the supervisor")?;
         if let Ok(answer) = serde_json::from_str::<Result<Ready, String>>(&line) {

@@ -25,7 +25,7 @@ use crate::journal::Journal;
 use crate::kernel::Kernel;
 use crate::metrics::Metrics;
 use crate::pipeline::{Owner, Pipeline, Watched};
-use crate::service::{Action, Caller, Refusal, Sessions};
+use crate::service::{Action, Caller, Refusal, START_TIME, Sessions};
 use anyhow::Result;
 use fence_model::{End, ExecReply, ExecRequest, Labels, NewSession, Session, State, Time};
 use fence_sandbox::confine::made::Made;
@@ -34,12 +34,15 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 const MAX_SESSIONS: usize = 4000;
 const MAX_SESSIONS_FOR_A_USER: usize = 512;
 /// How long to wait for a session that is ending.
 const ENDING_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a daemon that stops waits for sessions that are starting.
+const START_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Registry {
     site: Site,
@@ -54,8 +57,8 @@ pub struct Registry {
     rules: Mutex<Arc<[rules::Rule]>>,
     /// By key.
     live: Mutex<FxHashMap<u64, Arc<Live>>>,
-    /// The owner and name of each session that is on its way into `live`, by id.
-    starting: Mutex<FxHashMap<String, (u32, Option<String>)>>,
+    /// The sessions that are on their way into `live`, by id.
+    starting: Mutex<FxHashMap<String, Reservation>>,
     /// The ended sessions whose changes may still wait, by id.
     unapplied: Mutex<FxHashMap<String, Session>>,
     /// What ended sessions have left in their homes, by id.
@@ -64,8 +67,15 @@ pub struct Registry {
     attaching: Mutex<()>,
     last_change: Mutex<Instant>,
     table_check: Mutex<health::TableCheck>,
-    /// Read while a session starts. False once the daemon is stopping.
-    is_open: RwLock<bool>,
+    is_stopping: AtomicBool,
+    /// Read while a session starts.
+    starts: RwLock<()>,
+}
+
+struct Reservation {
+    owner: u32,
+    name: Option<String>,
+    since: Instant,
 }
 
 impl Registry {
@@ -89,7 +99,8 @@ impl Registry {
             attaching: Mutex::default(),
             last_change: Mutex::new(Instant::now()),
             table_check: Mutex::default(),
-            is_open: RwLock::new(true),
+            is_stopping: false.into(),
+            starts: RwLock::default(),
             site,
             kernel,
             pipeline,
@@ -110,17 +121,20 @@ impl Registry {
 
     /// Stores what is in the rings. With no session left, it also leaves the machine as it was.
     pub fn close(&self) -> Result<()> {
-        *self.is_open.write() = false;
+        self.is_stopping.store(true, SeqCst);
+        // One that hangs on a mount is left for the next daemon to clean up.
+        let has_no_start = self.starts.try_write_for(START_PATIENCE).is_some();
+        let is_unused = || has_no_start && self.live.lock().is_empty();
         self.save_unsaved();
         self.pipeline.sync();
         for live in self.all().iter().filter(|live| live.is_ending()) {
             live.wait_for(Phase::Gone, ENDING_PATIENCE);
         }
-        if self.live.lock().is_empty() {
+        if is_unused() {
             self.kernel.set_attach_rules(&[]);
         }
         self.pipeline.stop();
-        if self.live.lock().is_empty() { self.remove_traces() } else { Ok(()) }
+        if is_unused() { self.remove_traces() } else { Ok(()) }
     }
 
     /// For a daemon that fails before it has read the rings, where adopted cgroups may wait.
@@ -182,7 +196,11 @@ impl Registry {
             let session = live.session.lock();
             (session.owner, session.name.clone())
         };
-        let claims: Vec<_> = live.map(claim).chain(starting.values().cloned()).collect();
+        // A start that hangs keeps its place, but has failed and so gives up its name.
+        let reserved = |it: &Reservation| {
+            (it.owner, it.name.clone().filter(|_| it.since.elapsed() < START_TIME))
+        };
+        let claims: Vec<_> = live.map(claim).chain(starting.values().map(reserved)).collect();
         let own = claims.iter().filter(|(owner, _)| *owner == new.owner).count();
         if let Some(name) =
             new.name.as_ref().filter(|_| claims.iter().any(|(_, name)| *name == new.name))
@@ -195,7 +213,10 @@ impl Registry {
         } else if new.owner != 0 && own >= MAX_SESSIONS_FOR_A_USER {
             return Err(Refusal::TooMany(format!("you already have {own} live sessions")));
         }
-        starting.insert(new.id.clone(), (new.owner, new.name.clone()));
+        starting.insert(
+            new.id.clone(),
+            Reservation { owner: new.owner, name: new.name.clone(), since: Instant::now() },
+        );
         Ok(())
     }
 }
@@ -254,8 +275,8 @@ impl Sessions for Arc<Registry> {
             new_session(caller, request.name.clone(), request.labels.clone(), &named.name);
         let id = session.id.clone();
 
-        let is_open = self.is_open.read();
-        if !*is_open {
+        let _starting = self.starts.read();
+        if self.is_stopping.load(SeqCst) {
             return Err(Refusal::Unavailable("the daemon is stopping".into()));
         }
         self.reserve(&session)?;

@@ -127,7 +127,10 @@ fn sequences(run: &Run) -> BTreeMap<u32, Sequence<'_>> {
         all.entry(told.n).or_default().acts.push(told);
     }
     let mut of_pid = BTreeMap::new();
-    for event in &run.events {
+    // Violations go ahead of a backlog.
+    let mut events: Vec<_> = run.events.iter().collect();
+    events.sort_by_key(|event| event.time);
+    for event in events {
         assert_ne!(event.kind, Kind::Lost);
         if let Some(n) = event.target.strip_prefix("/no-such-sequence/") {
             of_pid.insert(event.pid, n.parse::<u32>().unwrap());

@@ -86,6 +86,18 @@ fn fencectl_waits_for_a_daemon_that_restarts_and_never_takes_a_configured_ones_s
 }
 
 #[test]
+fn fencectl_starts_no_daemon_that_would_hide_anothers_sessions() {
+    let fence = Fence::start();
+    let id = fence.session(&[]);
+    fence.stop_daemon();
+    let elsewhere = fence.path("other-state");
+    let run = finish(fence.ctl(&["show", &id]).env("FENCE_STATE_DIR", &elsewhere));
+    run.assert_status(2).assert_stderr_has("whose sessions are in");
+    assert!(!fence.exists(&elsewhere));
+    fence.restart();
+}
+
+#[test]
 fn a_url_is_not_taken_for_a_socket() {
     let fence = Fence::without_daemon();
     let run = finish(fence.ctl(&["sessions"]).env("FENCE_SOCKET", "http://127.0.0.1:9477"));

@@ -17,10 +17,8 @@ impl Stopped {
         stopped.ask(libc::PTRACE_SEIZE);
         stopped.ask(libc::PTRACE_INTERRUPT);
         // SAFETY: it may be given no place for the status.
-        assert_eq!(
-            unsafe { libc::waitpid(stopped.0, std::ptr::null_mut(), libc::__WALL) },
-            stopped.0
-        );
+        let waited = unsafe { libc::waitpid(stopped.0, std::ptr::null_mut(), libc::__WALL) };
+        assert_eq!(waited, stopped.0);
         stopped
     }
 

@@ -4,11 +4,13 @@ use crate::common::{Talker, isolate_mounts};
 use crate::support::{Fence, patience, wait_until};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::mount::{MountFlags, UnmountFlags};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
+use std::process::Stdio;
 
 /// A FUSE mount whose server is the test. Dropping it fails every call that waits.
 struct Mount {
@@ -140,4 +142,133 @@ fn a_command_whose_stderr_is_on_a_hung_mount_holds_up_no_one() {
     assert_eq!(agent.hear(), "started");
     fence.sh("true").assert_clean();
     drop(mount);
+}
+
+/// A real FUSE file system, which shows `behind` at `path`.
+struct Bindfs {
+    server: Talker,
+    path: String,
+    behind: String,
+}
+
+impl Bindfs {
+    fn at(fence: &Fence, path: &str) -> Self {
+        let (path, behind) = (fence.mkdir(path), fence.mkdir(&format!("{}/behind", fence.outside)));
+        let mut command = fence.command("bindfs");
+        command.args(["-f", "-o", "attr_timeout=0,entry_timeout=0", &behind, &path]);
+        let server = Talker::spawn(command.stderr(Stdio::null()));
+        wait_until("the mount", || {
+            fence.read("/proc/thread-self/mounts").contains(&format!(" {path} "))
+        });
+        assert!(std::fs::metadata(&path).is_ok());
+        Self { server, path, behind }
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.server.child), signal).unwrap();
+    }
+}
+
+impl Drop for Bindfs {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+        rustix::mount::unmount(&self.path, UnmountFlags::DETACH).unwrap();
+    }
+}
+
+fn isolated() -> Fence {
+    isolate_mounts();
+    Fence::start()
+}
+
+#[test]
+fn requests_that_hang_on_a_mount_use_up_no_thread_and_apply_needs_the_mount() {
+    let fence = isolated();
+    let mount = Bindfs::at(&fence, "mount");
+    fence.sh_with(&["--ephemeral", "--name=draft"], "echo new > mount/file").assert_status(0);
+    let neighbour = fence.session(&["--workdir", &fence.mkdir("~/other")]);
+    mount.signal(Signal::STOP);
+    let ask = |_| {
+        let mut stream = fence.connect().unwrap();
+        stream.write_all(b"GET /v1/sessions/draft/diff HTTP/1.0\r\n\r\n").unwrap();
+        stream
+    };
+    let waiting: Vec<_> = (0..600).map(ask).collect();
+    fence.exec(&neighbour, "true").assert_clean();
+    drop(waiting);
+    mount.signal(Signal::CONT);
+    fence.fencectl(&["diff", "draft"]).assert_stdout_has("+new");
+
+    drop(mount);
+    let applied = fence.fencectl(&["apply", "draft"]);
+    assert!(applied.status != 0 && !fence.exists("mount/file"), "{applied:?}");
+    applied.assert_stderr_has("no longer mounted");
+    fence.fencectl(&["discard", "draft"]).assert_status(0);
+}
+
+#[test]
+fn a_start_that_hangs_on_a_mount_can_be_given_up_and_lets_the_daemon_stop() {
+    let fence = isolated();
+    let mount = Bindfs::at(&fence, "~/mount");
+    let workdir = fence.mkdir("~/mount/work");
+    mount.signal(Signal::STOP);
+    fence.sh_with(&["--allow-write", "~/.tool.json*"], "echo 1 > ~/.tool.json").assert_clean();
+
+    let start = || {
+        let (mut caller, body) =
+            (fence.connect().unwrap(), json!({"name": "late", "workdir": workdir}).to_string());
+        write!(
+            caller,
+            "POST /v1/sessions HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        )
+        .unwrap();
+        let is_starting = || {
+            fence
+                .unfenced(&format!("cat /proc/{}/task/*/comm", fence.daemon_pid().unwrap()))
+                .stdout
+                .contains("start")
+        };
+        wait_until("the start to hang", is_starting);
+        caller
+    };
+    drop(start());
+    fence.sh("true").assert_clean();
+    mount.signal(Signal::CONT);
+    wait_until("the session", || fence.get("/v1/sessions/late").status == 200);
+    assert_eq!(fence.wait_for_end("late"), "stopped");
+
+    mount.signal(Signal::STOP);
+    let _caller = start();
+    assert!(fence.stop_daemon().unwrap().success());
+    mount.signal(Signal::CONT);
+    fence.restart();
+}
+
+#[test]
+fn a_staged_file_is_kept_elsewhere_while_its_home_hangs() {
+    let fence = isolated();
+    let home = Bindfs::at(&fence, "~/remote");
+    let id = fence.session(&["--home", &home.path, "--allow-write", "~/.tool.json*"]);
+    let copy = format!("{}/sessions/{id}/unsaved/1-.tool.json", fence.state);
+    let edit = |text: &str| {
+        let script = format!("echo {text} > ~/.tool.json; echo written; read go");
+        let mut call = Talker::spawn(&mut fence.ctl(&["exec", &id, "--", "sh", "-c", &script]));
+        assert_eq!(call.hear(), "written");
+        home.signal(Signal::STOP);
+        call.say("go");
+        wait_until("the copy", || fence.exists(&copy));
+        call
+    };
+    let mut call = edit("first");
+    home.signal(Signal::CONT);
+    assert_eq!(call.status(), 0);
+    assert_eq!(fence.read(&format!("{}/.tool.json", home.behind)), "first\n");
+    assert!(!fence.exists(&copy));
+
+    let _call = edit("second");
+    std::fs::write(fence.cgroup(&id).join("supervisor/cgroup.kill"), "1").unwrap();
+    assert_eq!(fence.wait_for_end(&id), "broken");
+    assert!(fence.describe(&id)["warnings"][0].as_str().unwrap().ends_with("/unsaved"));
+    assert_eq!(fence.read(&copy), "second\n");
 }

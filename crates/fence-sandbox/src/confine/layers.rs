@@ -34,6 +34,9 @@ pub struct Manifest {
     /// The numbers of the trees that are not to be made anew if they are gone, as an empty cache is.
     #[serde(default)]
     pub settled: Vec<usize>,
+    /// The numbers of the trees that were mount points.
+    #[serde(default)]
+    pub mounted: Vec<usize>,
 }
 
 /// The layers of a session that is starting.
@@ -60,6 +63,7 @@ impl Layers {
             started: (now.tv_sec, now.tv_nsec),
             trees: Vec::new(),
             settled: Vec::new(),
+            mounted: Vec::new(),
         };
         Ok(Self { folder, manifest, workdir: spec.bound.workdir.clone().into() })
     }
@@ -70,6 +74,9 @@ impl Layers {
         make_folder(&folder)?;
         if path == self.workdir || path.read_dir().is_ok_and(|mut all| all.next().is_some()) {
             self.manifest.settled.push(self.manifest.trees.len());
+        }
+        if is_mount_point(path) {
+            self.manifest.mounted.push(self.manifest.trees.len());
         }
         self.manifest.trees.push(path.into());
         let (upper, work) =
@@ -86,6 +93,10 @@ impl Layers {
         file.and_then(|mut file| file.write_all(&text))
             .with_context(|| format!("cannot write {}", path.display()))
     }
+}
+
+pub fn is_mount_point(path: &Path) -> bool {
+    matches!(mounts::find(path), Ok(Some(top)) if mounts::is_mount_root(&top) == Ok(true))
 }
 
 pub fn make_folder(path: &Path) -> Result<OwnedFd> {

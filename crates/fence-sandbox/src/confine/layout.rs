@@ -202,7 +202,11 @@ impl Layout {
         self.stages.iter_mut().flat_map(sync).collect()
     }
 
-    pub fn staged_file<'a>(&'a self, path: &'a Path) -> Option<StagedFile<'a>> {
+    pub fn changed_files(&self) -> Vec<StagedFile> {
+        self.stages.iter().flat_map(StagedFolder::changed_files).collect()
+    }
+
+    pub fn staged_file(&self, path: &Path) -> Option<StagedFile> {
         self.stages.iter().find_map(|stage| stage.file(path))
     }
 

@@ -164,8 +164,13 @@ impl Confinement {
     }
 
     /// Those of them that are files.
-    pub(crate) fn unsaved_files(&self) -> impl Iterator<Item = StagedFile<'_>> {
-        self.unsaved.iter().filter_map(|it| self.layout.staged_file(&it.path))
+    pub(crate) fn unsaved_files(&self) -> Vec<StagedFile> {
+        self.unsaved.iter().filter_map(|it| self.layout.staged_file(&it.path)).collect()
+    }
+
+    /// The files that the next [`Self::sync_back`] has to save.
+    pub(crate) fn changed_files(&self) -> Vec<StagedFile> {
+        self.layout.changed_files()
     }
 
     pub(crate) fn take_conflicts(&mut self) -> Vec<Conflict> {

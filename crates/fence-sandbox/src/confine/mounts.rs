@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 use rustix::fs::{
-    AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, StatxAttributes,
-    StatxFlags,
+    AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Statx,
+    StatxAttributes, StatxFlags,
 };
 use rustix::io::{self, Errno};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
@@ -45,7 +45,17 @@ pub fn find(path: impl AsRef<Path>) -> Result<Option<OwnedFd>> {
 }
 
 pub fn kind(handle: impl AsFd) -> io::Result<FileType> {
-    Ok(FileType::from_raw_mode(rustix::fs::fstat(handle)?.st_mode))
+    Ok(FileType::from_raw_mode(known_status(handle, StatxFlags::TYPE)?.stx_mode.into()))
+}
+
+pub fn device(handle: impl AsFd) -> io::Result<u64> {
+    known_status(handle, StatxFlags::empty())
+        .map(|found| rustix::fs::makedev(found.stx_dev_major, found.stx_dev_minor))
+}
+
+/// For what never changes. It asks no file server, since that may hang.
+fn known_status(handle: impl AsFd, wanted: StatxFlags) -> io::Result<Statx> {
+    rustix::fs::statx(handle, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, wanted)
 }
 
 /// The entries of the folder at `path` below `base`.
@@ -70,7 +80,7 @@ pub fn is_read_only(handle: impl AsFd) -> io::Result<bool> {
 }
 
 pub fn is_mount_root(handle: impl AsFd) -> io::Result<bool> {
-    let status = rustix::fs::statx(handle, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?;
+    let status = known_status(handle, StatxFlags::empty())?;
     Ok(status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
@@ -78,7 +88,7 @@ pub fn is_mount_root(handle: impl AsFd) -> io::Result<bool> {
 pub fn id(handle: impl AsFd) -> io::Result<u64> {
     const UNIQUE: StatxFlags = StatxFlags::from_bits_retain(0x4000);
     let wanted = StatxFlags::MNT_ID | UNIQUE;
-    Ok(rustix::fs::statx(handle, "", AtFlags::EMPTY_PATH, wanted)?.stx_mnt_id)
+    Ok(known_status(handle, wanted)?.stx_mnt_id)
 }
 
 /// A copy of the mounts at and below `handle`, attached nowhere.

@@ -18,6 +18,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const LOCK_TIME: Duration = Duration::from_millis(500);
@@ -33,7 +34,7 @@ pub struct StagedFolder {
     host: OwnedFd,
     is_ephemeral: bool,
     /// The folder as the session sees it.
-    view: OwnedFd,
+    view: Arc<OwnedFd>,
     /// The allowed entries as they were when last the same as the host's.
     saved: BTreeMap<PathBuf, Stamp>,
     /// The host's side of those. One that differs now is someone else's work.
@@ -53,9 +54,9 @@ pub struct Unsaved {
 }
 
 /// A file of the session's own making.
-pub struct StagedFile<'a> {
-    pub stage: &'a OwnedFd,
-    pub name: &'a Path,
+pub struct StagedFile {
+    pub stage: Arc<OwnedFd>,
+    pub name: PathBuf,
     pub size: i64,
 }
 
@@ -110,7 +111,7 @@ impl StagedFolder {
             bound: spec.bound.clone(),
             host,
             is_ephemeral: spec.ephemeral,
-            view,
+            view: view.into(),
             saved: BTreeMap::new(),
             on_host: BTreeMap::new(),
             conflicts: Vec::new(),
@@ -129,12 +130,19 @@ impl StagedFolder {
     }
 
     /// `None` for anything but a file that is in the stand-in itself.
-    pub fn file<'a>(&'a self, path: &'a Path) -> Option<StagedFile<'a>> {
+    pub fn file(&self, path: &Path) -> Option<StagedFile> {
         let name = path.strip_prefix(&self.path).ok()?;
         let stat = mounts::open_at(&self.view, name, OFlags::PATH).and_then(fstat).ok()?;
         let is_file = FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile;
-        let file = StagedFile { stage: &self.view, name, size: stat.st_size };
+        let file = StagedFile { stage: self.view.clone(), name: name.into(), size: stat.st_size };
         (is_file && stat.st_dev == self.device().ok()?).then_some(file)
+    }
+
+    /// The files that the next copy-back has to save.
+    pub fn changed_files(&self) -> Vec<StagedFile> {
+        let found = self.contents().map(|contents| contents.found).unwrap_or_default();
+        let changed = found.iter().filter(|&(name, stamp)| self.saved.get(name) != Some(stamp));
+        changed.filter_map(|(name, _)| self.file(&self.path.join(name))).collect()
     }
 
     /// Gives the stand-in an entry for each of the folder's, and returns those to be mounted.
@@ -155,18 +163,18 @@ impl StagedFolder {
                     continue;
                 }
             };
-            let stat = fstat(&handle)?;
-            let kind = FileType::from_raw_mode(stat.st_mode);
-            let is_copied = self.is_allowed(&path)
-                && match kind {
-                    FileType::RegularFile => stat.st_size <= MAX_COPY_BYTES,
-                    // An empty folder may be a lock, which its owner must be able to remove.
-                    FileType::Directory => {
-                        mounts::list(&handle, ".").is_ok_and(|all| all.is_empty())
-                    }
-                    _ => kind == FileType::Symlink,
-                };
-            if is_copied && files::copy(folder, name, &self.view, name, &self.session).is_ok() {
+            let kind = mounts::kind(&handle)?;
+            // Any other entry may be a mount that hangs.
+            let stat = self.is_allowed(&path).then(|| fstat(&handle)).transpose()?;
+            let to_copy = stat.filter(|stat| match kind {
+                FileType::RegularFile => stat.st_size <= MAX_COPY_BYTES,
+                // An empty folder may be a lock, which its owner must be able to remove.
+                FileType::Directory => mounts::list(&handle, ".").is_ok_and(|all| all.is_empty()),
+                _ => kind == FileType::Symlink,
+            });
+            if let Some(stat) = to_copy
+                && files::copy(folder, name, &self.view, name, &self.session).is_ok()
+            {
                 let copy = rustix::fs::statat(&self.view, name, AtFlags::SYMLINK_NOFOLLOW)?;
                 self.saved.insert(name.to_owned(), Stamp::of(&copy));
                 self.on_host.insert(name.to_owned(), Stamp::of(&stat));
@@ -320,11 +328,13 @@ impl StagedFolder {
             let entries = contents.unless_unknown(&folder, entries).unwrap_or_default();
             for (name, kind) in entries {
                 let name = folder.join(name);
-                let stat = || mounts::open_at(&self.view, &name, OFlags::PATH).and_then(fstat);
+                let stat = || {
+                    let entry = mounts::open_at(&self.view, &name, OFlags::PATH)?;
+                    (mounts::device(&entry)? == device).then(|| fstat(entry)).transpose()
+                };
                 if files::can_copy(kind)
                     && self.is_allowed(&self.path.join(&name))
-                    && let Some(stat) = contents.unless_unknown(&name, stat())
-                    && stat.st_dev == device
+                    && let Some(Some(stat)) = contents.unless_unknown(&name, stat())
                 {
                     pending.extend((kind == FileType::Directory).then(|| name.clone()));
                     contents.found.insert(name, Stamp::of(&stat));

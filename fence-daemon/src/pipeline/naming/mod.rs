@@ -26,6 +26,9 @@ const MAX_RETRIES: usize = 8;
 /// A change shows before it is recorded, so an answer in doubt waits this long for its explanation.
 const PAUSES: [Duration; 4] = [millis(1), millis(2), millis(4), millis(8)];
 
+/// No answer waits once its session is this many nanoseconds behind.
+const MAX_LAG: u64 = 50_000_000;
+
 const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
@@ -59,7 +62,8 @@ impl Namer<'_> {
                 (self.read_ahead)().map(|news| history.hear(news)).is_some()
             };
             let mut is_current = read_ahead(history);
-            if needs_name(question.errno) && answer.named.doubt == Doubt::Folder {
+            let is_recent = clock::now() < question.moment.time + MAX_LAG;
+            if is_recent && needs_name(question.errno) && answer.named.doubt == Doubt::Folder {
                 while !history.has_news_of(&answer.names)
                     && let Some(pause) = pauses.next()
                 {

@@ -84,9 +84,9 @@ pub fn run(args: RunArgs, socket: &Path) -> Result<i32> {
     let request = NewSession { single_command: true, ..args.session.request()? };
     let client = launch::connect(socket)?;
     let events = args.report.events.as_deref().map(EventsFile::create).transpose()?;
-    // From here on an interrupt is the command's, so that no session is left without one.
-    let driver = Driver::new()?;
     let session: Session = client.post("/v1/sessions", &request)?;
+    // From here on an interrupt is the command's. Until here, the daemon ends an unwanted session.
+    let driver = Driver::new()?;
     let call = Call { argv: args.command, env: binary_env(&request, &session), ..inheriting() };
     let end = || client.delete::<Session>(&session_path(&session.id));
     let command = start(driver, &session, call).inspect_err(|_| drop(end()))?;
