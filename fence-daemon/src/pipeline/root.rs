@@ -11,7 +11,7 @@ use rustix::time::ClockId::RealtimeCoarse;
 use rustix::time::clock_getres;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 #[derive(Default)]
 pub struct Root {
@@ -25,7 +25,7 @@ pub struct Root {
     is_stand_in: bool,
     /// It finds nothing meanwhile.
     pub(super) is_hurried: bool,
-    has_looked: AtomicBool,
+    lookups: AtomicU32,
 }
 
 pub(super) enum Seen {
@@ -72,9 +72,9 @@ impl Root {
         self.is_stand_in || self.is_hurried
     }
 
-    /// Whether it has asked the file system since the last call.
-    pub(super) fn take_has_looked(&self) -> bool {
-        self.has_looked.swap(false, Relaxed)
+    /// How often it has asked the file system since the last call.
+    pub(super) fn take_lookups(&mut self) -> u32 {
+        std::mem::take(self.lookups.get_mut())
     }
 
     /// Closing the last descriptor of a mount namespace takes milliseconds, so a thread other than
@@ -132,7 +132,7 @@ impl Root {
     /// Fails with `ELOOP` at any link.
     fn open(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd, Errno> {
         let root = self.folder.as_ref().filter(|_| !self.is_blind());
-        self.has_looked.store(root.is_some(), Relaxed);
+        self.lookups.fetch_add(root.is_some().into(), Relaxed);
         let flags = flags | OFlags::PATH | OFlags::CLOEXEC;
         let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
         rustix::fs::openat2(root.ok_or(Errno::BADF)?, path, flags, Mode::empty(), within)

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-/// Once slow lookups have taken this long, the rest of the backlog gets none.
+/// Once its costly records have taken this long, the rest of the backlog gets no lookups.
 const ALLOWANCE: Duration = Duration::from_secs(5);
-/// An ordinary one takes microseconds.
-const SLOW: Duration = Duration::from_millis(1);
+/// A record is costly past either. On a slow or busy machine, an ordinary one is still far below.
+const MANY_LOOKUPS: u32 = 100;
+const SLOW: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct Allowance {
@@ -19,10 +20,10 @@ impl Allowance {
         Self { ends, spent: Duration::ZERO }
     }
 
-    /// True if this lookup has used it up.
-    pub fn spend(&mut self, took: Duration) -> bool {
+    /// True if this record has used it up.
+    pub fn spend(&mut self, took: Duration, lookups: u32) -> bool {
         let was_spent = self.is_spent();
-        self.spent += if took >= SLOW { took } else { Duration::ZERO };
+        self.spent += if took >= SLOW || lookups >= MANY_LOOKUPS { took } else { Duration::ZERO };
         self.is_spent() && !was_spent
     }
 

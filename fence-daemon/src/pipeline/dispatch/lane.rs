@@ -6,6 +6,7 @@ use super::super::stderr::StderrHandle;
 use super::super::translator::{Profile, Translator};
 use super::allowance::Allowance;
 use super::fold::Folder;
+use super::stall::Stall;
 use super::{BULK, URGENT};
 use crate::kernel::Ring;
 use fence_model::Event;
@@ -20,10 +21,6 @@ const OVERTAKE_BYTES: usize = 128 << 10;
 const MAX_UNSTORED: usize = 8192;
 /// An event with a row of its own takes the store about this much longer than one in a batch.
 const NOTABLE_WEIGHT: usize = 16;
-/// A worker that is this long at one record is left behind.
-const STALL_LIMIT: Duration = Duration::from_secs(1);
-/// A longer time between two looks at a worker means that the whole daemon stood still.
-const MAX_WATCH_STEP: Duration = Duration::from_millis(50);
 /// How long a flood of refusals gathers, to be folded.
 const FLOOD_PAUSE: Duration = Duration::from_millis(20);
 
@@ -90,8 +87,7 @@ pub struct Lane {
     pub returned: Option<Root>,
     /// The number of its last turn, or 0 once that turn's worker has been left behind.
     pub turn: u64,
-    /// How long the worker has been at its present task.
-    pub stalled: Duration,
+    pub stall: Stall,
     rests_until: Option<Instant>,
 }
 
@@ -203,9 +199,7 @@ impl Lane {
     /// `passed` is the time since the last call. If the worker is stuck, the session goes on with a
     /// translator that leaves its file system alone.
     pub fn watch_worker(&mut self, passed: Duration) {
-        let step = passed.min(MAX_WATCH_STEP);
-        self.stalled = if self.has_worker() { self.stalled + step } else { Duration::ZERO };
-        if self.stalled >= STALL_LIMIT {
+        if self.has_worker() && self.stall.is_stuck(passed) {
             self.translator = self.profile.clone().map(|it| Translator::blind(it).into());
             self.turn = 0;
             self.output.has_stalled = true;

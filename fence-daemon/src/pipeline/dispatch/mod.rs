@@ -9,6 +9,7 @@ mod fold;
 mod intake;
 mod lane;
 mod progress;
+mod stall;
 mod worker;
 
 pub use intake::Stranger;

@@ -5,6 +5,7 @@ use super::super::record::{self, Record};
 use super::super::translator::Translator;
 use super::allowance::Allowance;
 use super::lane::Lane;
+use super::stall::{CpuClock, Stall};
 use super::{BULK, Dispatcher, Lanes, URGENT};
 use crate::kernel::Ring;
 use anyhow::anyhow;
@@ -49,15 +50,23 @@ impl Dispatcher {
         (lanes.turns, lanes.last_turn) = (number, started);
         let Some(lane) = lanes.all.get_mut(&key) else { return };
         let Some(translator) = lane.begin_turn(number) else { return };
-        let mut turn = Turn { dispatcher: self, key, number, translator, has_violation: false };
+        let mut turn = Turn {
+            dispatcher: self,
+            key,
+            number,
+            translator,
+            has_violation: false,
+            clock: CpuClock::of_this_thread(),
+        };
         turn.translator.set_clock();
         let mut now = started;
         while now < started + TURN && turn.step(lanes) == Some(true) {
             let before = std::mem::replace(&mut now, Instant::now());
-            if turn.translator.root.take_has_looked()
+            let lookups = turn.translator.root.take_lookups();
+            if lookups > 0
                 && let Some(lane) = turn.lane(lanes)
             {
-                lane.output.is_hurried |= lane.allowance.spend(now - before);
+                lane.output.is_hurried |= lane.allowance.spend(now - before, lookups);
             }
         }
         turn.end(lanes);
@@ -70,6 +79,7 @@ struct Turn<'a> {
     number: u64,
     translator: Box<Translator>,
     has_violation: bool,
+    clock: CpuClock,
 }
 
 impl Turn<'_> {
@@ -82,7 +92,7 @@ impl Turn<'_> {
     fn step(&mut self, lanes: &mut Locked) -> Option<bool> {
         let read = lanes.rings.each_ref().map(Ring::position);
         let lane = self.lane(lanes)?;
-        lane.stalled = Duration::ZERO;
+        lane.stall = Stall::of(self.clock);
         if lane.has_passed(lane.allowance.ends) {
             lane.allowance = Allowance::until(read);
         }
