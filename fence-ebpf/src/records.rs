@@ -55,12 +55,13 @@ impl Priority {
     }
 }
 
-/// The flags with which to submit a record, or `OVER_SHARE`.
+/// The flags with which to submit a record, or `OVER_SHARE`. The key comes by value, since the
+/// verifier of stock 7.3 refuses a lookup by one on a caller's stack.
 #[inline(never)]
-fn admit(session: &Session, length: u32, priority: Priority) -> u64 {
+fn admit(session: u64, length: u32, priority: Priority) -> u64 {
     let held = priority.ring().query(BPF_RB_AVAIL_DATA.into());
     let number = u32::from(priority == Priority::Ordinary);
-    let is_admitted = shares::admits(&session.key, priority.ring(), number, held, length);
+    let is_admitted = shares::admits(session, priority.ring(), number, held, length);
     opaque(if is_admitted { priority.wakeup(held) } else { OVER_SHARE })
 }
 
@@ -101,7 +102,7 @@ pub fn describe(
 /// `MAX_RECORD` bytes must be readable at `record`.
 #[inline(never)]
 pub unsafe fn send(session: &mut Session, record: *const Header, length: u32, priority: Priority) {
-    let wakeup = admit(session, length, priority);
+    let wakeup = admit(session.key, length, priority);
     if wakeup == OVER_SHARE {
         return session.count_lost_record();
     }
@@ -136,7 +137,7 @@ impl Small {
         priority: Priority,
         fill: impl FnOnce(&mut Self),
     ) {
-        let wakeup = admit(session, size_of::<Self>() as u32, priority);
+        let wakeup = admit(session.key, size_of::<Self>() as u32, priority);
         if wakeup == OVER_SHARE {
             return session.count_lost_record();
         }

@@ -31,16 +31,16 @@ static NONE: [Excess; 2] = [Excess { since: 0, bytes: 0 }; 2];
 
 /// `number` tells the ring from the other. CPUs that count at once may miss a record.
 #[inline(always)]
-pub fn admits(session: &u64, ring: &RingBuf, number: u32, held: u64, length: u32) -> bool {
+pub fn admits(session: u64, ring: &RingBuf, number: u32, held: u64, length: u32) -> bool {
     let size = ring.query(BPF_RB_RING_SIZE.into());
     if held < size / 2 {
         return true;
     }
-    if EXCESS.get(session).is_none() {
-        EXCESS.put(session, &NONE);
+    if EXCESS.get(&session).is_none() {
+        EXCESS.put(&session, &NONE);
     }
     // SAFETY: it is this run's only reference.
-    let Some(both) = (unsafe { EXCESS.get_mut(session) }) else { return true };
+    let Some(both) = (unsafe { EXCESS.get_mut(&session) }) else { return true };
     let excess = &mut both[below::<2>(number)];
     if excess.since <= ring.query(BPF_RB_CONS_POS.into()) {
         *excess = Excess { since: ring.query(BPF_RB_PROD_POS.into()), bytes: 0 };

@@ -225,7 +225,9 @@ fn refusal(error: &std::io::Error, log: &str) -> String {
             .into();
     }
     let is_statistic = |line: &str| {
-        ["processed ", "verification time", "stack depth"].iter().any(|it| line.starts_with(it))
+        ["processed ", "verification time", "stack depth", "subprog "]
+            .iter()
+            .any(|it| line.starts_with(it))
     };
     match log.lines().rfind(|line| !line.is_empty() && !is_statistic(line)) {
         Some(verdict) => format!("{verdict}; RUST_LOG=debug shows the verifier's whole log"),
