@@ -17,6 +17,8 @@ use std::time::{Duration, Instant};
 
 /// A turn is this short so that a violation never waits long behind one.
 const TURN: Duration = Duration::from_millis(2);
+/// About 30,000 refusals, and a quarter of the least that a session may have waiting.
+const FAR_BEHIND_BYTES: usize = 4 << 20;
 
 type Locked<'a> = MutexGuard<'a, Lanes>;
 
@@ -140,9 +142,8 @@ impl Turn<'_> {
     }
 
     fn translate(&mut self, lanes: &mut Locked, ring: usize) -> Option<()> {
-        let quarter = lanes.rings[ring].size() / 4;
         let lane = self.lane(lanes)?;
-        let is_behind = lane.queues[ring].bytes > quarter;
+        let is_behind = lane.queues[ring].bytes > FAR_BEHIND_BYTES;
         let front = lane.queues[ring].records.front_mut()?;
         let (bytes, stderr) = (front.bytes.clone(), front.stderr.take());
         lane.streams -= usize::from(stderr.is_some());
