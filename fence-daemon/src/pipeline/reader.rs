@@ -11,12 +11,16 @@ use crate::kernel::{Freed, Kernel, Ring};
 use crate::metrics::Metrics;
 use anyhow::{Context, Result};
 use rustix::event::{Timespec, epoll};
+use rustix::time::{ClockId, clock_gettime};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 /// How long ordinary records gather while they keep coming.
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
+/// On a slow machine they gather for longer, so that rounds leave the workers most of the time.
+const PAUSE_IN_ROUNDS: u32 = 4;
+const MAX_BUSY_PAUSE: Duration = Duration::from_millis(200);
 /// A lost record does not wake the reader, so losses are polled.
 const QUIET_PAUSE: Duration = Duration::from_secs(1);
 /// Above agents, so that a flood is drained in time.
@@ -41,6 +45,7 @@ pub struct RingReader {
     drained: (Instant, [u64; 2]),
     /// That found records.
     was_busy: bool,
+    busy_pause: Duration,
 }
 
 impl RingReader {
@@ -75,6 +80,7 @@ impl RingReader {
             waiting: Vec::new(),
             drained: (Instant::now(), positions),
             was_busy: false,
+            busy_pause: BUSY_PAUSE,
             dispatcher,
             freed,
             poller,
@@ -100,13 +106,16 @@ impl RingReader {
         loop {
             let commands: Vec<_> = self.commands.try_iter().collect();
             // Not for a worker's sake, or records would never gather.
-            if is_called || !commands.is_empty() || self.drained.0.elapsed() >= BUSY_PAUSE {
+            if is_called || !commands.is_empty() || self.drained.0.elapsed() >= self.busy_pause {
                 self.take_in(commands, owner)?;
             }
             self.admit_arrivals();
+            let began = cpu_time();
             if !self.hand_over(owner)? {
                 return Ok(());
             }
+            self.busy_pause =
+                (PAUSE_IN_ROUNDS * (cpu_time() - began)).clamp(BUSY_PAUSE, MAX_BUSY_PAUSE);
             self.dispatcher.put_to_work();
             is_called = self.pause()?;
         }
@@ -165,7 +174,7 @@ impl RingReader {
         metrics.set_ring_fill("urgent", lanes.rings[URGENT].fill());
         metrics.set_ring_fill("bulk", lanes.rings[BULK].fill());
         let pause = if self.was_busy || lanes.is_busy() || !self.waiting.is_empty() {
-            Some(BUSY_PAUSE.saturating_sub(self.drained.0.elapsed()))
+            Some(self.busy_pause.saturating_sub(self.drained.0.elapsed()))
         } else if lanes.is_untidy() {
             Some(TIDY_PAUSE)
         } else {
@@ -180,6 +189,10 @@ impl RingReader {
             Err(error) => Err(error.into()),
         }
     }
+}
+
+fn cpu_time() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
 }
 
 fn is_due(command: &ReaderCommand, ends: [u64; 2], lanes: &Lanes) -> bool {

@@ -29,8 +29,11 @@ impl Dispatcher {
             let mut lanes = self.lock();
             while !lanes.is_stopped {
                 if let Some(key) = lanes.next_turn() {
-                    self.give_turn(&mut lanes, key);
-                    self.wake_reader();
+                    let has_violation = self.give_turn(&mut lanes, key) == Some(true);
+                    // Otherwise its events gather until the reader's next round.
+                    if has_violation || lanes.all.get(&key).is_none_or(|lane| !lane.awaits_turn) {
+                        self.wake_reader();
+                    }
                 } else if lanes.idle_workers > 0 {
                     return;
                 } else {
@@ -46,12 +49,12 @@ impl Dispatcher {
         }
     }
 
-    fn give_turn(&self, lanes: &mut Locked, key: u64) {
+    /// Whether the turn came to a violation.
+    fn give_turn(&self, lanes: &mut Locked, key: u64) -> Option<bool> {
         let started = Instant::now();
         let number = lanes.turns + 1;
         (lanes.turns, lanes.last_turn) = (number, started);
-        let Some(lane) = lanes.all.get_mut(&key) else { return };
-        let Some(translator) = lane.begin_turn(number) else { return };
+        let translator = lanes.all.get_mut(&key)?.begin_turn(number)?;
         let mut turn = Turn {
             dispatcher: self,
             key,
@@ -71,7 +74,9 @@ impl Dispatcher {
                 lane.output.is_hurried |= lane.allowance.spend(now - before, lookups);
             }
         }
+        let has_violation = turn.has_violation;
         turn.end(lanes);
+        Some(has_violation)
     }
 }
 
