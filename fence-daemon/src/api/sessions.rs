@@ -178,7 +178,12 @@ pub async fn create_session(
 ) -> Result<(StatusCode, Json<Session>), Problem> {
     let sessions = app.sessions.clone();
     let create = move || Ok(app.sessions.create_with_groups(caller, &groups.0, request)?);
-    let end = move |session: Session| drop(sessions.act(&session.id, Action::Stop));
+    // To stop an attached session would free its processes.
+    let end = move |session: Session| {
+        if !session.attached {
+            drop(sessions.act(&session.id, Action::Stop));
+        }
+    };
     let created = tokio::time::timeout(START_TIME, own_thread::run_or_undo("start", create, end));
     let session = created.await.map_err(|_| Refusal::Unavailable(too_slow_to_start()))??;
     Ok((StatusCode::CREATED, Json(session)))
