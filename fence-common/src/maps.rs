@@ -287,6 +287,7 @@ pub enum FullTable {
     Grants = 4,
     Askers = 5,
     Sockets = 6,
+    Scratch = 7,
 }
 
 /// A value of `OVERFLOWS`, by session: how often each table had no room.

@@ -2,7 +2,7 @@
 //!
 //! Memory that belonged to a CPU would be shared with every task that preempts the program.
 
-use crate::kernel;
+use crate::{kernel, overflows};
 use crate::scratch::Scratch;
 use crate::session::Session;
 use crate::verifier::{count_turns, exchange};
@@ -11,7 +11,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
-use fence_common::maps::SCRATCH_OWNERS;
+use fence_common::maps::{FullTable, SCRATCH_OWNERS};
 
 #[map]
 static SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
@@ -33,7 +33,7 @@ impl Scratch {
     pub fn claim_for(session: &mut Session) -> Option<Claim> {
         let claim = Self::claim();
         if claim.is_none() {
-            session.count_lost_record();
+            overflows::count(session.key, FullTable::Scratch);
         }
         claim
     }

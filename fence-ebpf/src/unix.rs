@@ -130,7 +130,11 @@ pub fn describe_peer(
     scratch.end_part::<0>();
     let is_vouched =
         scratch.header.flags.has(RecordFlags::OWN) && session.is(SessionFlags::REACHES_SELF);
-    if is_vouched { matched.vouched() } else { matched.stranger() }
+    match scratch.header.flags.has(RecordFlags::UNFINISHED) {
+        true => session.strictest(),
+        false if is_vouched => matched.vouched(),
+        false => matched.stranger(),
+    }
 }
 
 /// Adds an abstract name, with `@` for the zero byte that it starts with.

@@ -40,7 +40,15 @@ pub fn take_over(
     let (build, mut earlier) = (own_build(with_lsm)?, Generation::all(pins)?);
     let next = earlier.iter().map(|old| old.number).fold(in_force, u32::max) + 1;
     let own = match earlier.iter().position(|old| old.number == in_force && old.build == build) {
-        Some(place) => earlier.swap_remove(place),
+        Some(place) => {
+            if with_lsm && !earlier[place].has_lsm() {
+                log::warn!(
+                    "sessions get no BPF LSM layer: the kernel refused it when the running programs \
+                     were loaded; a restart with no session tries again"
+                );
+            }
+            earlier.swap_remove(place)
+        }
         None => Generation::load(pins, next, build, ring_size, with_lsm)?,
     };
     ensure!(

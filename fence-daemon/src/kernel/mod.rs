@@ -151,7 +151,7 @@ impl Kernel {
         for map in ["PROCESSES", "SHELLS", "PENDING"] {
             session_maps::clear(&self.pins, map)?;
         }
-        self.programs.attach(&self.cgroup_root)?;
+        self.programs.attach(&self.cgroup_root).inspect_err(|_| self.programs.detach())?;
         Ok(bpf_links.insert(self.programs.bpf_links()?.into()).clone())
     }
 

@@ -22,6 +22,9 @@ static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/fence-ebpf.o"))
 /// For the BPF LSM programs that are preempted before Linux 6.10.
 const SPARE_SCRATCH_SLOTS: u32 = 16;
 
+/// Some kernels release an unpinned link a while later, and refuse its program a new one until then.
+const RELEASE_TIME: std::time::Duration = std::time::Duration::from_millis(500);
+
 /// Its folder of pins is named for its number, and for the daemon's build that loaded it.
 pub struct Generation {
     pub number: u32,
@@ -128,7 +131,11 @@ impl Generation {
     pub fn attach(&self, cgroup_root: &Path) -> Result<()> {
         let cgroup = File::open(cgroup_root).context("cannot open the root cgroup")?;
         for (name, hook) in self.hooks().filter(|(name, _)| !self.link(name).exists()) {
-            let attached = attach(&self.folder.join(name), hook, &cgroup, &self.link(name));
+            let once = || attach(&self.folder.join(name), hook, &cgroup, &self.link(name));
+            let attached = once().or_else(|_| {
+                std::thread::sleep(RELEASE_TIME);
+                once()
+            });
             attached.with_context(|| match hook {
                 Hook::Raw(point) | Hook::Spare(point) => format!(
                     "cannot attach {name} to the tracepoint {point}; use a kernel built with CONFIG_BPF_EVENTS"

@@ -11,7 +11,7 @@ use fence_common::maps::{FullTable, MAX_SESSIONS};
 use std::collections::VecDeque;
 use std::time::Instant;
 
-const FULL_TABLES: [(FullTable, &str); 7] = [
+const FULL_TABLES: [(FullTable, &str); 8] = [
     (FullTable::Sessions, "the kernel's table of sessions was full, so the cgroup was not watched"),
     (FullTable::Processes, "the kernel's table of processes was full"),
     (FullTable::Shells, "the kernel's table of shells was full, so commands are missing"),
@@ -19,6 +19,7 @@ const FULL_TABLES: [(FullTable, &str); 7] = [
     (FullTable::Grants, "its share of the kernel's table of host names was full"),
     (FullTable::Askers, "the kernel's table of lookups no longer said who had asked"),
     (FullTable::Sockets, "the kernel had no room to follow a socket, so the call was refused"),
+    (FullTable::Scratch, "the programs had no working memory free, so a call was not judged"),
 ];
 
 #[derive(Default)]

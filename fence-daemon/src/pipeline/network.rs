@@ -137,6 +137,8 @@ impl Translator {
         let name = self.socket_name(record, true, event, namer);
         let standing = self.unix_peer_kind(record, &name);
         let judgement = self.judge(record, Act::ConnectUnix { name: &name, standing });
+        let is_partial = record.has(RecordFlags::RESOLVED) && record.has(RecordFlags::UNFINISHED);
+        event.unresolved |= is_partial && judgement.verdict == Verdict::Allow;
         (event.kind, event.op) = (Kind::Connect, record.syscall_or("connect").into());
         event.target = format!("unix:{}", text_for(event, &name));
         if standing == PeerKind::Own {

@@ -74,7 +74,8 @@ impl MountSearch {
             self.mount = Mount::listed_at(child);
             return true;
         }
-        if self.mount == self.top {
+        // A mount that was unmounted meanwhile is its own parent, and its own sibling.
+        if self.mount == self.top || self.mount == self.mount.parent() {
             return false;
         }
         (self.mount, self.is_leaving) = match self.mount.next_sibling() {

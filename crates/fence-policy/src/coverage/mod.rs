@@ -71,7 +71,13 @@ impl Assessment {
         const GAPS: &str = "Under any rule on files, two changes are only recorded: making a btrfs \
             subvolume with a denied name in an allowed folder, and changing the times or extended \
             attributes of a file that another mount shows under an allowed name.";
+        const UNMOUNTED: &str = "Acts on a mount that the host has detached have no whole path. They \
+            are not refused, and make the run inconclusive.";
+        const SOCKETS: &str = "A unix socket is judged by the path that its listener bound, which \
+            may be a container's.";
         self.qualify(DEFAULT_WRITE, Prevented, GAPS);
+        self.qualify(DEFAULT_WRITE, Prevented, UNMOUNTED);
+        self.qualify(DEFAULT_CONNECT, Prevented, SOCKETS);
     }
 
     /// An `unless_allowed` rule holds as the `default-*` rules do that it stands in for.
