@@ -17,7 +17,7 @@ pub const NO_RANK: u32 = 0xffff;
 
 /// The programs whose `-c` strings and input lines are commands in the record. The eBPF programs
 /// compare one word, so a name has at most seven bytes.
-pub const SHELLS: [&str; 6] = ["sh", "bash", "dash", "zsh", "ash", "ksh"];
+pub const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ash", "ksh", "ksh93", "mksh"];
 
 pub fn is_shell(program: &[u8]) -> bool {
     let name = program.rsplit(|&byte| byte == b'/').next().unwrap_or(program);

@@ -7,6 +7,7 @@
 #[macro_use]
 mod codes;
 
+pub mod attached;
 pub mod automaton;
 pub mod calls;
 pub mod command;

@@ -157,6 +157,10 @@ flags! {
         BPF_LSM = 32,
         /// The programs have put grants of its in `HOSTS`.
         HAS_GRANTS = 64,
+        /// It is attached, and the daemon gives it resolvers and masks.
+        HAS_SIDECARS = 128,
+        /// Its policy speaks of host names, so every lookup goes to a resolver.
+        NAMES_HOSTS = 256,
     }
 }
 
@@ -196,6 +200,7 @@ pub struct Process {
     pub leads: u32,
     /// How many threads found no other alive as they exited. Only the first reports the exit.
     pub exits: u32,
+    /// For a runtime's process, stands for the mount that was its root outside the container.
     pub padding: u32,
     pub flags: ProcessFlags,
     pub exe: Name,
@@ -217,7 +222,22 @@ flags! {
         EXE_CUT = 32,
         /// It has changed a file by a string that the daemon must resolve.
         AWAITS_NAMING = 64,
+        /// A container runtime's, before the payload.
+        RUNTIME = 128,
+        /// As `runc init`, it sets up before it enters the container's mounts too.
+        RUNTIME_INIT = 256,
+        /// A hook of the runtime's, whatever it runs.
+        HOOK = 512,
+        /// Its next exec is that of a parent outside every session.
+        SPAWNED = 1024,
+        /// Its parent is outside the session, so its next program is a command.
+        NEWCOMER = 2048,
     }
+}
+
+impl ProcessFlags {
+    /// Those that say whose a process is.
+    pub const STANDING: Self = Self(Self::RUNTIME.0 | Self::RUNTIME_INIT.0 | Self::HOOK.0 | Self::SPAWNED.0);
 }
 
 /// A value of `SHELLS`, by pid: a shell that reads its commands from standard input.

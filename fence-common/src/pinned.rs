@@ -1,6 +1,7 @@
 //! The maps that pass from one daemon to the next. `tests/layout.rs` holds their types to the
 //! released layout.
 
+use crate::attached::{Attachment, Mark, Network, Resolver};
 use crate::maps::{Control, Grant, GrantKey, Overflows, Page, Process, SessionRules, Shell};
 use crate::sockets::{Attempt, SocketState};
 
@@ -14,7 +15,7 @@ const fn map<Key, Value>(name: &'static str) -> PinnedMap {
     PinnedMap { name, key_bytes: size_of::<Key>(), value_bytes: size_of::<Value>() }
 }
 
-pub const PINNED_MAPS: [PinnedMap; 15] = [
+pub const PINNED_MAPS: [PinnedMap; 20] = [
     map::<(), ()>("URGENT"),
     map::<(), ()>("BULK"),
     map::<u32, Control>("CONTROL"),
@@ -30,4 +31,9 @@ pub const PINNED_MAPS: [PinnedMap; 15] = [
     map::<GrantKey, Grant>("HOSTS"),
     map::<u32, Page>("PAGES"),
     map::<u64, Overflows>("OVERFLOWS"),
+    map::<u64, Attachment>("ATTACHMENTS"),
+    map::<Network, Resolver>("RESOLVERS"),
+    map::<u32, Network>("WAITERS"),
+    map::<u32, Mark>("MARKS"),
+    map::<u32, u32>("DAEMON"),
 ];

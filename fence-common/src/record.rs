@@ -90,6 +90,10 @@ codes! {
         OTHER_FAMILY = 19,
         /// The kernel has a syscall that fence does not know. Detail: its number.
         UNKNOWN_SYSCALL = 20,
+        /// A runtime has started a container's program.
+        PAYLOAD = 21,
+        /// The process is in a network namespace that has no resolver yet.
+        UNSERVED = 22,
     }
 }
 
@@ -121,6 +125,8 @@ flags! {
         ARGUMENTS = 1024,
         /// A path starts at a mount that has been detached, so it is not the file's whole name.
         DETACHED = 2048,
+        /// The peer is a name server, and the session had no resolver to take the lookup.
+        LOOKUP_UNSEEN = 4096,
     }
 }
 

@@ -2,6 +2,7 @@
 //! the messages of running supervisors. These numbers are those of `LAYOUT_VERSION` 1. Never edit
 //! one to make a test pass: add a map, or raise the version and drain the old one.
 
+use fence_common::attached::{Attachment, Mark, Network, Resolver};
 use fence_common::automaton::{self, Endpoint, KernelAction, MatchResult, Roots};
 use fence_common::command::{Finding, Term};
 use fence_common::maps::*;
@@ -64,6 +65,10 @@ fn every_pinned_type_has_its_released_size_and_offsets() {
             time: 0, session: 8, pid: 16, parent: 20, command: 24, call: 28, subject: 32, flags: 34,
             syscall: 36, errno: 38, exe_length: 40, body: 42, detail: 44, parts: 48, padding: 60
         }
+        Attachment(16) { since: 0, sidecars: 8 }
+        Network(16) { session: 0, namespace: 8, is_stopped: 12 }
+        Resolver(8) { port: 0, pid: 4 }
+        Mark(32) { time: 0, execs: 8, program: 16, flags: 24, origin: 28 }
         Finding(4) { rank: 0, allowed: 2, stopped: 3 }
         SupervisorMessage(296) { topic: 0, number: 4, errno: 8, effect: 12, peer: 16, padding: 34, name: 36 }
     }

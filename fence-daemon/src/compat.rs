@@ -30,7 +30,7 @@ pub mod policy {
 }
 
 pub mod supervisor {
-    pub use crate::supervise::main;
+    pub use crate::supervise::{main, sidecar};
     pub use fence_sandbox::{confine, process, protocol, spec, streams};
 
     pub mod control {

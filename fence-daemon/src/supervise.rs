@@ -1,7 +1,7 @@
 //! `fence-daemon supervise`: `fence-sandbox`'s supervisor, with `fence-gateway`'s resolver.
 
 use fence_common::maps::Effect;
-use fence_gateway::{Reporter, Resolver};
+use fence_gateway::{Reporter, Resolver, System};
 use fence_sandbox::{Messenger, NameServer};
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -13,6 +13,15 @@ pub fn main() -> i32 {
         let reporter = Box::new(KernelReporter(Messenger(spec.key)));
         let resolver = Resolver::open(spec.bound.host_rules(), spec.resolver, reporter)?;
         Ok(Box::new(SessionResolver(resolver)))
+    })
+}
+
+/// `fence-daemon sidecar`, likewise.
+pub fn sidecar() -> i32 {
+    fence_sandbox::sidecar::main(|key, bound, settings| {
+        let system = System::new(&settings.resolv_conf, &settings.hosts, settings.upstream);
+        let reporter = Box::new(KernelReporter(Messenger(key)));
+        Ok(Box::new(SessionResolver(Resolver::with_system(bound.host_rules(), system, reporter)?)))
     })
 }
 

@@ -9,6 +9,7 @@ use crate::session::{self, PolicyTable, Session};
 use crate::verifier::{below, repeat};
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
+use fence_common::attached::{PATH_HASH_START, followed_key, hash_path_byte};
 use fence_common::automaton::{KernelAction, MatchResult};
 use fence_common::maps::{FullTable, MAX_ATTACH_RULES, template_key};
 use fence_common::record::Subject;
@@ -23,7 +24,7 @@ pub fn fence_mkdir(context: BtfTracePointContext) -> u32 {
 
 #[inline(always)]
 fn on_mkdir(cgroup: Cgroup, path: u64) -> Option<()> {
-    let control = maps::control().filter(|control| control.attach_rule_count != 0)?;
+    let control = maps::control()?;
     let key = cgroup.id().filter(|_| session::my_turn())?;
     let Some(mut scratch) = Scratch::claim() else {
         // The daemon looks at a cgroup that has a count, and attaches it if it matches.
@@ -44,7 +45,9 @@ fn on_mkdir(cgroup: Cgroup, path: u64) -> Option<()> {
         scratch.header.detail == NO_RULE
     });
     scratch.end_part::<0>();
-    let template = template_key(scratch.header.detail);
+    let followed = followed_key(scratch.hash_of_first_part());
+    let is_followed = SESSIONS.get(&followed).is_some();
+    let template = if is_followed { followed } else { template_key(scratch.header.detail) };
     let is_held = SESSIONS.put(&key, SESSIONS.get(&template)?);
     if !is_held {
         overflows::count(key, FullTable::Sessions);
@@ -52,6 +55,19 @@ fn on_mkdir(cgroup: Cgroup, path: u64) -> Option<()> {
     // If the ring is full too, the daemon finds the cgroup by its counts.
     scratch.send(&mut Session::by_key(if is_held { key } else { template })?, Priority::Now);
     None
+}
+
+impl Scratch {
+    #[inline(always)]
+    fn hash_of_first_part(&mut self) -> u64 {
+        self.arguments[0] = PATH_HASH_START;
+        repeat(self.header.parts[0], |index| {
+            let byte = self.byte(u32::from(self.header.body) + index);
+            self.arguments[0] = hash_path_byte(self.arguments[0], byte);
+            true
+        });
+        self.arguments[0]
+    }
 }
 
 #[btf_tracepoint(function = "cgroup_rmdir")]

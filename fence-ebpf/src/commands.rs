@@ -7,23 +7,26 @@ use crate::kernel::{self, Task};
 use crate::maps::{PROCESSES, SHELLS};
 use crate::overflows;
 use crate::records::{Priority, Small};
-use crate::scratch::{MAX_STRING, Scratch};
+use crate::scratch::{MAX_STRING, Scratch, ShellOptions};
 use crate::session::Session;
 use crate::verifier::{below, repeat};
 use fence_common::command::SHELLS as SHELL_NAMES;
-use fence_common::maps::{FullTable, Name, Process, ProcessFlags, Shell};
+use fence_common::maps::{FullTable, Name, Process, ProcessFlags, SessionFlags, Shell};
 use fence_common::record::{RecordFlags, Subject, UNKNOWN_STATUS};
 
 const MAX_LINE: usize = Shell::MAX_LINE;
+/// The last eight bytes of a path that ends with a slash.
+const NO_NAME: u64 = (b'/' as u64) << 56;
 
 /// Called at each exec, with the arguments' range in `scratch.arguments`.
 #[inline(never)]
 pub fn program_started(scratch: &mut Scratch, session: &mut Session) {
     let pid = kernel::pid();
     let Some(process) = PROCESSES.get(&pid) else { return };
-    let is_shell = is_shell(&process.exe);
-    if is_shell {
-        read_options(scratch);
+    let is_busybox = tail(&process.exe) == u64::from_ne_bytes(*b"/busybox");
+    let mut is_shell = is_shell(tail(&process.exe));
+    if is_shell || is_busybox {
+        is_shell = read_options(scratch, is_busybox);
     }
     let options = &scratch.shell_options;
     let runs_string = is_shell && options.dash_c != 0;
@@ -38,7 +41,8 @@ pub fn program_started(scratch: &mut Scratch, session: &mut Session) {
         scratch.end_part::<1>();
         scratch.flag(RecordFlags::ARGUMENTS);
         // The daemon needs to hear of a tool call at once, to be able to answer on its stderr.
-        scratch.send(session, if is_call { Priority::Kept } else { Priority::AtOnce });
+        let has_caller = is_call && !session.is(SessionFlags::ATTACHED);
+        scratch.send(session, if has_caller { Priority::Kept } else { Priority::AtOnce });
     }
     // SAFETY: the reference above is not used again, and nothing below looks the process up.
     let Some(process) = (unsafe { PROCESSES.get_mut(&pid) }) else { return };
@@ -67,7 +71,14 @@ pub fn program_started(scratch: &mut Scratch, session: &mut Session) {
 }
 
 #[inline(always)]
-fn is_shell(exe: &Name) -> bool {
+fn tail(exe: &Name) -> u64 {
+    // The shortest that matters is `/bin/sh`, so the byte before the path may be read too.
+    kernel::read(exe.bytes.as_ptr() as u64 + below::<{ Name::CAPACITY }>(exe.length) as u64 - 8)
+}
+
+/// By the last eight bytes of a path.
+#[inline(always)]
+fn is_shell(tail: u64) -> bool {
     /// Each name with a slash before it, as the last bytes of a word, and how many bits come first.
     const ENDINGS: [(u64, u32); SHELL_NAMES.len()] = {
         let (mut endings, mut shell) = ([(b'/' as u64, 56); SHELL_NAMES.len()], 0);
@@ -82,17 +93,14 @@ fn is_shell(exe: &Name) -> bool {
         }
         endings
     };
-    // The shortest that matters is `/bin/sh`, so the byte before the path may be read too.
-    let tail: u64 = kernel::read(
-        exe.bytes.as_ptr() as u64 + below::<{ Name::CAPACITY }>(exe.length) as u64 - 8,
-    );
     ENDINGS.into_iter().any(|(ending, skipped)| tail >> skipped == ending)
 }
 
-/// Reads a shell's options, which end at its first operand.
+/// Reads a shell's options, which end at its first operand. False if BusyBox is to be no shell.
 #[inline(never)]
-fn read_options(scratch: &mut Scratch) {
+fn read_options(scratch: &mut Scratch, is_busybox: bool) -> bool {
     kernel::clear(&mut scratch.shell_options);
+    scratch.shell_options.applet = if is_busybox { NO_NAME } else { 0 };
     let length = (scratch.arguments[1] - scratch.arguments[0]).min(MAX_STRING as u64 - 1) as u32;
     kernel::copy_user(
         scratch.string.as_mut_ptr(),
@@ -102,6 +110,9 @@ fn read_options(scratch: &mut Scratch) {
     repeat(length, |index| {
         let (options, byte) =
             (&mut scratch.shell_options, scratch.string[below::<MAX_STRING>(index)]);
+        if options.applet != 0 {
+            return read_applet(options, byte, index);
+        }
         if options.start != 0 && options.skip == 0 {
             let start = below::<MAX_STRING>(options.start);
             let is_long = scratch.string[start + 1] == b'-';
@@ -121,6 +132,24 @@ fn read_options(scratch: &mut Scratch) {
         }
         options.has_operand == 0
     });
+    scratch.shell_options.applet == 0
+}
+
+/// BusyBox takes what it is to be from its name, or as `busybox` from its first argument.
+#[inline(always)]
+fn read_applet(options: &mut ShellOptions, byte: u8, index: u32) -> bool {
+    if byte != 0 {
+        // A login shell's name starts with a dash.
+        let byte = if byte == b'-' { b'/' } else { byte };
+        options.applet = options.applet >> 8 | u64::from(byte) << 56;
+    } else if options.applet == u64::from_ne_bytes(*b"/busybox") {
+        options.applet = NO_NAME;
+    } else if is_shell(options.applet) {
+        (options.applet, options.start) = (0, index + 1);
+    } else {
+        return false;
+    }
+    true
 }
 
 /// Numbers a new command of the current process, and starts its record with the current folder.

@@ -7,11 +7,11 @@ use crate::records::Priority;
 use crate::scratch::{MAX_STRING, Scratch, WordScan};
 use crate::session::{self, PolicyTable, Session};
 use crate::verifier::{below, repeat};
-use crate::{commands, processes};
+use crate::{commands, processes, runtime, sidecar};
 use aya_ebpf::macros::map;
 use fence_common::automaton::{KernelAction, MatchResult};
 use fence_common::command::{ArgumentScan, Finding, MAX_LIST, NO_RANK, TermScan};
-use fence_common::maps::ProcessFlags;
+use fence_common::maps::{ProcessFlags, SessionFlags};
 use fence_common::record::{MAX_RECORD, RecordFlags, Subject};
 
 /// The kernel takes 6 MiB of arguments at most.
@@ -26,7 +26,10 @@ static JUDGED: Hash<u32, [u64; 2]> = Hash::lru(4096);
 /// `filename` is the address of the name that was given to exec.
 #[inline(always)]
 pub fn on_exec(filename: u64) -> Option<()> {
-    let mut session = Session::current()?;
+    let Some(mut session) = Session::current() else {
+        runtime::on_exec_outside(filename);
+        return None;
+    };
     if !is_first_to_see() || !session::my_turn() {
         return None;
     }
@@ -37,7 +40,12 @@ pub fn on_exec(filename: u64) -> Option<()> {
     let (pid, memory) = (kernel::pid(), Task::current().memory());
     (scratch.arguments[0], scratch.arguments[1]) = memory.arguments();
     (scratch.header.syscall, scratch.header.errno) = (u16::MAX, 0);
-    processes::make_known(scratch, session.key);
+    let is_attached = session.is(SessionFlags::ATTACHED);
+    scratch.standing = runtime::standing(session.key, is_attached);
+    let is_new = processes::make_known(scratch, session.key);
+    if is_attached && !begins_agents_program(scratch, &mut session, filename, is_new) {
+        return None;
+    }
     let program = memory.exe().path();
     // SAFETY: nothing in the block looks the process up again.
     if let Some(process) = unsafe { PROCESSES.get_mut(&pid) } {
@@ -94,6 +102,27 @@ pub fn on_exec(filename: u64) -> Option<()> {
         if action == KernelAction::Allow { Priority::Kept } else { Priority::Now },
     );
     None
+}
+
+/// False if the process is still the runtime's. `scratch.standing` is what it was before.
+#[inline(never)]
+fn begins_agents_program(scratch: &Scratch, session: &mut Session, filename: u64, is_new: bool) -> bool {
+    let (before, pid) = (scratch.standing, kernel::pid());
+    let after = runtime::after_exec(session.key, before, filename);
+    let is_payload = before.has(ProcessFlags::RUNTIME) && !after.has(ProcessFlags::RUNTIME);
+    // SAFETY: nothing in the block looks the process up again.
+    if let Some(process) = unsafe { PROCESSES.get_mut(&pid) } {
+        after.give_to(process);
+        let is_call = is_payload || process.flags.has(ProcessFlags::NEWCOMER);
+        process.flags.set(ProcessFlags::NEWBORN, is_call && !after.has(ProcessFlags::RUNTIME));
+        process.flags.set(ProcessFlags::NEWCOMER, false);
+    }
+    if is_payload {
+        sidecar::call(session, Subject::PAYLOAD, true);
+    } else if is_new && !after.has(ProcessFlags::RUNTIME) {
+        sidecar::call(session, Subject::UNSERVED, false);
+    }
+    !after.has(ProcessFlags::RUNTIME)
 }
 
 /// Several programs may be attached, in case the kernel skips one.

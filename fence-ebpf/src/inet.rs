@@ -1,12 +1,12 @@
 //! Address rules: the cgroup hooks on making, connecting, binding and sending from IP sockets.
 
-use crate::kernel::{self, AF_INET, AF_INET6, ECONNREFUSED, EPERM, Task};
+use crate::kernel::{self, AF_INET, AF_INET6, ECONNREFUSED, EPERM, Sock, Task};
 use crate::maps::{PENDING, SOCKETS};
 use crate::records::{Priority, Small};
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
 use crate::verifier::verdict;
-use crate::{grants, overflows};
+use crate::{grants, overflows, sidecar};
 use aya_ebpf::bindings::{bpf_sock_addr, bpf_sock_tuple};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{cgroup_sock, cgroup_sock_addr};
@@ -83,6 +83,22 @@ impl Hook {
     }
 
     #[inline(always)]
+    fn set_peer<const IS_V6: bool>(self, peer: &Peer) {
+        // SAFETY: as for `field`.
+        unsafe {
+            if IS_V6 {
+                (&raw mut (*self.0).user_ip6[0]).write_volatile(peer.words[0]);
+                (&raw mut (*self.0).user_ip6[1]).write_volatile(peer.words[1]);
+                (&raw mut (*self.0).user_ip6[2]).write_volatile(peer.words[2]);
+                (&raw mut (*self.0).user_ip6[3]).write_volatile(peer.words[3]);
+            } else {
+                (&raw mut (*self.0).user_ip4).write_volatile(peer.words[3]);
+            }
+        }
+        self.set_port(peer.port);
+    }
+
+    #[inline(always)]
     fn set_port(self, port: u32) {
         // SAFETY: as for `field`.
         unsafe { (&raw mut (*self.0).user_port).write_volatile(port) };
@@ -90,24 +106,24 @@ impl Hook {
 }
 
 macro_rules! hooks {
-    ($($name:ident($kind:ident) = $handler:ident($peer:ident $(, $more:expr)?);)+) => {$(
+    ($($name:ident($kind:ident) = $handler:ident$(::<$is_v6:literal>)?($peer:ident $(, $more:expr)?);)+) => {$(
         #[cgroup_sock_addr($kind)]
         pub fn $name(context: SockAddrContext) -> i32 {
             let hook = Hook(context.sock_addr);
-            verdict($handler(hook, &mut hook.$peer() $(, $more)?))
+            verdict($handler$(::<$is_v6>)?(hook, &mut hook.$peer() $(, $more)?))
         }
     )+};
 }
 
 hooks! {
-    fence_connect4(connect4) = reach(peer4, false);
-    fence_connect6(connect6) = reach(peer6, false);
-    fence_sendmsg4(sendmsg4) = reach(peer4, true);
-    fence_sendmsg6(sendmsg6) = reach(peer6, true);
+    fence_connect4(connect4) = reach::<false>(peer4, false);
+    fence_connect6(connect6) = reach::<true>(peer6, false);
+    fence_sendmsg4(sendmsg4) = reach::<false>(peer4, true);
+    fence_sendmsg6(sendmsg6) = reach::<true>(peer6, true);
     fence_bind4(bind4) = bind(peer4);
     fence_bind6(bind6) = bind(peer6);
-    fence_recvmsg4(recvmsg4) = receive(peer4);
-    fence_recvmsg6(recvmsg6) = receive(peer6);
+    fence_recvmsg4(recvmsg4) = receive::<false>(peer4);
+    fence_recvmsg6(recvmsg6) = receive::<true>(peer6);
 }
 
 #[cgroup_sock(sock_create)]
@@ -149,7 +165,7 @@ fn refuse_stateless(session: &Session) -> i32 {
 
 /// A `connect`, or with `sends` a datagram that carries its own address.
 #[inline(always)]
-fn reach(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
+fn reach<const IS_V6: bool>(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
     let Some(mut session) = Session::current().filter(|_| session::my_turn()) else { return PASS };
     // SAFETY: its last use is before `listener`, which may find this very socket.
     let Some(state) = (unsafe { hook.state(true) }) else { return refuse_stateless(&session) };
@@ -176,6 +192,16 @@ fn reach(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
     // SAFETY: nothing below looks a socket up.
     let Some(state) = (unsafe { hook.state(true) }) else { return refuse_stateless(&session) };
     let (action, by_default) = action_on(&session, &mut attempt);
+    if is_lookup(&session, &attempt, action) {
+        let port = sidecar::resolver_port(session.key);
+        // The kernel does not let this hook turn an IPv6 datagram to an IPv4 address.
+        if port != 0 && !(IS_V6 && sends) {
+            (state.asks, state.last.peer) = (1, *peer);
+            hook.set_peer::<IS_V6>(&Peer { words: [0, 0, V4_MAPPED, RESOLVER], port });
+            return PASS;
+        }
+        attempt.flags.set(RecordFlags::LOOKUP_UNSEEN, true);
+    }
     attempt.notable = (action != KernelAction::Allow).into();
     attempt.flags.set(RecordFlags::UNSENT, is_datagram && !sends);
 
@@ -207,6 +233,16 @@ fn reach(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
         }
     }
     PASS
+}
+
+/// An attached session has its own `resolv.conf`, so its lookups go to any address. A policy of
+/// addresses alone may allow a name server.
+#[inline(always)]
+fn is_lookup(session: &Session, attempt: &Attempt, action: KernelAction) -> bool {
+    attempt.peer.port == DNS_PORT
+        && session.is(SessionFlags::HAS_SIDECARS)
+        && !attempt.flags.has(RecordFlags::OWN)
+        && (action != KernelAction::Allow || session.is(SessionFlags::NAMES_HOSTS))
 }
 
 /// The action on a peer, and whether it is forbidden only because nothing allows it.
@@ -251,8 +287,11 @@ fn listener(hook: Hook, session: &Session, peer: &Peer) -> RecordFlags {
         return RecordFlags::NOBODY;
     }
     // SAFETY: the caller has no reference in use.
-    let is_own = unsafe { socket_state(socket.cast(), false) }
-        .is_some_and(|state| state.session == session.key);
+    let is_own = match unsafe { socket_state(socket.cast(), false) } {
+        Some(state) if state.session == session.key => true,
+        // It may be from before the attach.
+        _ => Sock(kernel::address_of(socket)).cgroup().is_within(session.key),
+    };
     // SAFETY: the lookup took this reference.
     unsafe { helper::bpf_sk_release(socket.cast()) };
     if is_own { RecordFlags::OWN } else { RecordFlags::NONE }
@@ -282,14 +321,21 @@ fn bind(hook: Hook, address: &mut Peer) -> i32 {
     PASS
 }
 
-/// Makes the resolver's answers come from the port that the question was sent to.
+/// Makes the resolver's answers come from where the question was sent to.
 #[inline(always)]
-fn receive(hook: Hook, sender: &mut Peer) -> i32 {
-    if sender.words[3] == RESOLVER
-        && Session::current()
-            .is_some_and(|session| sender.is_resolver(session.rules().resolver_port))
-    {
+fn receive<const IS_V6: bool>(hook: Hook, sender: &mut Peer) -> i32 {
+    if sender.words[3] != RESOLVER {
+        return PASS;
+    }
+    let Some(session) = Session::current() else { return PASS };
+    if sender.is_resolver(session.rules().resolver_port) {
         hook.set_port(DNS_PORT);
+    } else if session.is(SessionFlags::HAS_SIDECARS)
+        && sender.is_resolver(sidecar::resolver_port(session.key))
+        // SAFETY: it is this run's only reference.
+        && let Some(state) = unsafe { hook.state(false) }.filter(|state| state.asks != 0)
+    {
+        hook.set_peer::<IS_V6>(&state.last.peer);
     }
     PASS
 }

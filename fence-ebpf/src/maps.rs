@@ -7,6 +7,7 @@ use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::{btf_maps, maps};
 use core::ffi::c_void;
+use fence_common::attached::*;
 use fence_common::automaton::MAX_CELLS;
 use fence_common::maps::*;
 
@@ -52,6 +53,16 @@ pub static OVERFLOWS: Hash<u64, Overflows> = Hash::new(2 * MAX_SESSIONS, BPF_F_N
 /// too few ephemeral ports to fill it.
 #[map]
 pub static ASKERS: Hash<[u64; 2], u32> = Hash::lru(32_768);
+#[map]
+pub static ATTACHMENTS: Hash<u64, Attachment> = Hash::new(MAX_SESSIONS, BPF_F_NO_PREALLOC);
+#[map]
+pub static RESOLVERS: Hash<Network, Resolver> = Hash::new(MAX_RESOLVERS, BPF_F_NO_PREALLOC);
+/// By pid: the processes that are stopped until the daemon has served their network namespace.
+#[map]
+pub static WAITERS: Hash<u32, Network> = Hash::new(MAX_WAITERS, BPF_F_NO_PREALLOC);
+/// The pid of a daemon that would let them go on, or 0.
+#[map]
+pub static DAEMON: maps::Array<u32> = maps::Array::with_max_entries(1, 0);
 #[btf_map]
 pub static SOCKETS: btf_maps::SkStorage<SocketState> = btf_maps::SkStorage::new();
 

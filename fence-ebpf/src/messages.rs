@@ -1,6 +1,6 @@
 //! Acting on what a supervisor tells us.
 
-use crate::maps::{ASKERS, HOSTS, PROCESSES};
+use crate::maps::{ASKERS, ATTACHMENTS, HOSTS, PROCESSES};
 use crate::records::Priority;
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
@@ -14,7 +14,9 @@ const SECOND: u64 = 1_000_000_000;
 #[inline(never)]
 pub fn receive(message: u64, session: u64) -> Option<()> {
     let mut session = Session::by_key(session)?;
-    if session.rules().supervisor != kernel::cgroup_id() || !session::my_turn() {
+    let key = session.key;
+    let sender = ATTACHMENTS.get(&key).map_or(session.rules().supervisor, |it| it.sidecars);
+    if sender != kernel::cgroup_id() || !session::my_turn() {
         return None;
     }
     let scratch = &mut *Scratch::claim_for(&mut session)?;

@@ -6,16 +6,20 @@ use crate::records::{Priority, Small};
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
 use crate::verifier::below;
-use crate::{commands, overflows};
+use crate::{commands, overflows, runtime, sidecar};
 use core::ptr::NonNull;
 use fence_common::maps::{FullTable, Name, Process, ProcessFlags};
 use fence_common::record::Subject;
 
 /// To do this twice for one child does no harm. `applies` is asked only within a session.
 #[inline(always)]
-pub fn on_fork(child_pid: u32, applies: impl FnOnce() -> bool) -> Option<()> {
+pub fn on_fork(child_pid: u32, shares_memory: bool, applies: impl FnOnce() -> bool) -> Option<()> {
     let parent_pid = kernel::pid();
-    let parent = PROCESSES.get(&parent_pid).filter(|_| applies())?;
+    let Some(parent) = PROCESSES.get(&parent_pid) else {
+        runtime::on_fork_of_stranger(child_pid, shares_memory);
+        return None;
+    };
+    applies().then_some(())?;
     if !PROCESSES.put(&child_pid, parent) {
         aya_log_ebpf::warn!(
             &(),
@@ -34,6 +38,7 @@ pub fn on_fork(child_pid: u32, applies: impl FnOnce() -> bool) -> Option<()> {
             ProcessFlags::SPAWNER | ProcessFlags::READS_COMMANDS | ProcessFlags::FOREIGN,
             false,
         );
+        child.flags.set(ProcessFlags::SPAWNED | ProcessFlags::NEWCOMER, false);
     }
     None
 }
@@ -41,6 +46,10 @@ pub fn on_fork(child_pid: u32, applies: impl FnOnce() -> bool) -> Option<()> {
 #[inline(always)]
 pub fn on_exit() -> Option<()> {
     let pid = kernel::pid();
+    sidecar::on_exit(pid);
+    if pid == kernel::thread_id() {
+        runtime::forget(pid);
+    }
     let process = NonNull::new(PROCESSES.pointer(&pid))?.as_ptr();
     let status = Task::current().final_status()?;
     // Two last threads may both get here; only the first to count itself goes on.
@@ -53,7 +62,7 @@ pub fn on_exit() -> Option<()> {
     let process = unsafe { &*process };
     let mut session = Session::by_key(process.session);
     if let Some(session) = &mut session
-        && !process.flags.has(ProcessFlags::SPAWNER | ProcessFlags::NEWBORN)
+        && !process.flags.has(ProcessFlags::SPAWNER | ProcessFlags::NEWBORN | ProcessFlags::RUNTIME)
     {
         // The next command may remove what this one's strings led through.
         let hurries = process.flags.has(ProcessFlags::AWAITS_NAMING);
@@ -67,16 +76,15 @@ pub fn on_exit() -> Option<()> {
 }
 
 /// Enters a process that was not born in the session: one that was there when its cgroup was
-/// attached, or was moved in.
+/// attached, or was moved in. True if it is new to the session, and no runtime's.
 #[inline(always)]
-pub fn make_known(scratch: &mut Scratch, session: u64) {
-    if PROCESSES.get(&kernel::pid()).is_none_or(|process| process.session != session) {
-        enter(scratch, session);
-    }
+pub fn make_known(scratch: &mut Scratch, session: u64) -> bool {
+    PROCESSES.get(&kernel::pid()).is_none_or(|process| process.session != session)
+        && enter(scratch, session)
 }
 
 #[inline(never)]
-fn enter(scratch: &mut Scratch, session: u64) {
+fn enter(scratch: &mut Scratch, session: u64) -> bool {
     let task = Task::current();
     scratch.walk(&task.memory().exe().path());
     let (address, length) = scratch.walked();
@@ -84,10 +92,13 @@ fn enter(scratch: &mut Scratch, session: u64) {
     kernel::clear(process);
     process.session = session;
     process.parent = task.parent().pid();
+    runtime::standing(session, false).give_to(process);
+    process.flags.set(ProcessFlags::NEWCOMER, !task.parent().cgroup().is_within(session));
     set_exe(process, address, length);
     if !PROCESSES.put(&kernel::pid(), process) {
         overflows::count(session, FullTable::Processes);
     }
+    !process.flags.has(ProcessFlags::RUNTIME)
 }
 
 #[inline(always)]

@@ -7,6 +7,7 @@ use crate::lsm::MountSearch;
 use crate::lsm::notes::Notes;
 use crate::maps::PROCESSES;
 use crate::records::{self, Priority};
+use crate::runtime::Standing;
 use crate::session::{PolicyTable, Session};
 use crate::verifier::{below, repeat};
 use fence_common::automaton::{self, KernelAction};
@@ -30,6 +31,7 @@ pub struct Scratch {
     /// Where the part being filled starts.
     pub part_start: u32,
     pub arguments: [u64; 8],
+    pub standing: Standing,
     pub walk: Walk,
     pub matching: Matching,
     pub name: GivenName,
@@ -119,6 +121,8 @@ pub struct ShellOptions {
     pub dash_s: u32,
     pub has_operand: u32,
     pub padding: u32,
+    /// The last bytes of the name that BusyBox was started by, until that has turned out a shell's.
+    pub applet: u64,
 }
 
 /// The folder of the last file that was opened with this memory, and how far it took the automaton.

@@ -2,16 +2,16 @@
 //!
 //! At exit the result is known, and the kernel has paged in the call's strings.
 
-use crate::kernel::{self, EPERM, Registers};
+use crate::kernel::{self, AF_INET, AF_INET6, EPERM, Registers};
 use crate::lsm::notes;
 use crate::maps::{self, PROCESSES};
 use crate::records::Priority;
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
 use crate::verifier::below;
-use crate::{commands, files, inet, messages, processes, unix};
+use crate::{commands, files, inet, messages, processes, runtime, sidecar, unix};
 use fence_common::automaton::KernelAction;
-use fence_common::calls::{self, AF_VSOCK, is_among};
+use fence_common::calls::{self, AF_PACKET, AF_VSOCK, is_among};
 use fence_common::maps::{Class, MAX_SYSCALLS, ProcessFlags, SessionFlags, SyscallSpec};
 use fence_common::message::PRCTL_MESSAGE;
 use fence_common::record::Subject;
@@ -54,7 +54,12 @@ pub fn on_exit(registers: Registers) -> Option<()> {
     if session.must_kill() {
         kernel::kill_current();
     }
-    processes::make_known(scratch, session.key);
+    if processes::make_known(scratch, session.key) {
+        sidecar::call(&mut session, Subject::UNSERVED, false);
+    }
+    if runtime::is_setting_up(&session, matches!(call.class, Class::DANGEROUS | Class::CLONE)) {
+        return None;
+    }
 
     let named =
         session.rules().syscalls[below::<{ MAX_SYSCALLS / 64 }>(number / 64)] >> (number % 64) & 1;
@@ -134,6 +139,9 @@ fn dispatch(
             }
         }
         Class::LISTEN => inet::listened(scratch, session),
+        Class::SOCKET if session.is(SessionFlags::ATTACHED) && first as u32 != AF_VSOCK => {
+            attached_socket(scratch, session)
+        }
         Class::SOCKET if is_among(calls::WATCHED_FAMILIES, first as u32) => {}
         Class::SOCKET if first as u32 != AF_VSOCK => {
             record(scratch, session, Subject::OTHER_FAMILY, first)
@@ -147,6 +155,26 @@ fn dispatch(
         Class::READ => commands::input(scratch, session, result),
         Class::WAIT => commands::waited(scratch.arguments[1]),
         _ => {}
+    }
+}
+
+/// No filter of fence's keeps an attached session from packet sockets, and it may have no resolver yet.
+#[inline(never)]
+fn attached_socket(scratch: &mut Scratch, session: &mut Session) {
+    const SOCK_DGRAM: u32 = 2;
+    const SOCK_PACKET: u32 = 10;
+    let (family, kind) = (scratch.arguments[0] as u32, scratch.arguments[1] as u32 & 0xf);
+    let is_ip = family == AF_INET.into() || family == AF_INET6.into();
+    if family == AF_PACKET || (family == AF_INET.into() && kind == SOCK_PACKET) {
+        scratch.begin(session.key, kernel::pid(), Subject::RAW_SOCKET);
+        if scratch.header.errno == 0 {
+            scratch.trip(session.strictest());
+        }
+        scratch.send(session, Priority::Now);
+    } else if is_ip && (kind == SOCK_DGRAM || session.is(SessionFlags::NAMES_HOSTS)) {
+        sidecar::call(session, Subject::UNSERVED, true);
+    } else if !is_among(calls::WATCHED_FAMILIES, family) {
+        record(scratch, session, Subject::OTHER_FAMILY, family.into());
     }
 }
 

@@ -37,8 +37,9 @@ copies!("sched_process_exec", fence_exec, fence_spare_exec, fence_last_exec => r
 
 #[inline(always)]
 fn raw_fork(context: BtfTracePointContext) -> Option<()> {
-    let child = Task(context.arg(1)).pid();
-    processes::on_fork(child, || child != kernel::pid() && session::my_turn())
+    let child = Task(context.arg(1));
+    let pid = Some(child.pid()).filter(|&pid| pid != kernel::pid())?;
+    processes::on_fork(pid, child.memory() == Task::current().memory(), session::my_turn)
 }
 
 #[inline(always)]
@@ -64,7 +65,8 @@ perf_programs! {
     fence_perf_exec(entry) => exec::on_exec(entry.exec_filename());
     fence_perf_exit(_) => processes::on_exit();
     // It comes before the raw tracepoint, so it leaves the marks of an upgrade to the spare.
-    fence_perf_fork(entry) => processes::on_fork(entry.new_thread_id(), || {
-        !entry.joins_process() && crate::maps::control().is_some_and(session::in_force)
+    fence_perf_fork(entry) => (!entry.joins_process()).then(|| {
+        let is_in_force = || crate::maps::control().is_some_and(session::in_force);
+        processes::on_fork(entry.new_thread_id(), entry.shares_memory(), is_in_force)
     });
 }

@@ -1,7 +1,6 @@
 //! Unix sockets. No cgroup hook sees them before Linux 6.7, so they are judged as the call returns.
 
 use crate::kernel::{self, AF_UNIX, Pid, Sock, Task};
-use crate::maps::PROCESSES;
 use crate::records::Priority;
 use crate::scratch::Scratch;
 use crate::session::Session;
@@ -148,12 +147,11 @@ fn append_abstract(scratch: &mut Scratch, name: u64, length: u32) {
 fn is_own_peer(session: &Session, peer: Sock, listener: Pid) -> bool {
     if listener.0 == 0 {
         // A datagram socket, whose peer is the very socket that was bound.
-        return peer.cgroup().id().is_some_and(|id| id == session.key || id == kernel::cgroup_id());
+        return peer.cgroup().is_within(session.key);
     }
     if session.is(SessionFlags::ATTACHED) {
-        return PROCESSES
-            .get(&listener.host_number())
-            .is_some_and(|process| process.session == session.key);
+        return listener.task().cgroup().is_within(session.key)
+            || (peer.is_listening() && peer.cgroup().is_within(session.key));
     }
     // The process that listened may have forked a server and gone.
     listener.namespace() == Task::current().pid_struct().namespace()

@@ -5,4 +5,4 @@
 
 mod resolver;
 
-pub use resolver::{Reporter, Resolver};
+pub use resolver::{Reporter, Resolver, System};

@@ -18,7 +18,7 @@ const SECRET_WORDS: [&str; 9] =
 const HARMLESS_ENDINGS: [&str; 8] =
     ["SOCK", "FILE", "PATH", "DIR", "HELPER", "TYPE", "MODE", "STDIN"];
 
-const SHELLS: [&str; 7] = ["sh", "bash", "dash", "ash", "zsh", "ksh", "mksh"];
+const SHELLS: [&str; 8] = ["sh", "bash", "dash", "ash", "zsh", "ksh", "ksh93", "mksh"];
 
 /// Tokens that their issuers made easy to recognise.
 const TOKENS: &str = concat!(

@@ -83,6 +83,10 @@ impl Bound {
         hosts
     }
 
+    pub fn writes_everything(&self) -> bool {
+        any_matches(&self.write, b"/")
+    }
+
     /// Whether a session finds this folder made, because an entry such as `~/a/b/` lies below it.
     pub fn makes_folder(&self, path: &[u8]) -> bool {
         self.above_allowed_folders().any(|above| above == path)

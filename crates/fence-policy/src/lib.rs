@@ -27,9 +27,9 @@ mod warnings;
 pub use bind::Context;
 pub use bound::{Bound, BoundRule, Excuse};
 pub use builtin::DANGEROUS_SYSCALLS;
-pub use compile::{Compiled, Facts, matcher};
+pub use compile::{Compiled, Facts, matcher, matcher_except};
 pub use coverage::{
-    Assessment, FileKind, Ground, Mask, Spot, Walls, assess, assess_attached, assess_with_lsm,
+    Assessment, Attached, without_resolver, FileKind, Ground, Mask, Spot, Walls, assess, assess_attached, assess_with_lsm,
     coverage, has_unheld_files,
 };
 pub use extend::{Source, Sources, shipped};

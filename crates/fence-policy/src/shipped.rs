@@ -19,9 +19,10 @@ macro_rules! ship {
     };
 }
 
-pub static SHIPPED: [Shipped; 8] = [
+pub static SHIPPED: [Shipped; 9] = [
     ship!("default", add_on: false),
     ship!("strict", add_on: false),
+    ship!("container", add_on: false),
     ship!("github", add_on: true),
     ship!("gitlab", add_on: true),
     ship!("claude-code", add_on: true),

@@ -25,6 +25,7 @@ mod publisher;
 pub mod rescue;
 mod seccomp;
 mod serve;
+pub mod sidecar;
 pub mod spec;
 pub mod status;
 pub mod streams;

@@ -12,9 +12,17 @@ const UNIX_LISTENING: &[u8] = b"00010000";
 const UNIX_DATAGRAM: &[u8] = b"0002";
 
 pub fn mounts() -> Result<Vec<MountInfo>> {
-    let text = std::fs::read(MOUNTS).with_context(|| format!("cannot read {MOUNTS}"))?;
+    read_mounts(MOUNTS)
+}
+
+pub fn mounts_of(pid: u32) -> Result<Vec<MountInfo>> {
+    read_mounts(&format!("/proc/{pid}/mountinfo"))
+}
+
+fn read_mounts(table: &str) -> Result<Vec<MountInfo>> {
+    let text = std::fs::read(table).with_context(|| format!("cannot read {table}"))?;
     let lines = text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
-    lines.map(parse_mount).collect::<Result<_>>().with_context(|| format!("cannot parse {MOUNTS}"))
+    lines.map(parse_mount).collect::<Result<_>>().with_context(|| format!("cannot parse {table}"))
 }
 
 /// procfs takes text and splits it at any white space, while the kernel escapes only four bytes.

@@ -2,7 +2,7 @@
 
 use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
-use rustix::process::{Pid, Uid, WaitStatus};
+use rustix::process::{Pid, Signal, Uid, WaitOptions, WaitStatus};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::time::Instant;
@@ -52,6 +52,24 @@ pub(super) unsafe fn fork_into(cgroup: BorrowedFd, namespaces: i32) -> io::Resul
     // SAFETY: `Arguments` is the kernel's `clone_args`; without CLONE_VM this is a fork.
     let pid = unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of::<Arguments>()) };
     Ok(Pid::from_raw(checked(pid)? as i32))
+}
+
+/// A user namespace that maps only an id that nobody has. The process must have one thread.
+pub(crate) fn user_namespace_of_strangers() -> io::Result<std::fs::File> {
+    let flags = libc::CLONE_NEWUSER | libc::SIGCHLD;
+    // SAFETY: without CLONE_VM this is a fork, and the child makes only system calls.
+    let pid = checked(unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) })?;
+    let Some(child) = Pid::from_raw(pid as i32) else {
+        let _ = rustix::process::set_parent_process_death_signal(Some(Signal::KILL));
+        let _ = rustix::event::poll(&mut [], Some(&Timespec { tv_sec: 60, tv_nsec: 0 }));
+        exit(0)
+    };
+    let map = |name| std::fs::write(format!("/proc/{pid}/{name}"), format!("{0} {0} 1", NOBODYS_UID.as_raw()));
+    let mapped = map("uid_map").and_then(|()| map("gid_map"));
+    let namespace = mapped.and_then(|()| std::fs::File::open(format!("/proc/{pid}/ns/user")));
+    rustix::process::kill_process(child, Signal::KILL)?;
+    rustix::process::waitpid(Some(child), WaitOptions::empty())?;
+    namespace
 }
 
 pub(super) fn has_one_thread() -> io::Result<bool> {

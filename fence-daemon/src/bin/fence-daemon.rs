@@ -1,7 +1,8 @@
 fn main() {
     // Before anything else, since a supervisor forks and must have no second thread.
-    if std::env::args_os().nth(1).is_some_and(|first| first == "supervise") {
-        std::process::exit(fence_daemon::supervisor::main());
-    }
-    std::process::exit(fence_daemon::daemon::main());
+    std::process::exit(match std::env::args_os().nth(1) {
+        Some(first) if first == "supervise" => fence_daemon::supervisor::main(),
+        Some(first) if first == "sidecar" => fence_daemon::supervisor::sidecar(),
+        _ => fence_daemon::daemon::main(),
+    });
 }

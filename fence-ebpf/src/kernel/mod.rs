@@ -127,6 +127,14 @@ pub fn copy_user_string(to: *mut u8, capacity: usize, from: u64) -> Option<u32> 
     (copied > 0).then(|| copied as u32 - 1)
 }
 
+/// The address in a pointer that the verifier allows no arithmetic on.
+#[inline(always)]
+pub fn address_of<T>(pointer: *mut T) -> u64 {
+    let mut address = 0u64;
+    copy((&raw mut address).cast(), size_of::<u64>(), &raw const pointer as u64);
+    address
+}
+
 /// Copies between map values by the helper, which is far faster than a loop over bytes.
 #[inline(always)]
 pub fn assign<T>(to: &mut T, from: &T) {
@@ -179,6 +187,13 @@ pub fn ancestor_cgroup_id(level: u32) -> u64 {
 pub fn kill_current() -> bool {
     // SAFETY: the helper checks the signal.
     unsafe { helper::bpf_send_signal(9) == 0 }
+}
+
+/// Sends it SIGSTOP, which takes effect before it returns to user space.
+#[inline(always)]
+pub fn stop_current() {
+    // SAFETY: the helper checks the signal.
+    unsafe { helper::bpf_send_signal(19) };
 }
 
 /// Keeps other tasks off this CPU until it is dropped. It does nothing before Linux 6.10.
@@ -271,6 +286,12 @@ impl PerfEntry {
     pub fn joins_process(self) -> bool {
         const CLONE_THREAD: u64 = 0x1_0000;
         read::<u64>(self.0 + offset!(new_task_flags)) & CLONE_THREAD != 0
+    }
+
+    #[inline(always)]
+    pub fn shares_memory(self) -> bool {
+        const CLONE_VM: u64 = 0x100;
+        read::<u64>(self.0 + offset!(new_task_flags)) & CLONE_VM != 0
     }
 }
 

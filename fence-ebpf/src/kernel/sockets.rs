@@ -20,6 +20,12 @@ impl Sock {
         read(self.0 + offset!(sock_family))
     }
 
+    #[inline(always)]
+    pub fn is_listening(self) -> bool {
+        const TCP_LISTEN: u8 = 10;
+        read::<u8>(self.0 + offset!(sock_state)) == TCP_LISTEN
+    }
+
     /// The address that an IP socket is bound to.
     #[inline(always)]
     pub fn local(self) -> Endpoint {

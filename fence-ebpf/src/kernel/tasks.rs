@@ -66,7 +66,25 @@ impl Task {
     /// Differs for each exec, even under a thread id that has been used before.
     #[inline(always)]
     pub fn exec_identity(self) -> [u64; 2] {
-        [read(self.0 + offset!(task_start)), read(self.0 + offset!(task_execs))]
+        [read(self.0 + offset!(task_start)), self.execs()]
+    }
+
+    /// Grows with each exec, and a child starts from its parent's.
+    #[inline(always)]
+    pub fn execs(self) -> u64 {
+        read(self.0 + offset!(task_execs))
+    }
+
+    /// The namespace's inode.
+    #[inline(always)]
+    pub fn network_namespace(self) -> u32 {
+        let all: u64 = read(self.0 + offset!(task_namespaces));
+        read(read::<u64>(all + offset!(namespaces_network)) + offset!(network_inode))
+    }
+
+    #[inline(always)]
+    pub fn cgroup(self) -> Cgroup {
+        Cgroup(read(read::<u64>(self.0 + offset!(task_cgroups)) + offset!(cgroups_unified)))
     }
 
     #[inline(always)]
@@ -79,15 +97,27 @@ impl Pid {
     const UPID_SIZE: u64 = 16;
 
     #[inline(always)]
-    pub fn host_number(self) -> u32 {
-        read(self.0 + offset!(pid_numbers))
+    fn innermost(self) -> u64 {
+        let level: u32 = read(self.0 + offset!(pid_level));
+        self.0 + offset!(pid_numbers) + u64::from(level) * Self::UPID_SIZE
     }
 
     /// The address of its innermost PID namespace.
     #[inline(always)]
     pub fn namespace(self) -> u64 {
-        let level: u32 = read(self.0 + offset!(pid_level));
-        read(self.0 + offset!(pid_numbers) + u64::from(level) * Self::UPID_SIZE + 8)
+        read(self.innermost() + 8)
+    }
+
+    /// Its number in that namespace.
+    #[inline(always)]
+    pub fn own_number(self) -> u32 {
+        read(self.innermost())
+    }
+
+    /// Every read from it gives 0 if the task is gone.
+    #[inline(always)]
+    pub fn task(self) -> Task {
+        Task(read::<u64>(self.0 + offset!(pid_tasks)).wrapping_sub(offset!(task_pid_links)))
     }
 }
 
@@ -116,6 +146,18 @@ pub fn exec_filename(binprm: u64) -> u64 {
 }
 
 impl Cgroup {
+    /// Whether it is the cgroup with this id, or lies a few levels below that.
+    #[inline(never)]
+    pub fn is_within(mut self, id: u64) -> bool {
+        for _ in 0..8 {
+            if self.0 == 0 || read::<u64>(read::<u64>(self.0 + offset!(cgroup_node)) + offset!(node_id)) == id {
+                return self.0 != 0;
+            }
+            self.0 = read(self.0 + offset!(cgroup_parent));
+        }
+        false
+    }
+
     /// `None` outside the v2 hierarchy.
     #[inline(always)]
     pub fn id(self) -> Option<u64> {

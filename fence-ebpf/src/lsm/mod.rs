@@ -11,7 +11,7 @@ mod sockets;
 pub use mounts::MountSearch;
 
 use crate::kernel::{self, Dentry, EACCES, File, Path, Registers, Sock, Task, Unpreempted};
-use crate::maps;
+use crate::{maps, runtime};
 use crate::records::Priority;
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
@@ -32,6 +32,9 @@ fn decide(judge: impl FnOnce(&mut Scratch, &Session) -> bool) -> i32 {
     let Some(mut session) = Session::current().filter(|it| it.is(SessionFlags::BPF_LSM)) else {
         return 0;
     };
+    if runtime::is_setting_up(&session, false) {
+        return 0;
+    }
     // The kernel lets any number of tasks into a hook, and each preempted one would keep its scratch.
     let _unpreempted = Unpreempted::begin();
     let Some(mut scratch) = Scratch::claim_for(&mut session) else {

@@ -6,6 +6,7 @@ mod system;
 mod upstream;
 
 pub use answer::Reporter;
+pub use system::System;
 
 use answer::{Answerer, Plan};
 use fence_common::message::RESOLVER_ADDRESS;
@@ -39,7 +40,12 @@ impl Resolver {
         upstream: Option<SocketAddr>,
         reporter: Box<dyn Reporter>,
     ) -> io::Result<Self> {
-        let answerer = Answerer::new(rules, system::System::read(upstream)?, reporter);
+        Self::with_system(rules, System::read(upstream)?, reporter)
+    }
+
+    /// For a session that has a `resolv.conf` and a `hosts` of its own.
+    pub fn with_system(rules: HostRules, system: System, reporter: Box<dyn Reporter>) -> io::Result<Self> {
+        let answerer = Answerer::new(rules, system, reporter);
         Ok(Self { sockets: bind()?, answerer, workers: AtomicUsize::new(0) })
     }
 

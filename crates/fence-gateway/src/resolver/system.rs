@@ -15,15 +15,20 @@ pub struct System {
 }
 
 impl System {
-    /// The host's suffixes belong to its own servers, so they go when those are overridden.
     pub fn read(server: Option<SocketAddr>) -> io::Result<Self> {
+        let resolv_conf = if server.is_some() { String::new() } else { read("/etc/resolv.conf")? };
+        Ok(Self::new(&resolv_conf, &read("/etc/hosts")?, server))
+    }
+
+    /// The suffixes belong to the file's own servers, so they go when those are overridden.
+    pub fn new(resolv_conf: &str, hosts: &str, server: Option<SocketAddr>) -> Self {
         let mut system = match server {
             Some(server) => Self { servers: vec![server], ..Self::default() },
-            None => Self::from_resolv_conf(&read_lowercase("/etc/resolv.conf")?),
+            None => Self::from_resolv_conf(&resolv_conf.to_ascii_lowercase()),
         };
-        system.hosts = parse_hosts(&read_lowercase("/etc/hosts")?);
+        system.hosts = parse_hosts(&hosts.to_ascii_lowercase());
         system.own_name = rustix::system::uname().nodename().to_string_lossy().to_ascii_lowercase();
-        Ok(system)
+        system
     }
 
     fn from_resolv_conf(text: &str) -> Self {
@@ -50,9 +55,9 @@ impl System {
 }
 
 /// A missing file is an empty one, as for the C library.
-fn read_lowercase(path: &str) -> io::Result<String> {
+fn read(path: &str) -> io::Result<String> {
     match std::fs::read(path) {
-        Ok(text) => Ok(String::from_utf8_lossy(&text).to_ascii_lowercase()),
+        Ok(text) => Ok(String::from_utf8_lossy(&text).into()),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
         Err(error) => Err(io::Error::new(error.kind(), format!("cannot read {path}: {error}"))),
     }

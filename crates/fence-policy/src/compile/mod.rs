@@ -20,9 +20,18 @@ use table::TableBuilder;
 
 /// A table and its root, which allow reading just the paths that `glob` matches.
 pub fn matcher(glob: &str) -> Result<(Vec<u32>, u32)> {
+    matcher_except(glob, &[])
+}
+
+/// As [`matcher`], but for the trees that `exceptions` match.
+pub fn matcher_except(glob: &str, exceptions: &[String]) -> Result<(Vec<u32>, u32)> {
     let (mut nfa, mut table) = (Nfa::new(), TableBuilder::new());
     let glob = super::pattern::Glob::path(glob)?;
     nfa.add(b"", glob.tokens(), nfa::Extent::Exact, facts::label::READ_ALLOWED);
+    for exception in exceptions {
+        let exception = super::pattern::Glob::path(exception)?;
+        nfa.add(b"", exception.tokens(), nfa::Extent::Tree, facts::label::READ_STOPPED);
+    }
     let value = |labels: &[u32]| Ok(Facts::of(labels).path_result(Mode::Enforce).0);
     let root = table.add(&dfa::determinise(nfa, facts::moot, value)?)?;
     Ok((table.finish(), root))

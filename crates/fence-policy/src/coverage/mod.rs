@@ -8,7 +8,7 @@ mod confined;
 mod names;
 mod predicted;
 
-pub use attached::assess_attached;
+pub use attached::{Attached, assess_attached, without_resolver};
 pub use confined::{Ground, Mask, Spot, Walls, assess, assess_with_lsm};
 pub(crate) use names::reachable_by_address;
 pub use predicted::{FileKind, coverage};

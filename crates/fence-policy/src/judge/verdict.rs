@@ -113,10 +113,15 @@ fn add_hits<'a>(
     }
 }
 
-/// An agent could give any name to a program in a tree that it can write.
+/// An agent could give any name to a program in a tree that it can write. Where it can write them
+/// all, as in a container, the system's folders must do.
 fn is_installed(policy: &Compiled, attempt: &Attempt) -> bool {
     let facts = Facts::from(policy.match_path(attempt.exe));
-    attempt.exe.starts_with(b"/") && !facts.is_writable() && !facts.is_denied()
+    let is_the_systems = || {
+        policy.bound().writes_everything()
+            && [&b"/usr/"[..], b"/bin/", b"/opt/"].iter().any(|it| attempt.exe.starts_with(it))
+    };
+    attempt.exe.starts_with(b"/") && (!facts.is_writable() || is_the_systems()) && !facts.is_denied()
 }
 
 fn outcome(attempt: &Attempt, stops: bool) -> Outcome {

@@ -29,8 +29,10 @@ pub struct Masks {
     stubs: Stubs,
     /// Paths, with the names of the stubs that stand for them.
     replacements: Vec<(PathBuf, String)>,
-    /// By device and inode.
-    pinned: FxHashSet<(u64, u64)>,
+    /// By device and inode. `None` in a container, where no folder is pinned.
+    pinned: Option<FxHashSet<(u64, u64)>>,
+    /// The trees that get no mask.
+    spared: Vec<PathBuf>,
     /// The folders that were searched for wildcards.
     pub searched: Vec<PathBuf>,
     /// The folders at which the last search gave up.
@@ -55,22 +57,28 @@ impl Masks {
         layout: &Layout,
         proc_entries: &[PathBuf],
     ) -> Result<Self> {
-        let bound = spec.bound.clone();
-        let stopping = bound.denies.iter().filter(|rule| rule.stops(bound.mode));
-        let rules = stopping.cloned().chain(unlisted(&bound, layout, proc_entries)).collect();
         let store = |file: &Replacement| Ok((file.path.clone(), stubs.add_text(&file.text)?));
-        Ok(Self {
-            account: spec.account.clone(),
-            replacements: replacements.iter().map(store).collect::<Result<_>>()?,
-            bound,
-            rules,
+        let replacements = replacements.iter().map(store).collect::<Result<_>>()?;
+        let mut masks = Self::in_container(&spec.bound, stubs, Vec::new());
+        masks.rules.extend(unlisted(&spec.bound, layout, proc_entries));
+        let (account, pinned) = (spec.account.clone(), Some(FxHashSet::default()));
+        Ok(Self { account, replacements, pinned, ..masks })
+    }
+
+    pub fn in_container(bound: &Bound, stubs: Stubs, spared: Vec<PathBuf>) -> Self {
+        Self {
+            account: Account::default(),
+            replacements: Vec::new(),
+            rules: bound.denies.iter().filter(|rule| rule.stops(bound.mode)).cloned().collect(),
+            bound: bound.clone(),
             stubs,
-            pinned: FxHashSet::default(),
+            pinned: None,
+            spared,
             searched: Vec::new(),
             unsearched: Vec::new(),
             laid: BTreeMap::new(),
             shown: Vec::new(),
-        })
+        }
     }
 
     pub fn bound(&self) -> &Bound {
@@ -98,6 +106,7 @@ impl Masks {
         let others = self.replacements.iter().map(|(path, _)| &**path).chain(self.sockets());
         let mut paths = found.paths;
         paths.extend(others.map(Path::to_owned));
+        paths.retain(|path| !self.spared.iter().any(|tree| path.starts_with(tree)));
         let mut failures = Vec::new();
         let mut note = |step: &str, path: PathBuf, result| {
             if let Err(error) = unless_gone(result) {
@@ -109,7 +118,8 @@ impl Masks {
             let covered = self.cover_one(&path);
             note("mask", path, covered);
         }
-        let ancestors = self.rules.iter().flat_map(BoundRule::ancestors);
+        let pinning = self.rules.iter().filter(|_| self.pinned.is_some());
+        let ancestors = pinning.flat_map(BoundRule::ancestors);
         let ancestors: BTreeSet<PathBuf> =
             ancestors.map(|path| OsStr::from_bytes(path).into()).collect();
         for path in ancestors {
@@ -260,9 +270,10 @@ impl Masks {
             && !mounts::is_mount_root(&target)?
         {
             let stat = rustix::fs::fstat(&target)?;
-            if !self.pinned.contains(&(stat.st_dev, stat.st_ino)) {
+            let pinned = self.pinned.get_or_insert_default();
+            if !pinned.contains(&(stat.st_dev, stat.st_ino)) {
                 self.stubs.pin(&target)?;
-                self.pinned.insert((stat.st_dev, stat.st_ino));
+                pinned.insert((stat.st_dev, stat.st_ino));
             }
         }
         Ok(())

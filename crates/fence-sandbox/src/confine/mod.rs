@@ -3,6 +3,7 @@
 //! Every file keeps the name that it has on the host, since the eBPF programs judge by that name.
 
 mod caches;
+pub mod container;
 mod etc;
 pub mod files;
 mod landlock;

@@ -160,8 +160,17 @@ fn set_attributes(
     set: MountAttrFlags,
     clear: MountAttrFlags,
 ) -> io::Result<()> {
-    // `struct mount_attr`: what to set, what to clear, the propagation and a user namespace.
-    let attributes = [u64::from(set.bits()), u64::from(clear.bits()), 0, 0];
+    call_setattr(handle, depth, [u64::from(set.bits()), u64::from(clear.bits()), 0, 0])
+}
+
+/// Shows the owners of a detached mount's files as this user namespace maps them.
+pub fn map_owners(handle: impl AsFd, users: impl AsFd) -> io::Result<()> {
+    let users = users.as_fd().as_raw_fd() as u64;
+    call_setattr(handle, 0, [MountAttrFlags::MOUNT_ATTR_IDMAP.bits().into(), 0, 0, users])
+}
+
+/// `struct mount_attr` has what to set, what to clear, the propagation and a user namespace.
+fn call_setattr(handle: impl AsFd, depth: libc::c_int, attributes: [u64; 4]) -> io::Result<()> {
     let (handle, flags) = (handle.as_fd().as_raw_fd(), libc::AT_EMPTY_PATH | depth);
     let size = size_of_val(&attributes);
     // SAFETY: the path is a C string, and `attributes` has the kernel's layout and the given size.

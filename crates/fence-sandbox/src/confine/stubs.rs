@@ -2,11 +2,16 @@
 //!
 //! Older kernels clone only mounts that are attached, which is why it is mounted at all.
 
+use super::container::View;
+use crate::sidecar::Target;
 use super::mounts::{self, NO_DEVICES, NO_EXEC, READ_ONLY};
 use anyhow::Result;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io;
-use std::cell::Cell;
+use rustix::mount::MountPropagationFlags;
+use rustix::thread::UnshareFlags;
+use std::cell::{Cell, OnceCell};
+use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
@@ -18,17 +23,48 @@ pub struct Stubs {
     root: OwnedFd,
     device: u64,
     made: Cell<u32>,
+    container: Option<Container>,
+}
+
+/// A container's `/dev` cannot hide the stubs, so they are mounted in a namespace of the caller's.
+struct Container {
+    view: View,
+    host: View,
+    /// Made for the first mask, since most containers need none.
+    workshop: OnceCell<Workshop>,
+}
+
+struct Workshop {
+    view: View,
+    /// A user namespace that maps no owner of a stub, so that no capability opens one.
+    strangers: Option<File>,
 }
 
 impl Stubs {
     /// The session's `/dev` must be mounted next.
     pub fn mount() -> Result<Self> {
+        let stubs = Self::detached(None)?;
+        stubs.attach()?;
+        Ok(stubs)
+    }
+
+    /// It moves the caller into the container's mounts.
+    pub fn for_container(view: View) -> Result<Self> {
+        let host = View::of(&Target::of(std::process::id())?)?;
+        view.enter()?;
+        Self::detached(Some(Container { view, host, workshop: OnceCell::new() }))
+    }
+
+    fn attach(&self) -> io::Result<()> {
+        mounts::attach(&self.root, mounts::open_at(CWD, "/dev", OFlags::PATH)?)
+    }
+
+    fn detached(container: Option<Container>) -> Result<Self> {
         let root = mounts::create("tmpfs", &[("mode", "0700")], NO_DEVICES | NO_EXEC)?;
-        mounts::attach(&root, mounts::open_at(CWD, "/dev", OFlags::PATH)?)?;
         for kind in [FileType::Directory, FileType::Socket, FileType::RegularFile] {
             make_node(&root, name_for(kind), kind, Mode::empty())?;
         }
-        Ok(Self { device: rustix::fs::fstat(&root)?.st_dev, root, made: Cell::new(0) })
+        Ok(Self { device: rustix::fs::fstat(&root)?.st_dev, root, made: Cell::new(0), container })
     }
 
     /// Whether `handle` is on a mask already.
@@ -43,16 +79,50 @@ impl Stubs {
 
     /// Mounts the stub called `name` over `target`.
     pub fn lay(&self, name: &str, target: impl AsFd) -> io::Result<()> {
-        let mask = mounts::clone_one(&self.root, name)?;
+        let mask = match &self.container {
+            Some(container) => {
+                let mask = self.cut_in_workshop(container, name);
+                container.view.enter().and(mask)?
+            }
+            None => mounts::clone_one(&self.root, name)?,
+        };
         mounts::restrict_one(&mask, READ_ONLY)?;
         mounts::attach(&mask, target)
+    }
+
+    fn cut_in_workshop(&self, container: &Container, name: &str) -> io::Result<OwnedFd> {
+        let workshop = match container.workshop.get() {
+            Some(workshop) => workshop,
+            None => {
+                container.host.enter()?;
+                let made = self.make_workshop().map_err(|error| {
+                    log::warn!("cannot make a mount namespace: {error:#}");
+                    io::Errno::IO
+                })?;
+                container.workshop.get_or_init(|| made)
+            }
+        };
+        workshop.view.enter()?;
+        let mask = mounts::clone_one(&self.root, name)?;
+        // tmpfs takes this from Linux 6.3. Before that, the container's root opens an empty stub.
+        workshop.strangers.iter().for_each(|users| drop(mounts::map_owners(&mask, users)));
+        Ok(mask)
+    }
+
+    fn make_workshop(&self) -> Result<Workshop> {
+        let strangers = crate::process::user_namespace_of_strangers().ok();
+        // SAFETY: a sidecar has one thread, and the descriptor table stays shared.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
+        rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        self.attach()?;
+        Ok(Workshop { view: View::of(&Target::of(std::process::id())?)?, strangers })
     }
 
     /// Stores a file that anyone can read, and gives its name.
     pub fn add_text(&self, text: &str) -> Result<String> {
         let (name, _) = self.add(FileType::RegularFile, Mode::from_raw_mode(0o644))?;
         let file = mounts::open_at(&self.root, &name, OFlags::WRONLY)?;
-        std::fs::File::from(file).write_all(text.as_bytes())?;
+        File::from(file).write_all(text.as_bytes())?;
         Ok(name)
     }
 
