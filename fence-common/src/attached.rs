@@ -58,7 +58,8 @@ pub const fn hash_path_byte(hash: u64, byte: u8) -> u64 {
     (hash ^ byte as u64).wrapping_mul(0x100_0000_01b3)
 }
 
-/// The key in `SESSIONS` of the rules that the cgroup with this hash of its path starts from.
+/// The key in `SESSIONS` of the rules that the cgroup with this hash of its path starts from. No
+/// other key is as high as `followed_key(0)`.
 #[inline(always)]
 pub const fn followed_key(path_hash: u64) -> u64 {
     template_key(0) | 1 << 62 | path_hash >> 2

@@ -3,8 +3,9 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fence_model::size::{self, BadSize};
 use fence_model::{DEFAULT_SOCKET, DEFAULT_STATE_DIR, Labels, Mode};
-
+use fence_policy::Glob;
 use serde::{Deserialize, Deserializer, de::Error as _};
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -41,6 +42,11 @@ pub struct Config {
     pub store: StoreConfig,
     #[serde(deserialize_with = "nats")]
     pub nats: Option<NatsConfig>,
+    /// The sockets of the engines that are asked about containers.
+    #[serde(deserialize_with = "engines")]
+    pub containers: Vec<PathBuf>,
+    /// Which of a container's labels its session gets. By default, those with no dot in their key.
+    pub container_labels: Option<Vec<Wildcard>>,
     pub attach: Vec<AttachRule>,
 }
 
@@ -59,6 +65,8 @@ impl Default for Config {
             bpf_lsm: BpfLsm::Auto,
             store: StoreConfig::default(),
             nats: None,
+            containers: Vec::new(),
+            container_labels: None,
             attach: Vec::new(),
         }
     }
@@ -102,9 +110,31 @@ pub struct AttachRule {
     pub home: Option<String>,
     #[serde(default)]
     pub labels: Labels,
+    /// Labels that the cgroup or its container must have.
+    #[serde(default)]
+    pub select: BTreeMap<String, Wildcard>,
     /// Its file and line, for errors that show only once its policy is loaded.
     #[serde(skip)]
     pub place: String,
+}
+
+/// A text in which `*` stands for any run of characters.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Wildcard(Glob);
+
+impl TryFrom<String> for Wildcard {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        Glob::text(&text).map(Self)
+    }
+}
+
+impl Wildcard {
+    pub fn matches(&self, text: &str) -> bool {
+        self.0.matches(text.as_bytes())
+    }
 }
 
 fn default_policy() -> String {
@@ -140,7 +170,11 @@ impl Config {
         let mut config: Self = toml::from_str(text).map_err(explain)?;
         let Places { attach } = toml::from_str(text).map_err(explain)?;
         for (rule, place) in config.attach.iter_mut().zip(attach) {
-            rule.place = format!("{}:{}", path.display(), line_at(place.span().start));
+            let line = line_at(place.span().start);
+            rule.place = format!("{}:{line}", path.display());
+            if !rule.select.is_empty() && config.containers.is_empty() {
+                return Err((line, "`select` needs an engine to ask; set `containers`".into()));
+            }
         }
         Ok(config)
     }
@@ -220,6 +254,14 @@ fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::
     let text = String::deserialize(from)?;
     let why = |_| format!("`{text}` is not an address and port, like \"127.0.0.1:9477\"");
     text.parse().map(Some).map_err(why).map_err(D::Error::custom)
+}
+
+fn engines<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<PathBuf>, D::Error> {
+    let socket = |text: String| match text.strip_prefix("unix://").or(text.strip_prefix("unix:")) {
+        Some(path) if path.starts_with('/') => Ok(path.into()),
+        _ => Err(format!("`{text}` is not an engine's socket, like \"unix:/run/docker.sock\"")),
+    };
+    Vec::deserialize(from)?.into_iter().map(socket).collect::<Result<_, _>>().map_err(D::Error::custom)
 }
 
 fn nats<'de, D: Deserializer<'de>>(from: D) -> Result<Option<NatsConfig>, D::Error> {

@@ -7,6 +7,7 @@ pub mod api;
 mod compat;
 pub mod config;
 pub mod daemon;
+mod engine;
 pub mod ephemeral;
 pub mod export;
 pub mod journal;

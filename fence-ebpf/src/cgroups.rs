@@ -24,7 +24,7 @@ pub fn fence_mkdir(context: BtfTracePointContext) -> u32 {
 
 #[inline(always)]
 fn on_mkdir(cgroup: Cgroup, path: u64) -> Option<()> {
-    let control = maps::control()?;
+    let control = maps::control().filter(|_| !crate::sidecar::is_daemon())?;
     let key = cgroup.id().filter(|_| session::my_turn())?;
     let Some(mut scratch) = Scratch::claim() else {
         // The daemon looks at a cgroup that has a count, and attaches it if it matches.

@@ -32,12 +32,15 @@ pub fn call(session: &mut Session, subject: Subject, may_wait: bool) {
     if may_wait && !is_served && has_daemon && WAITERS.put(&pid, &network) {
         kernel::stop_current();
         // Only now may the daemon send SIGCONT.
-        // SAFETY: it is this run's only reference.
-        if let Some(waiter) = unsafe { WAITERS.get_mut(&pid) } {
-            waiter.is_stopped = 1;
-        }
+        WAITERS.put(&pid, &Network { is_stopped: 1, ..network });
     }
     Small::send(session, pid, subject, Priority::AtOnce, |_| {});
+}
+
+/// The cgroups that the daemon makes match no rule.
+#[inline(always)]
+pub fn is_daemon() -> bool {
+    DAEMON.get(0).is_some_and(|daemon| *daemon == kernel::pid())
 }
 
 /// No process may be stopped for a daemon that is gone.

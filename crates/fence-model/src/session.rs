@@ -173,7 +173,7 @@ words! {
     }
 }
 
-/// What to start, or with `cgroup`, what to attach to.
+/// What to start, or with `cgroup` or `container`, what to attach to.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewSession {
@@ -195,6 +195,16 @@ pub struct NewSession {
     pub labels: Labels,
     /// The folder of an existing cgroup to attach to. For root only.
     pub cgroup: Option<String>,
+    /// The name or id of a running container to attach to. For root only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<String>,
+    /// For `fence-runtime`: a container to attach to that has yet to start. For root only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub created: Option<CreatedContainer>,
+    /// The folder of a cgroup, below which the session's own are made. The caller must be able to
+    /// write it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cgroup_parent: Option<String>,
     /// Variables to set, whatever they look like.
     pub env: BTreeMap<String, String>,
     /// The caller's variables. Secret-looking ones are withheld unless the policy names them.
@@ -207,6 +217,19 @@ pub struct NewSession {
     pub ephemeral: bool,
     /// End the session when its first command ends.
     pub single_command: bool,
+}
+
+/// A container that an OCI runtime is making.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreatedContainer {
+    pub id: String,
+    /// Of its first process, which is still the runtime's.
+    pub pid: u32,
+    /// The folder that is to be its root.
+    pub rootfs: String,
+    /// The syscalls that its filter refuses whatever their arguments.
+    pub refused_syscalls: Vec<String>,
 }
 
 /// One tool call.

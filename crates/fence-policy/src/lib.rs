@@ -35,7 +35,7 @@ pub use coverage::{
 pub use extend::{Source, Sources, shipped};
 pub use hosts::{HostDecision, HostRules};
 pub use language::{Action, Allow, Limits, Policy, Rule, check_syscall, suggestion};
-pub use pattern::{CommandPattern, PathPattern, Peer, PeerPattern, Program, escape, parse_peer};
+pub use pattern::{CommandPattern, Glob, PathPattern, Peer, PeerPattern, Program, escape, parse_peer};
 pub use print::quoted;
 pub use shipped::{SHIPPED, Shipped};
 pub use symlinks::{NoSymlinks, Symlinks, resolve, resolve_in};

@@ -73,7 +73,7 @@ pub enum MountJob {
 }
 
 /// Each part fails by itself.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Done {
     pub resolver: Option<Result<Serving, String>>,
     pub laid: Vec<Laid>,

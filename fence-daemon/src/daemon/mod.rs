@@ -122,6 +122,7 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
         journal.clone(),
         metrics.clone(),
     )?;
+    registry.set_engines(&config);
     registry.recover();
     let rules = registry
         .prepare_rules(&config.attach, &config.policy_dir)
@@ -132,7 +133,9 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
         return Err(error);
     }
     read_rings(reader, registry.clone())?;
+    kernel.attachments.answer_waiters()?;
     registry.remove_strays();
+    registry.ask_about_untagged();
     registry.attach_matches();
     memory::give_back();
 

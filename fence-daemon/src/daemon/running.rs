@@ -122,6 +122,10 @@ impl Running {
                         systemd::notify(&[NotifyState::Watchdog]);
                     }
                     registry.save_unsaved();
+                    registry.watch_for_removals();
+                    if let Err(error) = registry.attend_to_waiters() {
+                        log::error!("{error:#}");
+                    }
                     if sweeps {
                         kernel.sweep_grants();
                     }
@@ -140,16 +144,19 @@ impl Running {
         let (options, registry) = (self.options.clone(), self.registry.clone());
         let config = spawn_blocking(move || {
             let config = options.settings()?;
-            registry.set_rules(registry.prepare_rules(&config.attach, &config.policy_dir)?)?;
+            let rules = registry.prepare_rules(&config.attach, &config.policy_dir)?;
+            registry.set_engines(&config);
+            registry.set_rules(rules)?;
             registry.set_policy_dir(config.policy_dir.clone());
             registry.attach_matches();
             anyhow::Ok(config)
         })
         .await??;
-        let Config { store, attach, policy_dir, .. } = self.config.clone();
-        if (Config { store, attach, policy_dir, ..config.clone() }) != self.config {
+        let Config { store, attach, policy_dir, containers, container_labels, .. } = self.config.clone();
+        if (Config { store, attach, policy_dir, containers, container_labels, ..config.clone() }) != self.config {
             log::warn!(
-                "only [store], [[attach]] and policy_dir are reloaded; restart for the other changes"
+                "only [store], [[attach]], policy_dir, containers and container_labels are reloaded; \
+                 restart for the other changes"
             );
         }
         log::info!("reloaded the settings");

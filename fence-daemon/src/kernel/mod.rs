@@ -1,5 +1,6 @@
 //! The daemon's side of the eBPF programs: loading them, filling their maps and reading their rings.
 
+mod attachments;
 mod bash;
 mod btf;
 pub(crate) mod clock;
@@ -30,6 +31,7 @@ pub use {self::syscalls as calls, ControlMap as Control};
 
 use crate::config::BpfLsm;
 use anyhow::{Context, Result};
+use attachments::Attachments;
 use fence_common::maps::{
     AttachMatcher, MAX_SYSCALLS, Overflows, SessionFlags, SessionRules, template_key,
 };
@@ -94,6 +96,7 @@ pub struct Kernel {
     control: ControlMap,
     session_maps: Mutex<SessionMaps>,
     overflows: OverflowMaps,
+    pub(crate) attachments: Attachments,
 }
 
 impl Kernel {
@@ -133,6 +136,7 @@ impl Kernel {
                     .context("cannot open the session table")?,
             ),
             overflows: OverflowMaps::open(&pins).context("cannot open the overflow maps")?,
+            attachments: Attachments::open(&pins).context("cannot open the attachments")?,
             replaced,
             lsm: if wants_lsm && !programs.has_lsm() { LsmState::Refused } else { wanted },
             control,
@@ -148,7 +152,7 @@ impl Kernel {
             return Ok(bpf_links.clone());
         }
         // Processes came and went while the programs were detached, so these are stale.
-        for map in ["PROCESSES", "SHELLS", "PENDING"] {
+        for map in ["PROCESSES", "SHELLS", "PENDING", "MARKS"] {
             session_maps::clear(&self.pins, map)?;
         }
         self.programs.attach(&self.cgroup_root).inspect_err(|_| self.programs.detach())?;
@@ -262,10 +266,18 @@ impl Kernel {
 
     pub fn remove_session(&self, key: u64) {
         // To look for grants takes a millisecond, however few there are.
-        let has_grants = self.session(key).is_some_and(|it| it.flags.has(SessionFlags::HAS_GRANTS));
-        let removed = unpreempted(|| self.session_maps.lock().remove(key));
-        let removed = removed.and_then(|()| self.overflows.remove(key, has_grants));
+        let flags = self.session(key).map_or(SessionFlags::NONE, |rules| rules.flags);
+        let mut removed = unpreempted(|| self.session_maps.lock().remove(key))
+            .and_then(|()| self.overflows.remove(key, flags.has(SessionFlags::HAS_GRANTS)));
+        if flags.has(SessionFlags::ATTACHED) {
+            removed = removed.and(self.attachments.remove(key));
+        }
         logged(removed.context("cannot remove a session from the kernel"));
+    }
+
+    /// Has the programs take a process of a session for a runtime's, until it runs the payload.
+    pub(crate) fn excuse_runtime(&self, key: u64, pid: u32) -> Result<()> {
+        unpreempted(|| self.session_maps.lock().excuse_runtime(key, pid))
     }
 
     pub(crate) fn sweep_grants(&self) {

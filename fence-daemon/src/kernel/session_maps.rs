@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use aya::maps::{HashMap, Map, MapData, MapError};
 use bytemuck::Zeroable;
 use fence_common::automaton::KernelAction;
-use fence_common::maps::{Process, SessionFlags, SessionRules, template_key};
+use fence_common::maps::{Process, ProcessFlags, SessionFlags, SessionRules, template_key};
 use fence_model::Mode;
 use fence_policy::Compiled;
 use rustc_hash::FxHashMap;
@@ -79,6 +79,12 @@ impl SessionMaps {
         self.leases.insert(key, self.dfa_tables.claim(rules.table, rules.table_length));
     }
 
+    pub fn excuse_runtime(&mut self, session: u64, pid: u32) -> Result<()> {
+        let flags = ProcessFlags::RUNTIME | ProcessFlags::RUNTIME_INIT;
+        let process = Plain(Process { session, flags, ..Process::zeroed() });
+        self.processes.insert(pid, process, 0).context("cannot give the kernel the first process")
+    }
+
     pub fn remove(&mut self, key: u64) -> Result<()> {
         let was_attached = self.get(key)?.is_some_and(|rules| rules.supervisor == 0);
         found(self.sessions.remove(&key))?;
@@ -123,6 +129,8 @@ pub fn rules_of(policy: &Compiled, lease: &Lease, supervisor: u64) -> SessionRul
     rules.flags.set(SessionFlags::ENFORCING, bound.mode != Mode::Audit);
     rules.flags.set(SessionFlags::ATTACHED, supervisor == 0);
     rules.flags.set(SessionFlags::CHECKS_LINKS, supervisor == 0);
+    rules.flags.set(SessionFlags::HAS_SIDECARS, supervisor == 0);
+    rules.flags.set(SessionFlags::NAMES_HOSTS, supervisor == 0 && bound.names_hosts());
     rules.flags.set(SessionFlags::REACHES_SELF, bound.connect_self);
     rules.flags.set(SessionFlags::MUTES_UNBOUND, unbound.stranger() == KernelAction::Stop);
     let named = bound.denies.iter().flat_map(|rule| &rule.syscalls);

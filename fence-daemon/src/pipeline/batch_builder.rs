@@ -73,6 +73,7 @@ impl BatchBuilder {
         if output.must_kill && !std::mem::replace(&mut tracker.must_kill, true) {
             owner.must_end(key, End::Violation);
         }
+        output.arrivals.into_iter().for_each(|arrival| owner.serve(key, arrival));
         if output.is_removed {
             owner.must_end(key, End::Exited);
         }
@@ -114,6 +115,10 @@ impl BatchBuilder {
         match command {
             ReaderCommand::Sync(_) | ReaderCommand::Ping | ReaderCommand::Stop => {}
             ReaderCommand::Relabel(key, labels) => self.change(key)?.relabel(labels),
+            ReaderCommand::AddLabels(key, added) => {
+                let tracker = self.change(key)?;
+                tracker.relabel(added.into_iter().chain(tracker.session.labels.clone()).collect());
+            }
             ReaderCommand::SetState(key, state) => {
                 let tracker = self.change(key).filter(|tracker| tracker.session.state != state)?;
                 tracker.session.state = state;

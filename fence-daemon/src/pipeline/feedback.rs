@@ -4,19 +4,24 @@
 //! to its end, and whoever reads that stream sees the line before the stream ends.
 
 use super::stderr::{self, Identity, PLAIN_FILE_SYSTEMS, StderrHandle};
-use fence_model::Event;
+use fence_model::{Event, Session};
 use rustc_hash::FxHashMap;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::net::{AddressFamily, SendFlags};
 use rustix::termios::LocalModes;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
 
 const MAX_HELD: usize = 64;
 const MAX_LINES_FOR_A_COMMAND: u32 = 20;
 const PSEUDO_TERMINALS: std::ops::RangeInclusive<u32> = 136..=143;
 
-#[derive(Default)]
 pub struct Feedback {
+    cgroup: PathBuf,
+    /// Then no caller says what was refused, and a process may be older than every command.
+    is_attached: bool,
+    /// The last process that was told without a command, and how often.
+    older: (u32, u32),
     /// By command.
     held: FxHashMap<u32, Held>,
     /// By command, for those that a call started. Their caller already says what was refused.
@@ -37,12 +42,23 @@ enum Stream {
 }
 
 impl Feedback {
+    pub fn of(session: &Session) -> Self {
+        let (cgroup, is_attached) = (session.cgroup.clone().into(), session.attached);
+        let (held, callers) = Default::default();
+        Self { cgroup, is_attached, older: (0, 0), held, callers }
+    }
+
+    /// The pid can be reused before it is opened, so the process must be in this session.
+    fn is_own(&self, handle: &StderrHandle) -> bool {
+        let cgroup = handle.cgroups.lines().find_map(|line| line.strip_prefix("0::/"));
+        let mut above = cgroup.into_iter().flat_map(|cgroup| Path::new(cgroup).ancestors());
+        above.any(|it| it != "" && self.cgroup.ends_with(it))
+    }
+
     pub fn command_started(&mut self, event: &Event, handle: StderrHandle) -> Option<()> {
         let command = event.command.filter(|_| self.held.len() + self.callers.len() < MAX_HELD)?;
-        let StderrHandle { pid, stderr, identity, cgroups } = handle;
-        // The pid can be reused before we open it, so the process must be in this session.
-        cgroups.contains(&*event.session).then_some(())?;
-        if event.details().parent.is_none() {
+        let StderrHandle { pid, stderr, identity, .. } = self.is_own(&handle).then_some(handle)?;
+        if event.details().parent.is_none() && !self.is_attached {
             self.callers.insert(command, identity);
         } else if !self.callers.values().any(|&callers| callers == identity) {
             self.held
@@ -57,12 +73,27 @@ impl Feedback {
     }
 
     pub fn tell(&mut self, violation: &Event) {
-        if let Some(held) = violation.command.and_then(|command| self.held.get_mut(&command))
-            && held.lines < MAX_LINES_FOR_A_COMMAND
-        {
-            held.lines += 1;
-            held.stream.write(format!("fence: {}\n", violation.refusal()).as_bytes());
+        let line = || format!("fence: {}\n", violation.refusal());
+        match violation.command.and_then(|command| self.held.get_mut(&command)) {
+            Some(held) if held.lines < MAX_LINES_FOR_A_COMMAND => {
+                held.lines += 1;
+                held.stream.write(line().as_bytes());
+            }
+            None if self.is_attached => {
+                self.stream_near(violation).inspect(|stream| stream.write(line().as_bytes()));
+            }
+            _ => {}
         }
+    }
+
+    /// The stderr of the process if it still runs, or else its parent's.
+    fn stream_near(&mut self, violation: &Event) -> Option<Stream> {
+        let told = if self.older.0 == violation.pid { self.older.1 } else { 0 };
+        self.older = (violation.pid, told.saturating_add(1));
+        (told < MAX_LINES_FOR_A_COMMAND).then_some(())?;
+        let mut handles =
+            [violation.pid, violation.ppid].into_iter().filter_map(StderrHandle::from_process);
+        Stream::of(handles.find(|handle| self.is_own(handle))?.stderr)
     }
 
     pub fn is_holding(&self) -> bool {

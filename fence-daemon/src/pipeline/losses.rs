@@ -72,7 +72,12 @@ impl BatchBuilder {
     /// Finds the session of records before `ends`, or else counts them.
     pub fn meet_stranger(&mut self, stranger: Stranger, ends: [u64; 2], owner: &dyn Owner) {
         let (key, has_ended) = (stranger.key, self.losses.ended.contains(&stranger.key));
+        // If it does not become a session, that is because no rule selects it, or is on record.
+        let is_announced = stranger.cgroup.is_some();
         let watched = match stranger.cgroup {
+            Some(cgroup) if owner.awaits_labels(&cgroup) => {
+                return self.dispatcher.lock().keep_waiting(key);
+            }
             Some(cgroup) => owner.adopt(key, &cgroup),
             None if has_ended || self.cursor.unclaimed.contains_key(&key) => None,
             None => owner.adopt_unannounced(key),
@@ -81,7 +86,7 @@ impl BatchBuilder {
             return self.admit(watched);
         }
         let acts = self.dispatcher.lock().turn_away(key, ends);
-        if acts > 0 && !has_ended {
+        if acts > 0 && !has_ended && !is_announced {
             *self.cursor.unclaimed.entry(key).or_default() += acts;
         }
     }

@@ -39,7 +39,7 @@ use crate::journal::Journal;
 use crate::kernel::Kernel;
 use crate::metrics::Metrics;
 use anyhow::Result;
-use fence_model::{End, Event, Labels, Session, State};
+use fence_model::{End, Event, Labels, Session, State, Time};
 use parking_lot::Mutex;
 use rustix::event::EventfdFlags;
 use std::collections::VecDeque;
@@ -60,10 +60,27 @@ pub trait Owner: Send {
         None
     }
 
+    /// Whether to leave such a cgroup's records waiting a little, so that they get its labels.
+    fn awaits_labels(&self, _cgroup: &str) -> bool {
+        false
+    }
+
+    /// A process of an attached session needs a resolver, or masks.
+    fn serve(&self, _key: u64, _arrival: Arrival) {}
+
     fn must_end(&self, key: u64, end: End);
 
     /// Ends an attached session if its cgroup is gone, since the record of that may be lost.
     fn check_cgroup(&self, _key: u64) {}
+}
+
+/// A process that is in namespaces which its attached session has not had before.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub pid: u32,
+    /// A runtime has just started it in a container.
+    pub is_payload: bool,
+    pub time: Time,
 }
 
 type Update = Box<dyn FnOnce(&mut Session) -> Vec<Event> + Send>;
@@ -74,6 +91,7 @@ enum ReaderCommand {
     /// Waits for no record.
     Ping,
     Relabel(u64, Labels),
+    AddLabels(u64, Labels),
     SetState(u64, State),
     Update(u64, Update),
     Close(u64, mpsc::Sender<Arc<Mutex<Session>>>),
@@ -136,6 +154,16 @@ impl Pipeline {
             == Err(mpsc::RecvTimeoutError::Timeout);
         *ping = is_stuck.then_some((sent, told));
         is_stuck
+    }
+
+    /// Has the reader ask again about the cgroups that await their labels.
+    pub(crate) fn nudge(&self) {
+        self.send(ReaderCommand::Ping);
+    }
+
+    /// Adds to a session's labels, and replaces none.
+    pub(crate) fn add_labels(&self, key: u64, labels: Labels) {
+        self.command(ReaderCommand::AddLabels(key, labels));
     }
 
     pub fn relabel(&self, key: u64, labels: Labels) {

@@ -15,6 +15,7 @@ use std::os::unix::fs::FileTypeExt;
 
 /// Within this many nanoseconds, one process's lookups of a name are one act.
 const LOOKUP_SPAN: u64 = 2_000_000_000;
+const NO_RESOLVER: &str = "fence had no resolver for this lookup, so it cannot tell the name.";
 
 fn extends(name: &str, stem: &str) -> bool {
     name.strip_prefix(stem).is_some_and(|suffix| suffix.starts_with('.'))
@@ -47,7 +48,12 @@ impl Translator {
             let details = event.details_mut();
             (details.own, details.host) = (is_own, host);
         }
+        let is_unseen = record.has(RecordFlags::LOOKUP_UNSEEN) && sent;
+        event.unresolved = is_unseen && judgement.outcome == Outcome::Allowed;
         self.apply(judgement, event);
+        if is_unseen {
+            event.details_mut().reason = Some(NO_RESOLVER.into());
+        }
         Some(())
     }
 

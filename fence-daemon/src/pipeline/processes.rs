@@ -129,7 +129,8 @@ fn masked(event: &mut Event, argv: &[Vec<u8>]) -> Vec<String> {
 
 /// What a shell was given with `-c`, or else the whole command line.
 fn command_text(mut argv: Vec<String>, exe: &[u8]) -> String {
-    let is_shell = is_shell(exe);
+    let applet = argv.iter().map(String::as_bytes).find(|it| !it.ends_with(b"busybox"));
+    let is_shell = is_shell(exe) || (exe.ends_with(b"/busybox") && applet.is_some_and(is_shell));
     let is_dash_c = |it: &String| it.starts_with('-') && !it.starts_with("--") && it.contains('c');
     let dash_c =
         argv.iter().skip(1).position(is_dash_c).map(|place| place + 1).filter(|_| is_shell);

@@ -83,6 +83,15 @@ impl Root {
         self.namespace.clone()
     }
 
+    /// Takes a container's view, and keeps it for the records that are read after its end.
+    pub(crate) fn move_into(&mut self, pid: u32) {
+        if self.borrowed_from.is_some() {
+            self.borrowed_from = Some(0);
+            self.look_through(pid);
+            self.namespace = of_process(pid, "ns/mnt", OFlags::RDONLY).map(Arc::new);
+        }
+    }
+
     /// A process that is gone is taken to have had the last one's root.
     pub(super) fn look_through(&mut self, pid: u32) {
         if self.borrowed_from.is_some_and(|last| last != pid) {

@@ -1,5 +1,6 @@
 //! One session's record as the pipeline keeps it: its labels, counts and coverage.
 
+use super::feedback::Feedback;
 use super::masks::MaskTable;
 use super::misses::Activity;
 use super::root::Root;
@@ -44,7 +45,7 @@ impl SessionTracker {
             id: session.id.as_str().into(),
             mode: session.mode,
             is_attached: session.attached,
-            feedback: Mutex::default(),
+            feedback: Mutex::new(Feedback::of(&session)),
             policy,
             masks,
             uid,

@@ -1,5 +1,6 @@
 //! Turning one session's records into events: the steps that all kinds of record share.
 
+use super::Arrival;
 use super::feedback::Feedback;
 use super::masks::MaskTable;
 use super::naming::{History, Namer, News};
@@ -10,7 +11,7 @@ use super::session_events::loss;
 use super::stderr::StderrHandle;
 use crate::kernel::clock;
 use fence_common::automaton::Endpoint;
-use fence_common::record::{RecordFlags, Subject};
+use fence_common::record::{Header, RecordFlags, Subject};
 use fence_model::{Event, Mode, Outcome, Time, Verdict, result_name};
 use fence_policy::Compiled;
 use fence_policy::judge::{Act, Attempt, Judgement, judge};
@@ -84,10 +85,18 @@ impl Translator {
         if event.is_violation() {
             self.with_feedback(|feedback| feedback.tell(&event));
         }
-        if let Some(stderr) = stderr.filter(|_| !self.profile.is_attached) {
+        if let Some(stderr) = stderr {
             self.with_feedback(|feedback| feedback.command_started(&event, *stderr));
         }
         Some(event)
+    }
+
+    pub fn arrival(&mut self, header: &Header) -> Arrival {
+        let (pid, is_payload) = (header.pid, header.subject == Subject::PAYLOAD);
+        if is_payload {
+            self.root.move_into(pid);
+        }
+        Arrival { pid, is_payload, time: Time(self.booted + header.time as i64) }
     }
 
     pub fn with_feedback<T>(&self, work: impl FnOnce(&mut Feedback) -> T) -> Option<T> {

@@ -1,14 +1,17 @@
 //! Making sessions of the cgroups that attach rules match.
 
+use super::attach::Manner;
 use super::cgroup::Cgroup;
+use super::choice::{Choice, PROVISIONAL, is_provisional};
+use super::live::Live;
 use super::rules::Rule;
-use super::{Registry, new_session};
+use super::{Registry, new_session, tags};
 use crate::kernel::rules_of;
 use crate::pipeline::Watched;
 use crate::service::Caller;
 use anyhow::{Context, Result};
 use fence_common::maps::{FullTable, SessionFlags, SessionRules};
-use fence_model::{End, Labels, Session};
+use fence_model::{End, Labels, Session, State};
 use std::sync::Arc;
 
 /// Stands for the path of a cgroup that was removed before the daemon found it.
@@ -19,7 +22,10 @@ impl Registry {
     pub fn attach_matches(self: &Arc<Self>) {
         self.pipeline.sync();
         let rules = self.rules.lock().clone();
-        for cgroup in self.within_reach(&rules) {
+        let mut cgroups: Vec<_> = self.within_reach(&rules).collect();
+        cgroups.retain(|it| self.is_candidate(&rules, it) && self.overlapping(it).is_none());
+        for cgroup in cgroups {
+            self.wait_for_engine(&cgroup, tags::PATIENCE);
             if let Err(error) = self.attach_match(&rules, &cgroup) {
                 log::error!("cannot watch {}: {error:#}", cgroup.0.display());
             }
@@ -27,7 +33,6 @@ impl Registry {
     }
 
     fn attach_match(self: &Arc<Self>, rules: &[Rule], cgroup: &Cgroup) -> Result<()> {
-        let Some((rule, labels)) = self.first_match(rules, cgroup) else { return Ok(()) };
         let key = match cgroup.id() {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
             key => key?,
@@ -36,13 +41,47 @@ impl Registry {
         if self.kernel.try_session(key)?.is_some() || self.is_watched(key, cgroup) {
             return Ok(());
         }
-        self.pipeline.watch(self.register_match(key, cgroup, rule, labels, true)?);
-        let installed = &rule.installed;
-        let in_force =
-            self.kernel.put_session(key, rules_of(&installed.policy, &installed.lease, 0));
+        let Some(choice) = self.choose(rules, cgroup) else { return Ok(()) };
+        let (installed, manner) = (choice.installed.clone(), Manner { is_late: true, ..Manner::default() });
+        self.pipeline.watch(self.register_match(key, cgroup, choice, manner)?);
         // It ends the session as broken, which is the report.
-        let _ = self.confirm(key, cgroup, in_force);
+        let _ = self.confirm(key, cgroup, self.enforce(key, &installed));
+        if !cgroup.processes().is_empty() {
+            self.survey(key);
+        }
         Ok(())
+    }
+
+    /// The engine has answered at last, so a session may turn out to be under the wrong rule.
+    pub(super) fn select_late(self: &Arc<Self>, live: &Live) -> Result<()> {
+        let (rules, session) = (self.rules.lock().clone(), live.snapshot());
+        if !is_provisional(&session) || live.agent.is_gone(live.key) {
+            return Ok(());
+        }
+        let terms = |it: &Session| (it.policy_digest.clone(), it.mode, it.workdir.clone(), it.home.clone());
+        let is_its = |choice: &mut Choice| {
+            super::start::describe(&mut choice.session, choice.installed.policy.bound(), &live.agent.0);
+            terms(&choice.session) == terms(&session)
+                && choice.session.labels.iter().all(|(key, it)| session.labels.get(key) == Some(it))
+        };
+        if self.choose(&rules, &live.agent).as_mut().is_some_and(is_its) {
+            self.pipeline.update(live.key, |session| {
+                session.warnings.retain(|warning| warning != PROVISIONAL);
+                Vec::new()
+            });
+            return Ok(());
+        }
+        // Nothing may run between the two sessions.
+        let was_frozen = live.agent.is_frozen();
+        self.pipeline.set_state(live.key, State::Running);
+        let moved = live.agent.set_frozen(true).and_then(|()| self.end(live, End::Stopped));
+        let moved = moved.and_then(|()| self.attach_match(&rules, &live.agent));
+        let _ = self.survey(live.key).recv();
+        if !was_frozen {
+            live.agent.set_frozen(false)?;
+            self.pipeline.set_state(live.key, State::Running);
+        }
+        moved
     }
 
     /// `path` is from the root of the hierarchy.
@@ -77,13 +116,12 @@ impl Registry {
         let rules = self.rules.lock().clone();
         let adopted = self.try_adopt(&rules, key, cgroup.as_ref()).unwrap_or_else(|error| {
             log::error!("cannot watch cgroup {key}, which matched an attach rule: {error:#}");
-            let matched = cgroup.as_ref().and_then(|cgroup| self.first_match(&rules, cgroup));
-            let (policy, labels) =
-                matched.map(|(rule, it)| (&*rule.policy, it)).unwrap_or_default();
+            let chosen = cgroup.as_ref().and_then(|cgroup| self.choose(&rules, cgroup));
+            let nameless = || new_session(Caller::ROOT, None, Labels::new(), "");
             self.mark_broken(Session {
                 attached: true,
                 cgroup: cgroup.map_or(NO_PATH.into(), |it| it.0.to_string_lossy().into()),
-                ..new_session(Caller::ROOT, None, labels, policy)
+                ..chosen.map_or_else(nameless, |choice| choice.session)
             });
             None
         });
@@ -106,27 +144,30 @@ impl Registry {
             return Ok(None);
         }
         let nowhere = Cgroup(NO_PATH.into());
-        let (rule, labels) = match cgroup {
+        let choice = match cgroup {
             Some(cgroup) if self.is_watched(key, cgroup) => return Ok(None),
-            Some(cgroup) => self.first_match(rules, cgroup).context("its rule has been removed")?,
+            Some(cgroup) => match self.choose(rules, cgroup) {
+                None if self.is_candidate(rules, cgroup) => return Ok(None),
+                chosen => chosen.context("its rule has been removed")?,
+            },
             None => {
                 let rule = held.and_then(|held| rule_behind(rules, &held));
-                rule.map(|rule| (rule, rule.labels.clone())).context("its rule is unknown")?
+                rule.map(|rule| Choice::of(rule, rule.labels.clone())).context("its rule is unknown")?
             }
         };
         let cgroup = cgroup.unwrap_or(&nowhere);
-        let current = rules_of(&rule.installed.policy, &rule.installed.lease, 0);
+        let current = rules_of(&choice.installed.policy, &choice.installed.lease, 0);
         match held {
             Some(held) if held.table == current.table => self.kernel.keep_session(key, &held),
-            // It was matched under the config before this one.
+            // It was matched under the config before this one, or a later rule selects it.
             Some(SessionRules { lost, commands, doomed, .. }) => {
                 self.kernel.put_session(key, SessionRules { lost, commands, doomed, ..current })?
             }
             None => self.kernel.put_session(key, current)?,
         }
         // It may have run under an earlier daemon's rule.
-        let had_lsm = held.is_none_or(|held| held.flags.has(SessionFlags::BPF_LSM));
-        let watched = self.register_match(key, cgroup, rule, labels, had_lsm)?;
+        let lacks_lsm = held.is_some_and(|held| !held.flags.has(SessionFlags::BPF_LSM));
+        let watched = self.register_match(key, cgroup, choice, Manner { lacks_lsm, ..Manner::default() })?;
         // Without an entry, or without room in the ring, its removal has no record.
         let may_be_unseen = held.is_none_or(|held| held.lost > 0);
         if let Some(live) = self.by_key(key).filter(|_| may_be_unseen && cgroup.is_gone(key)) {
@@ -137,7 +178,7 @@ impl Registry {
 
     /// Whether it is fence's own, or within or around a session.
     fn is_watched(&self, key: u64, cgroup: &Cgroup) -> bool {
-        cgroup.0.starts_with(&self.base.0)
+        self.is_own(&cgroup.0)
             || self.by_key(key).is_some()
             || (!cgroup.is_gone(key) && self.overlapping(cgroup).is_some())
     }
@@ -146,9 +187,8 @@ impl Registry {
         self: &Arc<Self>,
         key: u64,
         cgroup: &Cgroup,
-        rule: &Rule,
-        labels: Labels,
-        may_have_lsm: bool,
+        choice: Choice,
+        manner: Manner,
     ) -> Result<Watched> {
         // A cgroup that is already removed still becomes a session, so that its records are kept.
         if let Err(error) = self.foreign_cgroup(&cgroup.0.to_string_lossy())
@@ -156,17 +196,11 @@ impl Registry {
         {
             return Err(error);
         }
-        let mut session = new_session(Caller::ROOT, None, labels, &rule.policy);
-        session.policy_digest.clone_from(&rule.digest);
-        self.register(key, cgroup, &rule.installed, session, None, may_have_lsm)
+        let Choice { session, installed, timeout } = choice;
+        self.register(key, cgroup, &installed, session, Manner { timeout, ..manner })
     }
 
-    fn first_match<'a>(&self, rules: &'a [Rule], cgroup: &Cgroup) -> Option<(&'a Rule, Labels)> {
-        let path = format!("/{}", cgroup.0.strip_prefix(&self.cgroup_root.0).ok()?.display());
-        rules.iter().find_map(|rule| Some((rule, rule.labels_for(&path)?)))
-    }
-
-    /// The cgroups that lie no deeper than a rule can match.
+    /// The cgroups that lie no deeper than a rule can match, and those of followed containers.
     fn within_reach(&self, rules: &[Rule]) -> impl Iterator<Item = Cgroup> {
         let depth = rules.iter().map(Rule::depth).max().unwrap_or(0);
         let walk = walkdir::WalkDir::new(&self.cgroup_root.0).max_depth(depth).into_iter();
@@ -177,7 +211,9 @@ impl Registry {
         };
         walk.filter_map(move |entry| entry.inspect_err(note).ok())
             .filter(|entry| entry.depth() > 0 && entry.file_type().is_dir())
-            .map(|entry| Cgroup(entry.into_path()))
+            .map(|entry| entry.into_path())
+            .chain(self.followed.lock().keys().cloned().collect::<Vec<_>>())
+            .map(Cgroup)
     }
 }
 

@@ -1,71 +1,109 @@
 //! Making a session of a cgroup that someone else made.
 
 use super::cgroup::{self, Cgroup};
+use super::followed::Terms;
 use super::live::Live;
 use super::policy_cache::InstalledPolicy;
-use super::request::{self, Named, User};
+use super::request::{self, Named};
 use super::saved::Saved;
+use super::sidecars::{self, Errand, Sidecars};
 use super::start::describe;
-use super::{Registry, invalid, unavailable};
-use crate::kernel::{LsmState, rules_of};
+use super::subject::{Kind, Subject};
+use super::tags::Answer;
+use super::{Registry, container, invalid, unavailable};
+use crate::kernel::{LsmState, clock, rules_of};
 use crate::pipeline::{Root, Watched};
 use crate::service::{Caller, Refusal};
 use anyhow::{Context, Result, ensure};
 use fence_common::maps::MAX_CGROUP_DEPTH;
-use fence_model::{Mode, NewSession, Session, State, Time};
-use fence_policy::host::HostSymlinks;
-use fence_policy::{Bound, Context as PolicyContext};
+use fence_model::{End, NewSession, Session, State, Time};
+use fence_policy::Attached;
 use fence_sandbox::spec::Account;
-use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
-/// Stands for the work folder of an attached session that was given none.
-const NO_WORKDIR: &str = "/nonexistent";
+/// How a cgroup becomes a session.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Manner<'a> {
+    pub timeout: Option<Duration>,
+    /// It has run under rules that had no BPF LSM layer.
+    pub lacks_lsm: bool,
+    /// It may have processes already.
+    pub is_late: bool,
+    /// As [`Attached::filtered`].
+    pub filtered: Option<&'a [String]>,
+}
 
 impl Registry {
     pub(super) fn attach(
         self: &Arc<Self>,
         caller: Caller,
         request: &NewSession,
-        folder: &str,
         named: Named,
-        session: Session,
+        mut session: Session,
     ) -> Result<Session, Refusal> {
-        if request.ephemeral || request.single_command || !request.env.is_empty() {
-            let why = "an attached cgroup's processes are not fence's to start, so `ephemeral`, \
-                       `single_command` and `env` do not apply";
-            return Err(Refusal::Invalid(why.into()));
-        }
-        let cgroup = self.foreign_cgroup(folder).map_err(invalid)?;
+        check_applies(request, &named).map_err(invalid)?;
         let timeout = request::timeout(request.timeout.as_deref()).map_err(invalid)?;
-        let deadline = timeout.map(|timeout| Time(Time::now().0 + timeout.as_nanos() as i64));
-        let home = User::find(request.user.as_deref(), caller)?.home;
-        let home = request.home.clone().unwrap_or_else(|| home.to_string_lossy().into());
-        let bound = self.bind_attached(&named, request.mode, request.workdir.as_deref(), &home);
-        let installed =
-            bound.and_then(|bound| self.policy_cache.get(&self.kernel, bound)).map_err(invalid)?;
+        let Subject { cgroup, bound, kind } = self.subject(caller, request, &named)?;
+        let installed = self.policy_cache.get(&self.kernel, bound).map_err(invalid)?;
         let key = cgroup.id().map_err(|error| invalid(error.into()))?;
+        // A rule may have matched it a moment ago.
+        self.pipeline.sync_session(key);
+        if let (Kind::Created(_), Some(by_rule)) = (&kind, self.by_key(key)) {
+            if request.policy.is_none() && request.mode.is_none() {
+                return Ok(by_rule.snapshot());
+            }
+            session.labels = by_rule.snapshot().labels.into_iter().chain(session.labels).collect();
+            self.end(&by_rule, End::Stopped).map_err(unavailable)?;
+        }
 
         let alone = self.attaching.lock();
         if let Some(other) = self.overlapping(&cgroup) {
             let (own, id, theirs) = (cgroup.0.display(), &other.id, other.agent.0.display());
             return Err(Refusal::Conflict(format!("{own} overlaps session {id}, in {theirs}")));
         }
-        if named.policy.temp_limit.is_some() {
-            let why = "an attached session has no temp folders of its own for `temp` to limit";
-            return Err(Refusal::Invalid(why.into()));
-        }
         cgroup.limit(&named.policy.limits, &[]).map_err(invalid)?;
-        let watched = self
-            .register(key, &cgroup, &installed, session, deadline, true)
-            .map_err(unavailable)?;
+        session.labels = container::labels_in(&cgroup.0).into_iter().chain(session.labels).collect();
+        match (&kind, self.answer_about(&cgroup)) {
+            (Kind::Running { container, .. }, _) => self.tagger.add(container, &mut session.labels),
+            (_, Answer::Found(container)) => self.tagger.add(&container, &mut session.labels),
+            _ => {}
+        }
+        let created = if let Kind::Created(created) = &kind { Some(created) } else { None };
+        let filtered = created.map(|created| &*created.refused_syscalls);
+        let manner = Manner { timeout, is_late: created.is_none(), filtered, ..Manner::default() };
+        let watched = self.register(key, &cgroup, &installed, session, manner).map_err(unavailable)?;
         let session = watched.session.lock().clone();
         self.pipeline.watch(watched);
-        let in_force =
-            self.kernel.put_session(key, rules_of(&installed.policy, &installed.lease, 0));
+        let in_force = self.enforce(key, &installed).and_then(|()| match kind {
+            Kind::Cgroup => Ok(()),
+            Kind::Created(created) => self.kernel.excuse_runtime(key, created.pid),
+            Kind::Running { container, engines } => {
+                let terms = Terms { container: container.id, engines, session: session.clone(), timeout };
+                self.follow(terms, installed)
+            }
+        });
         drop(alone);
-        self.confirm(key, &cgroup, in_force.and_then(|()| self.kernel.wake().map(drop)))?;
-        Ok(session)
+        self.confirm(key, &cgroup, in_force)?;
+        if request.created.is_none() {
+            let _ = self.survey(key).recv();
+        }
+        Ok(self.by_key(key).map_or(session, |live| live.snapshot()))
+    }
+
+    /// Puts the rules in force on a cgroup that may have processes, all of which are the agent's.
+    pub(super) fn enforce(&self, key: u64, installed: &InstalledPolicy) -> Result<()> {
+        self.kernel.attachments.update(key, |attachment| attachment.since = clock::now())?;
+        self.kernel.put_session(key, rules_of(&installed.policy, &installed.lease, 0))?;
+        self.kernel.wake().map(drop)
+    }
+
+    /// Has the processes that a session has already given their resolvers and masks. The channel
+    /// closes when they have them.
+    pub(super) fn survey(&self, key: u64) -> mpsc::Receiver<()> {
+        let (done, is_done) = mpsc::channel();
+        self.by_key(key).inspect(|live| live.send(Errand::Survey(done)));
+        is_done
     }
 
     /// Ends a new session if its rules did not take hold, or its cgroup went before they did.
@@ -75,7 +113,6 @@ impl Registry {
         cgroup: &Cgroup,
         in_force: Result<()>,
     ) -> Result<(), Refusal> {
-        use fence_model::End;
         let is_gone = cgroup.is_gone(key);
         if let Some(live) = self.by_key(key).filter(|_| is_gone || in_force.is_err()) {
             live.ask_to_end(if is_gone { End::Exited } else { End::Broken });
@@ -85,23 +122,15 @@ impl Registry {
 
     pub(super) fn foreign_cgroup(&self, folder: &str) -> Result<Cgroup> {
         let check = || {
-            ensure!(folder.starts_with('/'), "it is not an absolute path");
-            let cgroup = Cgroup(Path::new(folder).canonicalize()?);
-            let below = cgroup.0.strip_prefix(&self.cgroup_root.0).ok();
-            let below =
-                below.filter(|_| cgroup.is_v2() && cgroup.0.is_dir()).with_context(|| {
-                    format!("it is not a cgroup v2 folder below {}", self.cgroup_root.0.display())
-                })?;
-            let depth = below.components().count();
+            let (cgroup, depth) = self.cgroup_at(folder)?;
             ensure!(depth > 0, "that is the root cgroup, which holds the whole machine");
             ensure!(
                 depth <= MAX_CGROUP_DEPTH as usize,
                 "it lies more than {MAX_CGROUP_DEPTH} deep"
             );
-            ensure!(!cgroup.0.starts_with(&self.base.0), "it is one of fence's own");
             let own =
                 cgroup::of_process(std::process::id()).context("the daemon's own is unknown")?;
-            ensure!(!own.starts_with(below), "the daemon itself is in it");
+            ensure!(!self.cgroup_root.0.join(own).starts_with(&cgroup.0), "the daemon itself is in it");
             Ok(cgroup)
         };
         check().with_context(|| format!("cannot attach to {folder}"))
@@ -116,18 +145,6 @@ impl Registry {
         self.live.lock().values().find(overlaps).cloned()
     }
 
-    pub(super) fn bind_attached(
-        &self,
-        named: &Named,
-        mode: Option<Mode>,
-        workdir: Option<&str>,
-        home: &str,
-    ) -> Result<Bound> {
-        let context = named.policy.context(workdir.unwrap_or(NO_WORKDIR), home, mode);
-        let context = self.site.context(PolicyContext { attached: true, ..context }, &named.files);
-        named.policy.bind(&context, &HostSymlinks)
-    }
-
     /// Lists and saves the session. The caller tells the kernel and the pipeline.
     pub(super) fn register(
         self: &Arc<Self>,
@@ -135,21 +152,47 @@ impl Registry {
         cgroup: &Cgroup,
         installed: &InstalledPolicy,
         mut session: Session,
-        deadline: Option<Time>,
-        may_have_lsm: bool,
+        manner: Manner,
     ) -> Result<Watched> {
-        let (bound, folder) = (installed.policy.bound(), self.folder_of(&session.id));
-        describe(&mut session, bound, &cgroup.0);
+        let (policy, Manner { timeout, filtered, .. }) = (&installed.policy, manner);
+        let deadline = timeout.map(|timeout| Time(Time::now().0 + timeout.as_nanos() as i64));
+        describe(&mut session, policy.bound(), &cgroup.0);
         session.attached = true;
         session.state = if cgroup.is_frozen() { State::Frozen } else { State::Running };
-        let has_lsm = may_have_lsm && self.kernel.lsm() == LsmState::On;
-        let assessed = fence_policy::assess_attached(bound, has_lsm);
+        let has_lsm = !manner.lacks_lsm && self.kernel.lsm() == LsmState::On;
+        let assessed = fence_policy::assess_attached(policy.bound(), Attached { has_lsm, filtered });
         (session.coverage, session.caveats) = (assessed.coverage, assessed.caveats);
-        let saved = Saved::new(key, &session, bound, Account::default(), deadline);
-        let unsaved = saved.write(&folder)?;
-        let live = Live::new(key, session, folder, deadline)?;
+        let saved = Saved::new(key, &session, policy.bound(), Account::default(), deadline);
+        let unsaved = saved.write(&self.folder_of(&session.id))?;
+        let live = self.new_live(key, session, deadline)?;
         live.save_later(unsaved);
-        self.keep(&live, None)?;
-        Ok(self.watched(&live, installed.policy.clone(), Root::of_attached(), 0, true))
+        self.keep(&live, None, Some(Sidecars::new(policy.clone(), filtered.is_some())))?;
+        let root = if manner.is_late { self.root_of(&live) } else { Root::of_attached() };
+        Ok(self.watched(&live, policy.clone(), root, 0, true))
     }
+
+    /// That of the session's container, if it has one.
+    pub(super) fn root_of(&self, live: &Live) -> Root {
+        let mut root = Root::of_attached();
+        let contained = sidecars::targets(live).into_iter().find(|it| self.is_contained(*it, &live.agent));
+        contained.inspect(|target| root.move_into(target.pid));
+        root
+    }
+}
+
+fn check_applies(request: &NewSession, named: &Named) -> Result<()> {
+    ensure!(
+        !request.ephemeral && !request.single_command && request.env.is_empty() && request.cgroup_parent.is_none(),
+        "an attached cgroup's processes are not fence's to start, so `ephemeral`, `single_command`, \
+         `env` and `cgroup_parent` do not apply"
+    );
+    ensure!(
+        named.policy.temp_limit.is_none(),
+        "an attached session has no temp folders of its own for `temp` to limit"
+    );
+    ensure!(
+        request.cgroup.is_some() || named.policy.limits == fence_policy::Limits::default(),
+        "the policy has [limits], which the engine would overwrite; set them on the container"
+    );
+    Ok(())
 }

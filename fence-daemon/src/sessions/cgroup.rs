@@ -63,6 +63,16 @@ impl Cgroup {
         self.read("cgroup.procs").lines().next()?.parse().ok()
     }
 
+    /// Those of the cgroups below it too.
+    pub(super) fn processes(&self) -> Vec<u32> {
+        let own: Vec<_> = self.read("cgroup.procs").lines().filter_map(|it| it.parse().ok()).collect();
+        own.into_iter().chain(self.children().iter().flat_map(Self::processes)).collect()
+    }
+
+    pub(super) fn take(&self, pid: u32) -> Result<()> {
+        self.write("cgroup.procs", &pid.to_string())
+    }
+
     pub fn is_frozen(&self) -> bool {
         self.read("cgroup.freeze").trim() == "1"
     }
@@ -125,7 +135,10 @@ impl Cgroup {
                 top.0.display()
             );
             for ancestor in ancestors.iter().filter(|it| !has(it, "cgroup.subtree_control")) {
-                ancestor.write("cgroup.subtree_control", &format!("+{controller}"))?;
+                ancestor.write("cgroup.subtree_control", &format!("+{controller}")).context(
+                    "the policy has [limits], and only a cgroup that has no process of its own can \
+                     hand a controller on",
+                )?;
             }
             self.write(&format!("{controller}.max"), &value)?;
         }

@@ -1,9 +1,10 @@
-//! Starting a session's supervisor.
+//! Starting a session's supervisor, or a sidecar.
 
 use crate::service::{START_TIME, too_slow_to_start};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use fence_sandbox::spec::{Ready, Spec};
 use rustix::event::{PollFd, PollFlags};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -12,12 +13,23 @@ use std::time::Instant;
 /// A process that waits for the session that it is to confine.
 pub struct Launcher(Option<Child>);
 
+#[derive(Clone, Copy)]
+pub enum Role<'a> {
+    /// Of the session with this id.
+    Supervisor(&'a str),
+    Sidecar,
+}
+
 impl Launcher {
     /// Called early, so that the program loads while the daemon prepares the session.
-    pub fn spawn(id: &str, through_systemd: bool) -> Result<Self> {
-        let mut command = if through_systemd { as_service(id) } else { as_child() };
+    pub fn spawn(role: Role, through_systemd: bool) -> Result<Self> {
+        let (argument, unit) = match role {
+            Role::Supervisor(id) => ("supervise", format!("fence-supervisor-{id}")),
+            Role::Sidecar => ("sidecar", format!("fence-sidecar-{}", ulid::Ulid::generate())),
+        };
+        let mut command = if through_systemd { as_service(&unit) } else { as_child() };
         command
-            .arg("supervise")
+            .arg(argument)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
@@ -25,7 +37,7 @@ impl Launcher {
     }
 
     /// Returns once the session is confined and its supervisor listens. `meanwhile` runs as it does so.
-    pub fn launch(mut self, spec: &Spec, meanwhile: impl FnOnce()) -> Result<Ready> {
+    pub fn launch<Ready: DeserializeOwned>(mut self, spec: &impl Serialize, meanwhile: impl FnOnce()) -> Result<Ready> {
         let launcher = self.0.as_mut().context("the launcher has gone")?;
         let (mut stdin, stdout) =
             launcher.stdin.take().zip(launcher.stdout.take()).context("it has no pipes")?;
@@ -67,11 +79,11 @@ fn as_child() -> Command {
 }
 
 /// A child would inherit the daemon's hardening, and hand it to the agent.
-fn as_service(id: &str) -> Command {
+fn as_service(unit: &str) -> Command {
     let mut command = Command::new("systemd-run");
     command
         .args(["--pipe", "--wait", "--collect", "--quiet", "--property=KillMode=process"])
-        .arg(format!("--unit=fence-supervisor-{id}"))
+        .arg(format!("--unit={unit}"))
         .arg(format!("/proc/{}/exe", std::process::id()))
         .env_remove("NOTIFY_SOCKET");
     command

@@ -4,6 +4,7 @@ use super::Registry;
 use super::cgroup::Cgroup;
 use super::follow::StatusRecorder;
 use super::saved::{Saved, UNSAVED};
+use super::sidecars::{Errand, Sidecars};
 use crate::ephemeral::{self, BaselineTaker};
 use crate::pipeline::MaskTable;
 use anyhow::Result;
@@ -30,6 +31,8 @@ pub struct Live {
     pub session: Arc<Mutex<Session>>,
     /// Where the agent's processes are.
     pub agent: Cgroup,
+    /// It holds those that fence has made for the session.
+    pub own: Cgroup,
     pub is_attached: bool,
     pub folder: PathBuf,
     pub masks: MaskTable,
@@ -37,6 +40,8 @@ pub struct Live {
     unsaved: Mutex<Option<Vec<u8>>>,
     deadline: Option<Time>,
     reason: OnceLock<End>,
+    errands: Mutex<Vec<Errand>>,
+    /// Readable once it has a reason to end, or an errand.
     eventfd: OwnedFd,
     phase: Mutex<Phase>,
     advanced: Condvar,
@@ -52,10 +57,11 @@ pub enum Phase {
 }
 
 impl Live {
-    pub fn new(
+    fn new(
         key: u64,
         session: Session,
         folder: PathBuf,
+        own: Cgroup,
         deadline: Option<Time>,
     ) -> Result<Arc<Self>> {
         // After a restart, the waiting records are judged before the supervisor is heard from.
@@ -68,10 +74,12 @@ impl Live {
             session: Arc::new(Mutex::new(session)),
             unsaved: Mutex::default(),
             reason: OnceLock::new(),
-            eventfd: rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?,
+            errands: Mutex::default(),
+            eventfd: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             phase: Mutex::new(Phase::Watched),
             advanced: Condvar::new(),
             key,
+            own,
             folder,
             masks,
             deadline,
@@ -114,6 +122,24 @@ impl Live {
         }
     }
 
+    /// For an attached session's thread. A process whose errand finds no room is found waiting later.
+    pub fn send(&self, errand: Errand) {
+        const MAX_ERRANDS: usize = 4096;
+        let mut errands = self.errands.lock();
+        if errands.len() < MAX_ERRANDS && self.reason.get().is_none() {
+            errands.push(errand);
+            let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// `None` once the session is to end.
+    pub fn take_errands(&self) -> Option<Vec<Errand>> {
+        let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
+        let errands = std::mem::take(&mut *self.errands.lock());
+        let is_late = self.deadline.is_some_and(|deadline| deadline <= Time::now());
+        (self.reason.get().is_none() && !is_late).then_some(errands)
+    }
+
     /// False if it has not got that far after `patience`.
     pub fn wait_for(&self, wanted: Phase, patience: Duration) -> bool {
         let mut phase = self.phase.lock();
@@ -127,7 +153,7 @@ impl Live {
     }
 
     /// Blocks until the session's processes are no longer fence's to watch.
-    fn wait_for_end(&self, registry: &Registry) -> End {
+    fn wait_for_end(&self, registry: &Registry, mut sidecars: Option<Sidecars>) -> End {
         if !self.is_attached {
             let end =
                 StatusRecorder::new(self, &registry.pipeline, &registry.kernel).record_until_end();
@@ -135,13 +161,25 @@ impl Live {
             self.kill_all();
             return end;
         }
-        self.wait_for_reason_or(None);
+        match &mut sidecars {
+            Some(sidecars) => sidecars.serve_until_end(registry, self),
+            None => {
+                while self.take_errands().is_some() {
+                    self.wait_for_reason_or(None);
+                }
+            }
+        }
         let end = *self.reason.get_or_init(|| End::Timeout);
+        self.errands.lock().clear();
+        if end == End::Stopped {
+            registry.stop_following(&self.agent);
+        }
         if matches!(end, End::Killed | End::Violation | End::Timeout) {
             self.kill_all();
         } else if self.session.lock().state == State::Frozen {
             logged(self.agent.set_frozen(false));
         }
+        sidecars.into_iter().for_each(|sidecars| sidecars.finish(registry, self));
         end
     }
 
@@ -156,9 +194,9 @@ impl Live {
         }
     }
 
-    /// Blocks until it is asked to end, its deadline passes or `other` turns readable.
-    pub fn wait_for_reason_or(&self, other: Option<BorrowedFd>) -> Option<End> {
-        let sources = std::iter::once(self.eventfd.as_fd()).chain(other);
+    /// Blocks until it is asked to end, its deadline passes or one of `others` turns readable.
+    pub fn wait_for_reason_or<'a>(&'a self, others: impl IntoIterator<Item = BorrowedFd<'a>>) -> Option<End> {
+        let sources = std::iter::once(self.eventfd.as_fd()).chain(others);
         let mut sources: Vec<_> =
             sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let left =
@@ -175,18 +213,24 @@ impl Live {
 }
 
 impl Registry {
+    pub(super) fn new_live(&self, key: u64, session: Session, deadline: Option<Time>) -> Result<Arc<Live>> {
+        let (folder, own) = (self.folder_of(&session.id), self.own_cgroup(&session.id));
+        Live::new(key, session, folder, own, deadline)
+    }
+
     /// Lists the session, and starts its thread. That thread closes `namespace` last, which is slow.
     pub(super) fn keep(
         self: &Arc<Self>,
         live: &Arc<Live>,
         namespace: Option<Arc<OwnedFd>>,
+        sidecars: Option<Sidecars>,
     ) -> Result<()> {
         self.change_live(|all| drop(all.insert(live.key, live.clone())));
         let (registry, own) = (self.clone(), live.clone());
         let tear_down = move || {
             let Session { ephemeral, workdir, home, .. } = own.snapshot();
             let baseline = ephemeral.then(|| BaselineTaker::start(own.folder.clone(), workdir));
-            let end = own.wait_for_end(&registry);
+            let end = own.wait_for_end(&registry, sidecars);
             baseline.into_iter().for_each(BaselineTaker::finish);
             own.unsaved.lock().take();
             registry.take_litter(&own.id);
@@ -227,7 +271,7 @@ impl Registry {
             if recorded_end(&live.folder).is_some() { Phase::Recorded } else { Phase::Gone };
         live.ask_to_end(reason);
         if !live.wait_for(phase, SUPERVISOR_PATIENCE) {
-            self.base.child(&live.id).kill();
+            live.own.kill();
             anyhow::ensure!(
                 live.wait_for(phase, SUPERVISOR_PATIENCE),
                 "its processes will not die"
@@ -239,7 +283,7 @@ impl Registry {
 
     /// Removes a session's own cgroups and its folder, but not the user's files in that.
     pub(super) fn clean_up(&self, id: &str, keeps_changes: bool) {
-        logged(self.base.child(id).remove());
+        logged(self.remove_own_cgroup(id));
         let folder = self.folder_of(id);
         Saved::remove(&folder);
         forward_log(id, &folder);

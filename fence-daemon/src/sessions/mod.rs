@@ -3,19 +3,26 @@
 mod adopt;
 mod attach;
 mod cgroup;
+mod choice;
+mod container;
 mod exec;
 mod follow;
+mod followed;
 mod health;
 mod launcher;
 mod litter;
 mod live;
+mod own_cgroups;
 mod policy_cache;
 mod recover;
 mod request;
 mod rules;
 mod saved;
+mod sidecars;
 mod site;
 mod start;
+mod subject;
+mod tags;
 mod unapplied;
 
 pub use cgroup::Cgroup;
@@ -24,7 +31,7 @@ pub use site::Site;
 use crate::journal::Journal;
 use crate::kernel::Kernel;
 use crate::metrics::Metrics;
-use crate::pipeline::{Owner, Pipeline, Watched};
+use crate::pipeline::{Arrival, Owner, Pipeline, Watched};
 use crate::service::{Action, Caller, Refusal, START_TIME, Sessions};
 use anyhow::Result;
 use fence_model::{End, ExecReply, ExecRequest, Labels, NewSession, Session, State, Time};
@@ -51,10 +58,12 @@ pub struct Registry {
     journal: Arc<Journal>,
     metrics: Arc<Metrics>,
     cgroup_root: Cgroup,
-    /// Holds a cgroup for each session of fence's own.
-    base: Cgroup,
+    base: own_cgroups::Base,
     policy_cache: policy_cache::PolicyCache,
     rules: Mutex<Arc<[rules::Rule]>>,
+    /// By cgroup.
+    followed: Mutex<FxHashMap<PathBuf, Arc<followed::Followed>>>,
+    tagger: tags::Tagger,
     /// By key.
     live: Mutex<FxHashMap<u64, Arc<Live>>>,
     /// The sessions that are on their way into `live`, by id.
@@ -89,7 +98,9 @@ impl Registry {
     ) -> Result<Arc<Self>> {
         start::make_folder(&site.state_dir.join("sessions"))?;
         Ok(Arc::new(Self {
-            base: cgroup_root.child(format!("fence-{}", site.instance)),
+            base: own_cgroups::Base::new(&cgroup_root, &site.instance, site.through_systemd),
+            followed: Mutex::default(),
+            tagger: tags::Tagger::default(),
             policy_cache: policy_cache::PolicyCache::default(),
             rules: Mutex::new(Arc::new([])),
             live: Mutex::default(),
@@ -114,9 +125,10 @@ impl Registry {
         *self.site.policy_dir.lock() = folder;
     }
 
-    /// How long there has been no session.
+    /// How long there has been no session, and no container that may start one.
     pub fn idle_for(&self) -> Duration {
-        if self.live.lock().is_empty() { self.last_change.lock().elapsed() } else { Duration::ZERO }
+        let has_none = self.live.lock().is_empty();
+        if has_none && self.followed.lock().is_empty() { self.last_change.lock().elapsed() } else { Duration::ZERO }
     }
 
     /// Stores what is in the rings. With no session left, it also leaves the machine as it was.
@@ -133,6 +145,7 @@ impl Registry {
         if is_unused() {
             self.kernel.set_attach_rules(&[]);
         }
+        self.kernel.attachments.stop_answering().unwrap_or_else(|error| log::error!("{error:#}"));
         self.pipeline.stop();
         if is_unused() { self.remove_traces() } else { Ok(()) }
     }
@@ -252,8 +265,9 @@ impl Sessions for Arc<Registry> {
         groups: &[u32],
         request: NewSession,
     ) -> Result<Session, Refusal> {
-        if request.cgroup.is_some() && !caller.is_root() {
-            return Err(Refusal::Forbidden("only root may attach to a cgroup".into()));
+        let attaches = request.cgroup.is_some() || request.container.is_some() || request.created.is_some();
+        if attaches && !caller.is_root() {
+            return Err(Refusal::Forbidden("only root may attach to a cgroup or a container".into()));
         }
         request
             .name
@@ -280,12 +294,12 @@ impl Sessions for Arc<Registry> {
             return Err(Refusal::Unavailable("the daemon is stopping".into()));
         }
         self.reserve(&session)?;
-        let made = match &request.cgroup {
-            Some(folder) => {
+        let made = match attaches {
+            true => {
                 let session = Session { policy_digest: named.digest(), ..session };
-                self.attach(caller, &request, folder, named, session)
+                self.attach(caller, &request, named, session)
             }
-            None => self.start(caller, groups, &request, named, session).inspect_err(|_| {
+            false => self.start(caller, groups, &request, named, session).inspect_err(|_| {
                 self.take_litter(&id);
                 self.clean_up(&id, false);
             }),
@@ -370,7 +384,7 @@ impl Sessions for Arc<Registry> {
     fn holds_process(&self, pid: u32) -> bool {
         let Some(below) = cgroup::of_process(pid) else { return true };
         let path = self.cgroup_root.0.join(below);
-        path.starts_with(&self.base.0)
+        self.is_own(&path)
             || self.live.lock().values().any(|live| path.starts_with(&live.agent.0))
     }
 
@@ -390,6 +404,16 @@ impl Owner for Arc<Registry> {
 
     fn adopt_unannounced(&self, key: u64) -> Option<Watched> {
         self.adopt_by_losses(key)
+    }
+
+    fn awaits_labels(&self, cgroup: &str) -> bool {
+        let cgroup = self.cgroup_root.child(cgroup.trim_start_matches('/'));
+        let is_followed = self.followed.lock().contains_key(&cgroup.0);
+        !is_followed && self.awaits_engine(&cgroup)
+    }
+
+    fn serve(&self, key: u64, arrival: Arrival) {
+        self.by_key(key).inspect(|live| live.send(sidecars::Errand::Serve(arrival)));
     }
 
     fn check_cgroup(&self, key: u64) {

@@ -3,9 +3,11 @@
 use super::Registry;
 use super::live::Live;
 use super::saved::{Saved, UNSAVED};
+use super::sidecars::Sidecars;
 use crate::journal::Batch;
 use crate::pipeline::{Root, ending_event};
 use anyhow::{Context, Result};
+use fence_common::maps::SessionFlags;
 use fence_model::{End, Event, Kind, Session, State, Time};
 use fence_policy::Compiled;
 use rustc_hash::FxHashMap;
@@ -42,6 +44,7 @@ impl Registry {
             let _ = stray.remove().inspect_err(|error| log::warn!("{error:#}"));
         }
         self.recover_litter();
+        self.recover_followed();
     }
 
     /// The sessions that have a folder.
@@ -59,7 +62,7 @@ impl Registry {
         policies: &mut Vec<Arc<Compiled>>,
     ) -> Result<()> {
         let Saved { key, session, bound, account, deadline, .. } = saved;
-        self.kernel.try_session(key)?.context("its rules in the kernel are gone")?;
+        let rules = self.kernel.try_session(key)?.context("its rules in the kernel are gone")?;
         let policy = match policies.iter().find(|policy| *policy.bound() == *bound) {
             Some(policy) => policy.clone(),
             None => policies.push_mut(Compiled::new(bound.into_owned())?.into()).clone(),
@@ -67,20 +70,21 @@ impl Registry {
         let is_new = stored.is_none();
         let mut session = stored.unwrap_or(session.into_owned());
         session.warnings.retain(|warning| warning != UNSAVED);
-        let (folder, owner, uid) = (self.folder_of(&session.id), session.owner, account.uid);
+        let (owner, uid) = (session.owner, account.uid);
         let is_frozen = super::Cgroup(session.cgroup.clone().into()).is_frozen();
         session.state = if is_frozen { State::Frozen } else { State::Running };
-        let live = Live::new(key, session, folder, deadline)?;
-        let root = match self.base.child(&live.id).child("supervisor").any_process() {
-            _ if live.is_attached => Root::of_attached(),
+        let live = self.new_live(key, session, deadline)?;
+        let root = match live.own.child("supervisor").any_process() {
+            _ if live.is_attached => self.root_of(&live),
             Some(pid) => Root::of_supervisor(pid, (owner != 0).then_some(account)),
             None => Root::default(),
         };
         if !live.is_attached {
             renew_links(live.clone(), self.kernel.wake()?)?;
         }
-        let namespace = root.namespace();
-        self.keep(&live, namespace)?;
+        let namespace = root.namespace().filter(|_| !live.is_attached);
+        let has_sidecars = rules.flags.has(SessionFlags::HAS_SIDECARS);
+        self.keep(&live, namespace, has_sidecars.then(|| Sidecars::recover(policy.clone(), &live)))?;
         self.pipeline.watch(self.watched(&live, policy, root, uid, is_new));
         if live.is_attached && live.agent.is_gone(key) {
             live.ask_to_end(End::Exited);

@@ -16,7 +16,7 @@ use std::time::Duration;
 use uzers::os::unix::UserExt;
 
 const MAX_NAME_BYTES: usize = 128;
-const MAX_LABELS: usize = 64;
+pub const MAX_LABELS: usize = 64;
 const MAX_LABEL_VALUE_BYTES: usize = 1024;
 const MAX_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -30,12 +30,14 @@ pub fn check_name(what: &str, name: &str) -> Result<()> {
 
 pub fn check_labels(labels: &Labels) -> Result<()> {
     ensure!(labels.len() <= MAX_LABELS, "a session may have {MAX_LABELS} labels at most");
-    for (key, value) in labels {
-        check_name("a label's key", key)?;
-        ensure!(!key.contains('='), "the label's key `{key}` holds `=`");
-        let fits = value.len() <= MAX_LABEL_VALUE_BYTES;
-        ensure!(fits, "the label `{key}` is longer than {MAX_LABEL_VALUE_BYTES} bytes");
-    }
+    labels.iter().try_for_each(|(key, value)| check_label(key, value))
+}
+
+pub fn check_label(key: &str, value: &str) -> Result<()> {
+    check_name("a label's key", key)?;
+    ensure!(!key.contains('='), "the label's key `{key}` holds `=`");
+    let fits = value.len() <= MAX_LABEL_VALUE_BYTES;
+    ensure!(fits, "the label `{key}` is longer than {MAX_LABEL_VALUE_BYTES} bytes");
     Ok(())
 }
 
@@ -82,6 +84,7 @@ impl Named {
 pub fn policy(request: &NewSession, caller: Caller, folder: &Path) -> Result<Named> {
     let name = request.policy.as_deref().unwrap_or(match request.policy_text {
         Some(_) => "custom",
+        None if request.container.is_some() || request.created.is_some() => "container",
         None => Shipped::DEFAULT.name,
     });
     let is_plain = !name.contains('/') && !name.starts_with('.');

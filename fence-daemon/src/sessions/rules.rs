@@ -4,9 +4,10 @@
 //! that its first process is already held. The daemon then gives it an id and labels.
 
 use super::Registry;
+use super::container;
 use super::policy_cache::InstalledPolicy;
 use super::request::{self, User};
-use crate::config::AttachRule;
+use crate::config::{AttachRule, Wildcard};
 use crate::kernel::rules_of;
 use crate::service::Caller;
 use anyhow::{Context, Result, ensure};
@@ -14,12 +15,14 @@ use fence_common::maps::{AttachMatcher, MAX_ATTACH_RULES, template_key};
 use fence_model::{Labels, NewSession};
 use fence_policy::{Compiled, Limits};
 use regex::Regex;
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::LazyLock;
 
 pub struct Rule {
     pattern: Pattern,
     pub(super) labels: Labels,
+    pub(super) select: BTreeMap<String, Wildcard>,
     pub(super) policy: String,
     pub(super) installed: InstalledPolicy,
     pub(super) digest: String,
@@ -29,7 +32,9 @@ pub struct Rule {
 impl Rule {
     /// The labels of a session in the cgroup at `path`, if the rule matches it.
     pub(super) fn labels_for(&self, path: &str) -> Option<Labels> {
-        Some(self.labels.clone().into_iter().chain(self.pattern.labels(path)?).collect())
+        let captured = self.pattern.labels(path).filter(|_| !container::is_monitor(path))?;
+        let ids = container::labels_in(path.as_ref()).into_iter();
+        Some(ids.chain(self.labels.clone()).chain(captured).collect())
     }
 
     /// How deep a match can lie.
@@ -116,12 +121,12 @@ impl Registry {
             &home,
         )?)?;
         // One lease covers both tables, since the next daemon reserves only the range in the template.
-        let (matching, root) = fence_policy::matcher(&pattern.glob)?;
+        let (matching, root) = fence_policy::matcher_except(&pattern.glob, &container::MONITORS)?;
         let lease = self.kernel.write_dfa_table(&[policy.dfa_table(), &matching].concat())?;
         let matcher = AttachMatcher { table: lease.start + policy.dfa_table().len() as u32, root };
         let installed = InstalledPolicy { policy: policy.into(), lease };
-        let (labels, digest) = (rule.labels.clone(), named.digest());
-        Ok(Rule { pattern, labels, policy: named.name, digest, installed, matcher })
+        let (labels, select, digest) = (rule.labels.clone(), rule.select.clone(), named.digest());
+        Ok(Rule { pattern, labels, select, policy: named.name, digest, installed, matcher })
     }
 
     pub fn set_rules(&self, rules: Vec<Rule>) -> Result<()> {

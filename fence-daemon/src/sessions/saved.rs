@@ -13,7 +13,6 @@ use std::path::Path;
 
 const VERSION: u32 = 1;
 const FILE_NAME: &str = "session.json";
-const DRAFT_NAME: &str = "session.new";
 pub const UNSAVED: &str = "the state folder cannot be written; until it can, a restart of the daemon \
     would end the session as broken";
 
@@ -75,7 +74,7 @@ impl<'a> Saved<'a> {
 }
 
 pub fn write_whole(folder: &Path, name: &str, text: &[u8]) -> std::io::Result<()> {
-    let (mut options, draft) = (std::fs::File::options(), folder.join(DRAFT_NAME));
+    let (mut options, draft) = (std::fs::File::options(), folder.join(name).with_extension("new"));
     options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?.write_all(text)?;
     std::fs::rename(draft, folder.join(name))
 }

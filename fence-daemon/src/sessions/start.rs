@@ -1,6 +1,6 @@
 //! Starting a session of fence's own.
 
-use super::launcher::Launcher;
+use super::launcher::{Launcher, Role};
 use super::live::Live;
 use super::policy_cache::InstalledPolicy;
 use super::request::{self, Named, User};
@@ -14,9 +14,9 @@ use anyhow::{Context, Result};
 use fence_common::maps::SessionFlags;
 use fence_model::{End, NewSession, Session};
 use fence_policy::host::{self, CheckedSymlinks};
-use fence_policy::{Assessment, Bound, Limits};
+use fence_policy::{Assessment, Bound};
 use fence_sandbox::protocol::SOCKET_NAME;
-use fence_sandbox::spec::Spec;
+use fence_sandbox::spec::{Ready, Spec};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
@@ -33,7 +33,7 @@ impl Registry {
         mut session: Session,
     ) -> Result<Session, Refusal> {
         let launcher =
-            Launcher::spawn(&session.id, self.site.through_systemd).map_err(unavailable)?;
+            Launcher::spawn(Role::Supervisor(&session.id), self.site.through_systemd).map_err(unavailable)?;
         let mut user = User::find(request.user.as_deref(), caller)?;
         if !caller.is_root() {
             // The account may have groups that the caller has dropped.
@@ -61,7 +61,10 @@ impl Registry {
             bound.and_then(|bound| self.policy_cache.get(&self.kernel, bound)).map_err(invalid)?;
         let (env, withheld) = user.environment(request, &named.policy, &home);
 
-        let (folder, cgroup) = (self.folder_of(&session.id), self.base.child(&session.id));
+        if let Some(parent) = &request.cgroup_parent {
+            self.place_below(&session.id, parent, caller, &user)?;
+        }
+        let (folder, cgroup) = (self.folder_of(&session.id), self.own_cgroup(&session.id));
         let spec = Spec {
             id: session.id.clone(),
             agent_cgroup: cgroup.child("agent").0,
@@ -86,18 +89,8 @@ impl Registry {
         host::mark_writable(spec.account.uid, &spec.bound)
             .context("cannot note in the state folder where the session may write")
             .map_err(unavailable)?;
-        self.make_cgroups(&session.id, &named.policy.limits)?;
+        self.make_cgroups(&cgroup, &named.policy.limits)?;
         self.supervise(launcher, spec, &named, &installed, session).map_err(unavailable)
-    }
-
-    fn make_cgroups(&self, id: &str, limits: &Limits) -> Result<(), Refusal> {
-        let own = self.base.child(id);
-        let (agent, supervisor) = (own.child("agent"), own.child("supervisor"));
-        [&self.base, &own, &agent, &supervisor]
-            .iter()
-            .try_for_each(|it| it.make())
-            .map_err(unavailable)?;
-        agent.limit(limits, &[&self.cgroup_root, &self.base, &own]).map_err(invalid)
     }
 
     fn supervise(
@@ -108,7 +101,7 @@ impl Registry {
         installed: &InstalledPolicy,
         session: Session,
     ) -> Result<Session> {
-        let own = self.base.child(&spec.id);
+        let own = self.own_cgroup(&spec.id);
         spec.key = own.child("agent").id()?;
         make_folder(&spec.folder)?;
         let supervisor = own.child("supervisor").id()?;
@@ -133,7 +126,7 @@ impl Registry {
         let mut rules = rules_of(&installed.policy, &installed.lease, supervisor);
         self.kernel.put_session(spec.key, rules)?;
         let bpf_links = self.kernel.wake()?;
-        let ready = launcher.launch(spec, || session.policy_digest = named.digest())?;
+        let ready: Ready = launcher.launch(spec, || session.policy_digest = named.digest())?;
         rules.resolver_port = ready.resolver_port.to_be().into();
         let Assessment { coverage, caveats } = match self.kernel.lsm() {
             LsmState::On => fence_policy::assess_with_lsm(&spec.bound),
@@ -146,7 +139,7 @@ impl Registry {
 
         let saved = Saved::new(spec.key, &session, &spec.bound, spec.account.clone(), None);
         let unsaved = saved.write(&spec.folder)?;
-        let live = Live::new(spec.key, session, spec.folder.clone(), None)?;
+        let live = self.new_live(spec.key, session, None)?;
         live.save_later(unsaved);
         let session = live.snapshot();
         live.masks.replace(&ready.status.masks);
@@ -162,7 +155,7 @@ impl Registry {
         // This lets commands start, so it comes after the pipeline knows the session.
         let links: Vec<_> = bpf_links.iter().map(AsFd::as_fd).collect();
         let held = live.control().and_then(|mut control| control.hold(&links));
-        held.and_then(|()| self.keep(&live, namespace)).inspect_err(|_| {
+        held.and_then(|()| self.keep(&live, namespace, None)).inspect_err(|_| {
             self.pipeline.finish(spec.key, End::Broken);
         })?;
         Ok(session)

@@ -1,6 +1,6 @@
 //! Starting, attaching and acting on long-lived sessions.
 
-use super::session_options::SessionOptions;
+use super::session_options::{SessionOptions, absolute};
 use crate::client::{is_unreachable, session_path, status_of};
 use crate::launch;
 use anyhow::{Context, Result};
@@ -24,10 +24,14 @@ pub struct StartArgs {
 }
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("subject").required(true))]
 pub struct AttachArgs {
     /// The cgroup's folder, such as /sys/fs/cgroup/system.slice/agent.scope
-    #[arg(long, value_name = "DIR")]
-    cgroup: PathBuf,
+    #[arg(long, value_name = "DIR", group = "subject")]
+    cgroup: Option<PathBuf>,
+    /// A running container's name or id. Its own folders and the `container` policy are the defaults
+    #[arg(long, value_name = "NAME", group = "subject")]
+    container: Option<String>,
     #[command(flatten)]
     start: StartArgs,
 }
@@ -55,10 +59,15 @@ pub fn start(args: StartArgs, socket: &Path) -> Result<i32> {
 }
 
 pub fn attach(args: AttachArgs, socket: &Path) -> Result<i32> {
-    let cgroup = std::path::absolute(&args.cgroup)?;
-    let cgroup = cgroup.to_str().context("the cgroup's path is not UTF-8")?;
-    let mut request = args.start.session.request()?;
-    request.cgroup = Some(cgroup.into());
+    let options = &args.start.session;
+    // A folder that the host lacks may be a container's.
+    let is_the_hosts = args.container.is_none() && options.workdir.as_ref().is_none_or(|it| it.exists());
+    let mut request = if is_the_hosts { options.request()? } else { options.request_elsewhere()? };
+    request.cgroup = args.cgroup.as_deref().map(absolute).transpose()?;
+    if args.container.is_some() {
+        (request.container, request.user) = (args.container, options.user.clone());
+        request.home.take_if(|_| options.home.is_none());
+    }
     request.inherited_env.clear();
     create(&args.start, &request, socket)
 }

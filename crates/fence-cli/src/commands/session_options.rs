@@ -48,14 +48,22 @@ pub struct SessionOptions {
     /// Keep its writes apart, until `apply` or `discard`
     #[arg(long)]
     pub ephemeral: bool,
+    /// Make the session's cgroups below this one, so that its limits apply
+    #[arg(long, value_name = "DIR")]
+    pub cgroup_parent: Option<PathBuf>,
 }
 
 impl SessionOptions {
     /// The request for the daemon. Files are opened here, with the caller's rights.
     pub fn request(&self) -> Result<NewSession> {
+        let workdir = folder(self.workdir.as_deref().unwrap_or(Path::new(".")))?;
+        Ok(NewSession { workdir: Some(workdir), ..self.request_elsewhere()? })
+    }
+
+    /// As [`Self::request`], for processes that may have other files than the caller has.
+    pub(crate) fn request_elsewhere(&self) -> Result<NewSession> {
         let user = self.user.clone().or_else(sudo_user);
         let own_home = || std::env::home_dir().filter(|home| user.is_none() && home.is_absolute());
-        let workdir = self.workdir.as_deref().unwrap_or(Path::new("."));
         let paths =
             |entries: &[String]| entries.iter().map(|entry| anchored(entry)).collect::<Result<_>>();
         let peer = |entry: &String| match entry.strip_prefix("unix:") {
@@ -69,7 +77,8 @@ impl SessionOptions {
         }
         let mut request = NewSession {
             name: self.name.clone(),
-            workdir: Some(folder(workdir)?),
+            workdir: self.workdir.as_deref().map(absolute).transpose()?,
+            cgroup_parent: self.cgroup_parent.as_deref().map(absolute).transpose()?,
             home: self.home.clone().or_else(own_home).map(|home| absolute(&home)).transpose()?,
             mode: self.mode,
             labels: self.labels.iter().map(|text| label(text)).collect::<Result<_>>()?,
@@ -90,7 +99,7 @@ impl SessionOptions {
     }
 }
 
-fn add_policy(request: &mut NewSession, policy: &str) -> Result<()> {
+pub(crate) fn add_policy(request: &mut NewSession, policy: &str) -> Result<()> {
     // Any other plain name may be in the daemon's policy folder.
     let is_name = !policy.contains(['/', '.']) && !Path::new(policy).is_file();
     if is_name || fence_policy::shipped(policy).is_some() {

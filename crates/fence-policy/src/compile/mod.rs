@@ -24,7 +24,7 @@ pub fn matcher(glob: &str) -> Result<(Vec<u32>, u32)> {
 }
 
 /// As [`matcher`], but for the trees that `exceptions` match.
-pub fn matcher_except(glob: &str, exceptions: &[String]) -> Result<(Vec<u32>, u32)> {
+pub fn matcher_except(glob: &str, exceptions: &[&str]) -> Result<(Vec<u32>, u32)> {
     let (mut nfa, mut table) = (Nfa::new(), TableBuilder::new());
     let glob = super::pattern::Glob::path(glob)?;
     nfa.add(b"", glob.tokens(), nfa::Extent::Exact, facts::label::READ_ALLOWED);

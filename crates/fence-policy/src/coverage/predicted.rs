@@ -21,7 +21,7 @@ pub fn coverage(
     attached: bool,
 ) -> BTreeMap<String, Coverage> {
     if attached {
-        return assess_attached(bound, false).coverage;
+        return assess_attached(bound, super::Attached::default()).coverage;
     }
     let (mut whole, mut staged) = (Vec::new(), Vec::new());
     for entry in &bound.write {

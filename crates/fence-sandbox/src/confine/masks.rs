@@ -22,7 +22,8 @@ use std::path::{Path, PathBuf};
 const MAX_SIFTED: usize = 10_000;
 
 pub struct Masks {
-    account: Account,
+    /// `None` in a container, which has many users.
+    account: Option<Account>,
     bound: Bound,
     /// The rules on paths that are in force.
     rules: Vec<BoundRule>,
@@ -61,13 +62,13 @@ impl Masks {
         let replacements = replacements.iter().map(store).collect::<Result<_>>()?;
         let mut masks = Self::in_container(&spec.bound, stubs, Vec::new());
         masks.rules.extend(unlisted(&spec.bound, layout, proc_entries));
-        let (account, pinned) = (spec.account.clone(), Some(FxHashSet::default()));
+        let (account, pinned) = (Some(spec.account.clone()), Some(FxHashSet::default()));
         Ok(Self { account, replacements, pinned, ..masks })
     }
 
     pub fn in_container(bound: &Bound, stubs: Stubs, spared: Vec<PathBuf>) -> Self {
         Self {
-            account: Account::default(),
+            account: None,
             replacements: Vec::new(),
             rules: bound.denies.iter().filter(|rule| rule.stops(bound.mode)).cloned().collect(),
             bound: bound.clone(),
@@ -197,7 +198,10 @@ impl Masks {
     /// Covers a folder with an overlay of stubs, in which only the exceptions are real.
     fn sift(&mut self, path: &Path, target: &OwnedFd) -> Result<()> {
         // With root's rights, an exception would open a way into a folder that is closed to the user.
-        let entries = as_user(&self.account, || Ok(self.entries_below(path)))?;
+        let entries = match &self.account {
+            Some(account) => as_user(account, || Ok(self.entries_below(path)))?,
+            None => self.entries_below(path),
+        };
         if entries.iter().all(|(.., shown)| shown.is_none()) {
             return Ok(self.stubs.hide(target)?);
         }

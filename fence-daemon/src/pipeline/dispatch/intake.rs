@@ -86,6 +86,10 @@ impl Lanes {
         due.map(|key| Stranger { key, cgroup: announced_cgroup(&self.all[&key]) }).collect()
     }
 
+    pub fn keep_waiting(&mut self, stranger: u64) {
+        self.strangers.push(stranger);
+    }
+
     /// Drops a stranger's records before `ends`, and gives how many were of acts.
     pub fn turn_away(&mut self, key: u64, ends: [u64; 2]) -> u64 {
         let Some(lane) = self.all.get_mut(&key) else { return 0 };
@@ -111,7 +115,7 @@ impl Lanes {
 }
 
 fn is_act(subject: Subject) -> bool {
-    ![Subject::ADOPTED, Subject::REMOVED].contains(&subject)
+    ![Subject::ADOPTED, Subject::REMOVED, Subject::PAYLOAD, Subject::UNSERVED].contains(&subject)
 }
 
 fn announced_cgroup(lane: &Lane) -> Option<String> {

@@ -1,5 +1,6 @@
 //! One session's waiting records, and the events that they have become.
 
+use super::super::Arrival;
 use super::super::naming::News;
 use super::super::root::Root;
 use super::super::stderr::StderrHandle;
@@ -44,6 +45,7 @@ pub struct Output {
     pub events: Vec<Event>,
     /// What the events cost the store.
     pub weight: usize,
+    pub arrivals: Vec<Arrival>,
     pub must_kill: bool,
     /// The session's cgroup is gone.
     pub is_removed: bool,
@@ -147,6 +149,7 @@ impl Lane {
         self.folder.forget();
         let Output {
             events,
+            arrivals,
             must_kill,
             is_removed,
             dropped,
@@ -156,7 +159,8 @@ impl Lane {
             ..
         } = &self.output;
         let has_flags = *must_kill || *is_removed || *has_stalled || *is_hurried || *has_recovered;
-        (!events.is_empty() || *dropped > 0 || has_flags).then(|| std::mem::take(&mut self.output))
+        let has_news = !events.is_empty() || !arrivals.is_empty() || *dropped > 0;
+        (has_news || has_flags).then(|| std::mem::take(&mut self.output))
     }
 
     /// Moves `marks` on to what is done.

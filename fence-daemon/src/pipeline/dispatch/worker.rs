@@ -157,6 +157,10 @@ impl Turn<'_> {
         match header.subject {
             Subject::ADOPTED => {}
             Subject::REMOVED => lane.output.is_removed = true,
+            Subject::PAYLOAD | Subject::UNSERVED => {
+                let arrival = self.unlocked(lanes, |translator, _| translator.arrival(&header))?;
+                self.lane(lanes)?.output.arrivals.push(arrival);
+            }
             _ if folds && lane.folder.fold_repeat(&bytes, &mut lane.output.events) => {}
             _ => {
                 let event = self.unlocked(lanes, |translator, read_ahead| {
