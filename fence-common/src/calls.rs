@@ -4,6 +4,9 @@
 /// fence has reviewed what each syscall up to this number can do. Later ones get `ENOSYS`.
 pub const LAST_REVIEWED: u32 = 469;
 
+/// The flags with which `clone` makes a namespace.
+pub const NEW_NAMESPACES: u32 = 0x7e02_0000;
+
 /// Requests that type into a terminal: `TIOCSTI` and `TIOCLINUX`.
 pub const TYPING_IOCTLS: [u32; 2] = [0x5412, 0x541c];
 

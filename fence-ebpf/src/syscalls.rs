@@ -17,7 +17,7 @@ use fence_common::message::PRCTL_MESSAGE;
 use fence_common::record::Subject;
 
 const X32_CALL: u32 = 0x4000_0000;
-const NEW_NAMESPACES: u64 = 0x7e02_0000;
+const NEW_NAMESPACES: u64 = calls::NEW_NAMESPACES as u64;
 const ENOSYS: i64 = 38;
 
 #[inline(always)]

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
-pub const BINARIES: [&str; 2] = ["fence-daemon", "fencectl"];
+pub const BINARIES: [&str; 3] = ["fence-daemon", "fencectl", "fence-runtime"];
 /// From the checkout to below the prefix.
 const FILES: &[(&str, &str)] = &[
     ("deploy/fence.service", "lib/systemd/system/fence.service"),

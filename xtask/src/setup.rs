@@ -24,6 +24,7 @@ const TEST_PACKAGES: &[&str] = &[
     "jq",
     "less",
     "make",
+    "mmdebstrap",
     "musl-tools",
     "nats-server",
     "nodejs",
@@ -149,7 +150,17 @@ pub fn cargo_deny() -> Result<PathBuf> {
 
 pub fn test_tools() -> Result<()> {
     debian_packages(TEST_PACKAGES)?;
-    both(npm_tools, python_tools)
+    both(container_tools, || both(npm_tools, python_tools))
+}
+
+pub fn container_tools() -> Result<()> {
+    let (script, folder) = (root().join("xtask/containers.sh"), tools().join("containers"));
+    debian_packages(&["mmdebstrap"])?;
+    fs::create_dir_all(&folder)?;
+    unless_made(&folder.join("made"), &shell::read(&script)?, || {
+        eprintln!("xtask: unpacking the tests' container runtimes, and making their images");
+        as_root(&script)?.arg(&folder).run()
+    })
 }
 
 fn python_tools() -> Result<()> {

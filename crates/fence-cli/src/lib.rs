@@ -7,5 +7,6 @@ pub mod formats;
 pub mod launch;
 pub mod offline;
 pub mod reach;
+pub mod runtime;
 pub mod scenario;
 mod users;

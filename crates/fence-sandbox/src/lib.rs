@@ -35,3 +35,4 @@ pub use as_user::as_user;
 pub use launcher::main;
 pub use messages::Messenger;
 pub use name_server::{NameServer, OpenNameServer};
+pub use seccomp::OPAQUE_CALLS;

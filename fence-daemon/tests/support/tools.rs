@@ -36,6 +36,12 @@ pub fn node_modules() -> String {
     installed("node_modules")
 }
 
+/// What `xtask/containers.sh` has made.
+#[track_caller]
+pub fn container_tools() -> String {
+    installed("containers")
+}
+
 #[track_caller]
 fn installed(below: &str) -> String {
     let path = tools().join(below);

@@ -3,7 +3,7 @@
 use super::session_options::{SessionOptions, absolute};
 use crate::client::{is_unreachable, session_path, status_of};
 use crate::launch;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use fence_model::text::{counted, printable};
 use fence_model::{Conclusion, NewSession, Session};
 use std::io::Write;

@@ -99,7 +99,7 @@ impl SessionOptions {
     }
 }
 
-pub(crate) fn add_policy(request: &mut NewSession, policy: &str) -> Result<()> {
+fn add_policy(request: &mut NewSession, policy: &str) -> Result<()> {
     // Any other plain name may be in the daemon's policy folder.
     let is_name = !policy.contains(['/', '.']) && !Path::new(policy).is_file();
     if is_name || fence_policy::shipped(policy).is_some() {

@@ -105,7 +105,7 @@ impl Stubs {
         workshop.view.enter()?;
         let mask = mounts::clone_one(&self.root, name)?;
         // tmpfs takes this from Linux 6.3. Before that, the container's root opens an empty stub.
-        workshop.strangers.iter().for_each(|users| drop(mounts::map_owners(&mask, users)));
+        let _ = workshop.strangers.as_ref().map(|users| mounts::map_owners(&mask, users));
         Ok(mask)
     }
 

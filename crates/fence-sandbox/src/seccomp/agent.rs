@@ -9,18 +9,8 @@ use seccompiler::{BpfProgram, SeccompCmpOp, SeccompRule};
 use syscalls::Sysno;
 
 /// A filter cannot read their arguments. Programs fall back to older calls on ENOSYS alone.
-pub(super) const OPAQUE_CALLS: [Sysno; 4] =
+pub const OPAQUE_CALLS: [Sysno; 4] =
     [Sysno::clone3, Sysno::io_uring_setup, Sysno::io_uring_enter, Sysno::io_uring_register];
-
-const NAMESPACE_FLAGS: [libc::c_int; 7] = [
-    libc::CLONE_NEWNS,
-    libc::CLONE_NEWCGROUP,
-    libc::CLONE_NEWUTS,
-    libc::CLONE_NEWIPC,
-    libc::CLONE_NEWUSER,
-    libc::CLONE_NEWPID,
-    libc::CLONE_NEWNET,
-];
 
 pub struct AgentFilters(BpfProgram);
 
@@ -41,7 +31,8 @@ impl AgentFilters {
 
 /// The calls that are refused for some of their arguments, whatever the policy says.
 pub(super) fn dangerous_arguments() -> Result<Rules> {
-    let has_flag = |&flag: &libc::c_int| rule(0, SeccompCmpOp::MaskedEq(flag as u64), flag);
+    let flags = (0..u32::BITS).map(|bit| (calls::NEW_NAMESPACES & 1 << bit) as libc::c_int);
+    let has_flag = |flag| rule(0, SeccompCmpOp::MaskedEq(flag as u64), flag);
     let requests = calls::TYPING_IOCTLS.into_iter().chain(calls::SNAPSHOT_IOCTLS);
     let is_request = |request| rule(1, SeccompCmpOp::Eq, request as libc::c_int);
     let is_vsock = vec![rule(0, SeccompCmpOp::Eq, libc::AF_VSOCK)?];
@@ -55,7 +46,7 @@ pub(super) fn dangerous_arguments() -> Result<Rules> {
     };
     let routing = calls::ROUTING_OPTIONS.into_iter().map(sets);
     Ok(Rules::from([
-        (number(Sysno::clone), NAMESPACE_FLAGS.iter().map(has_flag).collect::<Result<_>>()?),
+        (number(Sysno::clone), flags.filter(|&flag| flag != 0).map(has_flag).collect::<Result<_>>()?),
         (number(Sysno::ioctl), requests.map(is_request).collect::<Result<_>>()?),
         (number(Sysno::socket), is_vsock.clone()),
         (number(Sysno::socketpair), is_vsock),

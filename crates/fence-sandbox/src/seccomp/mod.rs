@@ -4,4 +4,4 @@ mod agent;
 pub mod helpers;
 mod program;
 
-pub use agent::AgentFilters;
+pub use agent::{AgentFilters, OPAQUE_CALLS};

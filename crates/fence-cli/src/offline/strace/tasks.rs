@@ -97,7 +97,7 @@ impl Task {
 pub struct Sharing(pub u64);
 
 impl Sharing {
-    pub const NAMESPACES: i32 = 0x7e02_0000;
+    pub const NAMESPACES: i32 = fence_common::calls::NEW_NAMESPACES as i32;
     pub const FLAGS: &Names = &[
         ("CLONE_FS", 0x200),
         ("CLONE_FILES", 0x400),

@@ -1,0 +1,3 @@
+fn main() {
+    std::process::exit(fence_cli::runtime::main());
+}
