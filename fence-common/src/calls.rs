@@ -33,6 +33,7 @@ pub const ROUTING_OPTIONS: [(u32, u32); 4] = [(0, 4), (41, 5), (41, 6), (41, 57)
 /// passing the cgroup hooks.
 pub const WATCHED_FAMILIES: [u32; 4] = [1, 2, 10, 16];
 pub const AF_PACKET: u32 = 17;
+pub const SOCK_PACKET: u32 = 10;
 pub const AF_VSOCK: u32 = 40;
 
 /// As `contains`, which the programs cannot call.

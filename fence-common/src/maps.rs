@@ -237,7 +237,8 @@ flags! {
 
 impl ProcessFlags {
     /// Those that say whose a process is.
-    pub const STANDING: Self = Self(Self::RUNTIME.0 | Self::RUNTIME_INIT.0 | Self::HOOK.0 | Self::SPAWNED.0);
+    pub const STANDING: Self =
+        Self(Self::RUNTIME.0 | Self::RUNTIME_INIT.0 | Self::HOOK.0 | Self::SPAWNED.0);
 }
 
 /// A value of `SHELLS`, by pid: a shell that reads its commands from standard input.

@@ -261,7 +261,11 @@ fn engines<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<PathBuf>, D::Error>
         Some(path) if path.starts_with('/') => Ok(path.into()),
         _ => Err(format!("`{text}` is not an engine's socket, like \"unix:/run/docker.sock\"")),
     };
-    Vec::deserialize(from)?.into_iter().map(socket).collect::<Result<_, _>>().map_err(D::Error::custom)
+    Vec::deserialize(from)?
+        .into_iter()
+        .map(socket)
+        .collect::<Result<_, _>>()
+        .map_err(D::Error::custom)
 }
 
 fn nats<'de, D: Deserializer<'de>>(from: D) -> Result<Option<NatsConfig>, D::Error> {

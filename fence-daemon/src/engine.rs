@@ -79,7 +79,8 @@ pub fn find(engines: &[PathBuf], id: &str) -> Result<Option<Container>> {
 pub fn inspect(engines: &[PathBuf], name_or_id: &str) -> Result<Option<Inspected>> {
     let found = ask_each(engines, |engine| get(engine, &format!("{}/json", escape(name_or_id))))?;
     Ok(found.map(|Details { id, name, config, state }| {
-        let (name, labels) = (name.trim_start_matches('/').into(), config.labels.unwrap_or_default());
+        let (name, labels) =
+            (name.trim_start_matches('/').into(), config.labels.unwrap_or_default());
         let container = Container { id, name, image: config.image, labels };
         Inspected { container, pid: state.pid, workdir: config.working_dir }
     }))
@@ -89,7 +90,8 @@ pub fn inspect(engines: &[PathBuf], name_or_id: &str) -> Result<Option<Inspected
 fn ask_each<T>(engines: &[PathBuf], ask: impl Fn(&Path) -> Result<Option<T>>) -> Result<Option<T>> {
     let mut outcome = Ok(None);
     for engine in engines {
-        match ask(engine).with_context(|| format!("cannot ask the engine at {}", engine.display())) {
+        match ask(engine).with_context(|| format!("cannot ask the engine at {}", engine.display()))
+        {
             Ok(None) => {}
             Ok(found) => return Ok(found),
             failed => outcome = outcome.and(failed),
@@ -103,7 +105,8 @@ fn get<T: DeserializeOwned>(engine: &Path, below_containers: &str) -> Result<Opt
         let stream = TokioIo::new(tokio::net::UnixStream::connect(engine).await?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
         tokio::spawn(connection);
-        let request = Request::get(format!("/containers/{below_containers}")).header("host", "engine");
+        let request =
+            Request::get(format!("/containers/{below_containers}")).header("host", "engine");
         let answer = sender.send_request(request.body(Empty::<bytes::Bytes>::new())?).await?;
         let status = answer.status();
         let body = Limited::new(answer.into_body(), MAX_ANSWER_BYTES).collect().await;

@@ -106,7 +106,12 @@ pub fn on_exec(filename: u64) -> Option<()> {
 
 /// False if the process is still the runtime's. `scratch.standing` is what it was before.
 #[inline(never)]
-fn begins_agents_program(scratch: &Scratch, session: &mut Session, filename: u64, is_new: bool) -> bool {
+fn begins_agents_program(
+    scratch: &Scratch,
+    session: &mut Session,
+    filename: u64,
+    is_new: bool,
+) -> bool {
     let (before, pid) = (scratch.standing, kernel::pid());
     let after = runtime::after_exec(session.key, before, filename);
     let is_payload = before.has(ProcessFlags::RUNTIME) && !after.has(ProcessFlags::RUNTIME);

@@ -2,10 +2,10 @@
 //!
 //! Memory that belonged to a CPU would be shared with every task that preempts the program.
 
-use crate::{kernel, overflows};
 use crate::scratch::Scratch;
 use crate::session::Session;
 use crate::verifier::{count_turns, exchange};
+use crate::{kernel, overflows};
 use aya_ebpf::Global;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;

@@ -154,7 +154,8 @@ pub fn after_exec(session: u64, before: Standing, filename: u64) -> Standing {
 #[inline(always)]
 fn is_hook(session: u64) -> bool {
     let (task, parent) = (Task::current(), Task::current().parent());
-    let is_runtime = |process: &Process| process.session == session && process.flags.has(Flags::RUNTIME);
+    let is_runtime =
+        |process: &Process| process.session == session && process.flags.has(Flags::RUNTIME);
     PROCESSES.get(&parent.pid()).is_some_and(is_runtime)
         && parent.pid_struct().own_number() == 1
         && task.root().dentry == parent.parent().root().dentry

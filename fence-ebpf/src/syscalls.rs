@@ -11,13 +11,12 @@ use crate::session::{self, Session};
 use crate::verifier::below;
 use crate::{commands, files, inet, messages, processes, runtime, sidecar, unix};
 use fence_common::automaton::KernelAction;
-use fence_common::calls::{self, AF_PACKET, AF_VSOCK, is_among};
+use fence_common::calls::{self, AF_PACKET, AF_VSOCK, SOCK_PACKET, is_among};
 use fence_common::maps::{Class, MAX_SYSCALLS, ProcessFlags, SessionFlags, SyscallSpec};
 use fence_common::message::PRCTL_MESSAGE;
 use fence_common::record::Subject;
 
 const X32_CALL: u32 = 0x4000_0000;
-const NEW_NAMESPACES: u64 = calls::NEW_NAMESPACES as u64;
 const ENOSYS: i64 = 38;
 
 #[inline(always)]
@@ -89,7 +88,9 @@ fn matters(class: Class, registers: Registers, result: i64) -> bool {
         Class::READ => registers.argument::<0>() as u32 == 0 && result > 0,
         Class::EXEC => result < 0,
         Class::WAIT => result > 0,
-        Class::CLONE => result != 0 && registers.argument::<0>() & NEW_NAMESPACES != 0,
+        Class::CLONE => {
+            result != 0 && registers.argument::<0>() & u64::from(calls::NEW_NAMESPACES) != 0
+        }
         Class::SEND_TO => registers.argument::<4>() != 0,
         Class::PRCTL => registers.argument::<0>() as u32 == PRCTL_MESSAGE,
         Class::IO_URING => result >= 0,
@@ -162,7 +163,6 @@ fn dispatch(
 #[inline(never)]
 fn attached_socket(scratch: &mut Scratch, session: &mut Session) {
     const SOCK_DGRAM: u32 = 2;
-    const SOCK_PACKET: u32 = 10;
     let (family, kind) = (scratch.arguments[0] as u32, scratch.arguments[1] as u32 & 0xf);
     let is_ip = family == AF_INET.into() || family == AF_INET6.into();
     if family == AF_PACKET || (family == AF_INET.into() && kind == SOCK_PACKET) {

@@ -145,6 +145,78 @@ time.sleep(2)'
     as member fencectl stop small
 }
 
+# Runs the first shell block below a heading of the manual's page.
+recipe() {
+    sudo() { "$@"; }
+    eval "$(awk -v heading="$1" '$0 == heading { found = 1 } inside && /^```/ { exit }
+        inside { print } found && /^```sh/ { inside = 1 }' $test/containers.md)"
+}
+
+reloaded() { [ "$(journalctl --quiet --unit=fence | grep -c 'reloaded the settings')" -gt "$1" ]; }
+
+# Runs a command that reloads the daemon, and waits until that is done.
+reloading() {
+    local before
+    before=$(journalctl --quiet --unit=fence | grep -c 'reloaded the settings' || true)
+    "$@"
+    eventually reloaded "$before"
+}
+
+newest() { fencectl sessions --json --label "$1" | jq -er '.[0].id'; }
+
+the_sessions_are_in_a_delegated_unit_or_below_the_callers_slice() {
+    local own
+    own=$(fencectl run --quiet -- cut -d/ -f3 /proc/self/cgroup)
+    same "$(systemctl show --value -p Delegate "$own")" yes
+    recipe '## A session in your own slice'
+    systemctl set-property --runtime agents.slice TasksMax=12
+    has "$(fencectl run --cgroup-parent /sys/fs/cgroup/agents.slice -- \
+        sh -c 'for _ in $(seq 20); do sleep 2 & done' 2>&1 || true)" fork
+    systemctl stop agents.slice
+}
+
+the_recipe_for_a_scope_works() {
+    reloading recipe '## A systemd scope'
+    exits 7 systemd-run --quiet --scope --unit=job-7 curl -s 192.0.2.1
+    same "$(broken_rules "$(newest job=7)")" default-connect
+    cp $test/good.toml $config
+}
+
+the_recipes_for_docker_work_on_its_own_bridge() {
+    local id
+    mkdir -p $test/image/{bin,app} $test/keys
+    echo decoy | tee $test/keys/credentials >$test/image/app/index.html
+    cp /bin/busybox $test/image/bin
+    chroot $test/image /bin/busybox --install -s /bin
+    recipe '## The runtime shim'
+    same "$(docker info --format '{{.CgroupDriver}}')" systemd
+    tar -c -C $test/image . | docker import - box
+    reloading recipe '## Docker'
+    exits 1 docker run --rm --name reader -v $test/keys:/root/.aws box cat /root/.aws/credentials
+    same "$(broken_rules "$(newest container_name=reader)")" credentials
+    exits 1 docker run --rm --name walled --runtime fence box chroot / true
+    same "$(broken_rules "$(newest container_name=walled)")" dangerous-syscalls
+
+    # Docker's embedded DNS knows both servers, and the policy one.
+    printf 'version = 1\nextends = "container"\nallow.connect = "web:80"\n' >/etc/fence/policies/web.toml
+    sed -i 's/^policy = "container"/policy = "web"/' $config
+    reloading systemctl reload fence
+    docker network create team
+    docker run -d --network team --name web --network-alias other box httpd -f -h /app
+    same "$(docker run --rm --network team --name client box sh -c \
+        'wget -qO- http://web; wget -qO- http://other; true')" decoy
+    id=$(newest container_name=client)
+    same "$(broken_rules "$id") $(session "$id" '.lost + .unresolved')" "default-connect 0"
+    docker exec web true
+    id=$(newest container_name=web)
+    docker rm -f web
+    same "$(session "$id" .conclusion)" clean
+    systemctl stop docker.socket docker containerd
+    rm -r /etc/fence/policies/web.toml /etc/docker/daemon.json
+    cp $test/good.toml $config
+    reloading systemctl reload fence
+}
+
 # The agent runs each line that it is sent, and answers with its process id and the status.
 ask() {
     local answer
@@ -225,6 +297,9 @@ the_enforcement_tests_pass() {
     grep -q '^test result: ok. [1-9]' $test/results
 }
 
+# The arm64 image is only unpacked, which is too little for Docker.
+with_docker=()
+[ "$(uname -m)" != x86_64 ] || with_docker=(the_recipes_for_docker_work_on_its_own_bridge)
 checks=(
     the_package_installs_and_the_service_is_ready
     doctor_proves_each_mechanism
@@ -236,6 +311,9 @@ checks=(
     a_bad_reload_keeps_the_old_settings
     a_bad_config_stops_the_start_with_no_restart_loop
     limits_stop_a_fork_bomb_and_a_memory_hog
+    the_sessions_are_in_a_delegated_unit_or_below_the_callers_slice
+    the_recipe_for_a_scope_works
+    "${with_docker[@]}"
     a_restart_a_crash_and_an_upgrade_leave_an_agent_alive_and_confined
     the_daemon_feeds_the_watchdog
     a_purge_leaves_nothing

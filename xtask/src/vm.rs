@@ -84,6 +84,7 @@ fn make_test_disk(folder: &Path, args: &Args) -> Result<PathBuf> {
     }
     if !args.tests_only {
         let tree = Tree::new(args.build, folder.join("package"))?;
+        copy(&root().join("docs/containers.md"), &test.join("containers.md"))?;
         fs::rename(tree.deb(VERSION)?, test.join("fence.deb"))?;
         fs::rename(tree.deb(&format!("{VERSION}+next"))?, test.join("fence-next.deb"))?;
     }

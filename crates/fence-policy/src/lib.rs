@@ -29,13 +29,15 @@ pub use bound::{Bound, BoundRule, Excuse};
 pub use builtin::DANGEROUS_SYSCALLS;
 pub use compile::{Compiled, Facts, matcher, matcher_except};
 pub use coverage::{
-    Assessment, Attached, without_resolver, FileKind, Ground, Mask, Spot, Walls, assess, assess_attached, assess_with_lsm,
-    coverage, has_unheld_files,
+    Assessment, Attached, FileKind, Ground, Mask, Spot, Walls, assess, assess_attached,
+    assess_with_lsm, coverage, has_unheld_files, without_resolver,
 };
 pub use extend::{Source, Sources, shipped};
 pub use hosts::{HostDecision, HostRules};
 pub use language::{Action, Allow, Limits, Policy, Rule, check_syscall, suggestion};
-pub use pattern::{CommandPattern, Glob, PathPattern, Peer, PeerPattern, Program, escape, parse_peer};
+pub use pattern::{
+    CommandPattern, Glob, PathPattern, Peer, PeerPattern, Program, escape, parse_peer,
+};
 pub use print::quoted;
 pub use shipped::{SHIPPED, Shipped};
 pub use symlinks::{NoSymlinks, Symlinks, resolve, resolve_in};

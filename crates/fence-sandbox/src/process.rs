@@ -64,7 +64,9 @@ pub(crate) fn user_namespace_of_strangers() -> io::Result<std::fs::File> {
         let _ = rustix::event::poll(&mut [], Some(&Timespec { tv_sec: 60, tv_nsec: 0 }));
         exit(0)
     };
-    let map = |name| std::fs::write(format!("/proc/{pid}/{name}"), format!("{0} {0} 1", NOBODYS_UID.as_raw()));
+    let map = |name| {
+        std::fs::write(format!("/proc/{pid}/{name}"), format!("{0} {0} 1", NOBODYS_UID.as_raw()))
+    };
     let mapped = map("uid_map").and_then(|()| map("gid_map"));
     let namespace = mapped.and_then(|()| std::fs::File::open(format!("/proc/{pid}/ns/user")));
     rustix::process::kill_process(child, Signal::KILL)?;

@@ -156,7 +156,11 @@ fn start_resolver(job: &Job, own: &ResolverJob, open: OpenResolver) -> Result<Se
     Ok(Serving { pid: pid.as_raw_pid() as u32, port })
 }
 
-fn become_resolver(server: &dyn NameServer, own: &ResolverJob, report: &io::PipeWriter) -> Result<()> {
+fn become_resolver(
+    server: &dyn NameServer,
+    own: &ResolverJob,
+    report: &io::PipeWriter,
+) -> Result<()> {
     rustix::process::setsid()?;
     rustix::thread::set_name(c"fence-resolver")?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
@@ -175,7 +179,8 @@ fn become_resolver(server: &dyn NameServer, own: &ResolverJob, report: &io::Pipe
 fn name_settings(target: &Target, own: &ResolverJob) -> Result<NameSettings> {
     let (root, host) = (target.root()?, Target::of(std::process::id())?);
     let read = |path: &str| -> Result<String> {
-        let theirs = (target.mounts != host.mounts).then(|| settled(&root, path, own.trusted_until));
+        let theirs =
+            (target.mounts != host.mounts).then(|| settled(&root, path, own.trusted_until));
         match theirs.flatten() {
             Some(text) => Ok(text),
             None => match std::fs::read(path) {
@@ -206,7 +211,8 @@ fn settled(root: &OwnedFd, path: &str, until: Time) -> Option<String> {
         file.metadata().is_ok_and(|it| it.is_file() && changed(&it) < until.0)
     };
     let handle = Some(File::from(handle)).filter(is_settled)?;
-    let file = File::open(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&handle))).ok()?;
+    let file =
+        File::open(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&handle))).ok()?;
     let mut text = Vec::new();
     (&file).take(MAX_SETTINGS_BYTES).read_to_end(&mut text).ok()?;
     is_settled(&file).then(|| String::from_utf8_lossy(&text).into())

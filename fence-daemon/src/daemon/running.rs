@@ -152,8 +152,11 @@ impl Running {
             anyhow::Ok(config)
         })
         .await??;
-        let Config { store, attach, policy_dir, containers, container_labels, .. } = self.config.clone();
-        if (Config { store, attach, policy_dir, containers, container_labels, ..config.clone() }) != self.config {
+        let Config { store, attach, policy_dir, containers, container_labels, .. } =
+            self.config.clone();
+        if (Config { store, attach, policy_dir, containers, container_labels, ..config.clone() })
+            != self.config
+        {
             log::warn!(
                 "only [store], [[attach]], policy_dir, containers and container_labels are reloaded; \
                  restart for the other changes"

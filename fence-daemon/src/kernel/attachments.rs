@@ -46,7 +46,8 @@ impl Attachments {
     }
 
     fn set_daemon(&self, pid: u32) -> Result<()> {
-        unpreempted(|| self.daemon.lock().set(0, pid, 0)).context("cannot tell the programs its pid")
+        unpreempted(|| self.daemon.lock().set(0, pid, 0))
+            .context("cannot tell the programs its pid")
     }
 
     pub fn update(&self, key: u64, change: impl FnOnce(&mut Attachment)) -> Result<()> {
@@ -93,7 +94,9 @@ impl Attachments {
     pub fn remove(&self, key: u64) -> Result<()> {
         let mut waiters = self.waiters()?.into_iter().filter(|&(_, of)| of == key);
         waiters.try_for_each(|(pid, _)| self.release(pid))?;
-        self.resolvers(key)?.into_iter().try_for_each(|(at, _)| self.set_resolver(key, at, None))?;
+        self.resolvers(key)?
+            .into_iter()
+            .try_for_each(|(at, _)| self.set_resolver(key, at, None))?;
         unpreempted(|| found(self.attachments.lock().remove(&key)))?;
         Ok(())
     }

@@ -201,8 +201,11 @@ fn is_due(command: &ReaderCommand, ends: [u64; 2], lanes: &Lanes) -> bool {
         Ping => true,
         Sync(None) | Stop => lanes.has_passed(None, ends),
         Finish(key, ..) => lanes.is_closed(key),
-        Sync(Some(key)) | Relabel(key, _) | AddLabels(key, _) | SetState(key, _) | Update(key, _) | Close(key, _) => {
-            lanes.has_passed(Some(key), ends)
-        }
+        Sync(Some(key))
+        | Relabel(key, _)
+        | AddLabels(key, _)
+        | SetState(key, _)
+        | Update(key, _)
+        | Close(key, _) => lanes.has_passed(Some(key), ends),
     }
 }

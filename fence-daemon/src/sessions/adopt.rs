@@ -42,7 +42,8 @@ impl Registry {
             return Ok(());
         }
         let Some(choice) = self.choose(rules, cgroup) else { return Ok(()) };
-        let (installed, manner) = (choice.installed.clone(), Manner { is_late: true, ..Manner::default() });
+        let (installed, manner) =
+            (choice.installed.clone(), Manner { is_late: true, ..Manner::default() });
         self.pipeline.watch(self.register_match(key, cgroup, choice, manner)?);
         // It ends the session as broken, which is the report.
         let _ = self.confirm(key, cgroup, self.enforce(key, &installed));
@@ -58,9 +59,14 @@ impl Registry {
         if !is_provisional(&session) || live.agent.is_gone(live.key) {
             return Ok(());
         }
-        let terms = |it: &Session| (it.policy_digest.clone(), it.mode, it.workdir.clone(), it.home.clone());
+        let terms =
+            |it: &Session| (it.policy_digest.clone(), it.mode, it.workdir.clone(), it.home.clone());
         let is_its = |choice: &mut Choice| {
-            super::start::describe(&mut choice.session, choice.installed.policy.bound(), &live.agent.0);
+            super::start::describe(
+                &mut choice.session,
+                choice.installed.policy.bound(),
+                &live.agent.0,
+            );
             terms(&choice.session) == terms(&session)
                 && choice.session.labels.iter().all(|(key, it)| session.labels.get(key) == Some(it))
         };
@@ -152,7 +158,8 @@ impl Registry {
             },
             None => {
                 let rule = held.and_then(|held| rule_behind(rules, &held));
-                rule.map(|rule| Choice::of(rule, rule.labels.clone())).context("its rule is unknown")?
+                rule.map(|rule| Choice::of(rule, rule.labels.clone()))
+                    .context("its rule is unknown")?
             }
         };
         let cgroup = cgroup.unwrap_or(&nowhere);
@@ -167,7 +174,8 @@ impl Registry {
         }
         // It may have run under an earlier daemon's rule.
         let lacks_lsm = held.is_some_and(|held| !held.flags.has(SessionFlags::BPF_LSM));
-        let watched = self.register_match(key, cgroup, choice, Manner { lacks_lsm, ..Manner::default() })?;
+        let watched =
+            self.register_match(key, cgroup, choice, Manner { lacks_lsm, ..Manner::default() })?;
         // Without an entry, or without room in the ring, its removal has no record.
         let may_be_unseen = held.is_none_or(|held| held.lost > 0);
         if let Some(live) = self.by_key(key).filter(|_| may_be_unseen && cgroup.is_gone(key)) {

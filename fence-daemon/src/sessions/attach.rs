@@ -63,7 +63,8 @@ impl Registry {
             return Err(Refusal::Conflict(format!("{own} overlaps session {id}, in {theirs}")));
         }
         cgroup.limit(&named.policy.limits, &[]).map_err(invalid)?;
-        session.labels = container::labels_in(&cgroup.0).into_iter().chain(session.labels).collect();
+        session.labels =
+            container::labels_in(&cgroup.0).into_iter().chain(session.labels).collect();
         match (&kind, self.answer_about(&cgroup)) {
             (Kind::Running { container, .. }, _) => self.tagger.add(container, &mut session.labels),
             (_, Answer::Found(container)) => self.tagger.add(&container, &mut session.labels),
@@ -72,14 +73,16 @@ impl Registry {
         let created = if let Kind::Created(created) = &kind { Some(created) } else { None };
         let filtered = created.map(|created| &*created.refused_syscalls);
         let manner = Manner { timeout, is_late: created.is_none(), filtered, ..Manner::default() };
-        let watched = self.register(key, &cgroup, &installed, session, manner).map_err(unavailable)?;
+        let watched =
+            self.register(key, &cgroup, &installed, session, manner).map_err(unavailable)?;
         let session = watched.session.lock().clone();
         self.pipeline.watch(watched);
         let in_force = self.enforce(key, &installed).and_then(|()| match kind {
             Kind::Cgroup => Ok(()),
             Kind::Created(created) => self.kernel.excuse_runtime(key, created.pid),
             Kind::Running { container, engines } => {
-                let terms = Terms { container: container.id, engines, session: session.clone(), timeout };
+                let terms =
+                    Terms { container: container.id, engines, session: session.clone(), timeout };
                 self.follow(terms, installed)
             }
         });
@@ -130,7 +133,10 @@ impl Registry {
             );
             let own =
                 cgroup::of_process(std::process::id()).context("the daemon's own is unknown")?;
-            ensure!(!self.cgroup_root.0.join(own).starts_with(&cgroup.0), "the daemon itself is in it");
+            ensure!(
+                !self.cgroup_root.0.join(own).starts_with(&cgroup.0),
+                "the daemon itself is in it"
+            );
             Ok(cgroup)
         };
         check().with_context(|| format!("cannot attach to {folder}"))
@@ -160,7 +166,8 @@ impl Registry {
         session.attached = true;
         session.state = if cgroup.is_frozen() { State::Frozen } else { State::Running };
         let has_lsm = !manner.lacks_lsm && self.kernel.lsm() == LsmState::On;
-        let assessed = fence_policy::assess_attached(policy.bound(), Attached { has_lsm, filtered });
+        let assessed =
+            fence_policy::assess_attached(policy.bound(), Attached { has_lsm, filtered });
         (session.coverage, session.caveats) = (assessed.coverage, assessed.caveats);
         let saved = Saved::new(key, &session, policy.bound(), Account::default(), deadline);
         let unsaved = saved.write(&self.folder_of(&session.id))?;
@@ -174,7 +181,8 @@ impl Registry {
     /// That of the session's container, if it has one.
     pub(super) fn root_of(&self, live: &Live) -> Root {
         let mut root = Root::of_attached();
-        let contained = sidecars::targets(live).into_iter().find(|it| self.is_contained(*it, &live.agent));
+        let contained =
+            sidecars::targets(live).into_iter().find(|it| self.is_contained(*it, &live.agent));
         contained.inspect(|target| root.move_into(target.pid));
         root
     }
@@ -182,7 +190,10 @@ impl Registry {
 
 fn check_applies(request: &NewSession, named: &Named) -> Result<()> {
     ensure!(
-        !request.ephemeral && !request.single_command && request.env.is_empty() && request.cgroup_parent.is_none(),
+        !request.ephemeral
+            && !request.single_command
+            && request.env.is_empty()
+            && request.cgroup_parent.is_none(),
         "an attached cgroup's processes are not fence's to start, so `ephemeral`, `single_command`, \
          `env` and `cgroup_parent` do not apply"
     );

@@ -65,7 +65,8 @@ impl Cgroup {
 
     /// Those of the cgroups below it too.
     pub(super) fn processes(&self) -> Vec<u32> {
-        let own: Vec<_> = self.read("cgroup.procs").lines().filter_map(|it| it.parse().ok()).collect();
+        let own: Vec<_> =
+            self.read("cgroup.procs").lines().filter_map(|it| it.parse().ok()).collect();
         own.into_iter().chain(self.children().iter().flat_map(Self::processes)).collect()
     }
 

@@ -41,14 +41,18 @@ impl Registry {
 
     pub(super) fn choose(self: &Arc<Self>, rules: &[Rule], cgroup: &Cgroup) -> Option<Choice> {
         if let Some(followed) = self.followed.lock().get(&cgroup.0) {
-            let Session { name, labels, policy, policy_digest, .. } = followed.terms.session.clone();
-            let session = Session { policy_digest, ..new_session(Caller::ROOT, name, labels, &policy) };
+            let Session { name, labels, policy, policy_digest, .. } =
+                followed.terms.session.clone();
+            let session =
+                Session { policy_digest, ..new_session(Caller::ROOT, name, labels, &policy) };
             let (installed, timeout) = (followed.installed.clone(), followed.terms.timeout);
             return Some(Choice { session, installed, timeout });
         }
         let (path, answer) = (self.path_from_root(&cgroup.0), self.answer_about(cgroup));
         let engines = match &answer {
-            Answer::Found(it) => Some(it.labels.clone().into_iter().chain(tags::identity(it)).collect()),
+            Answer::Found(it) => {
+                Some(it.labels.clone().into_iter().chain(tags::identity(it)).collect())
+            }
             // One that has come and gone is forgotten, and has run under the first rule.
             Answer::Absent if cgroup.0.exists() => Some(Labels::new()),
             _ => None,
@@ -63,7 +67,9 @@ impl Registry {
         let mut choice = Choice::of(rule, labels);
         match &answer {
             Answer::Found(container) => self.tagger.add(container, &mut choice.session.labels),
-            _ if engines.is_none() && !rule.select.is_empty() => choice.session.warnings.push(PROVISIONAL.into()),
+            _ if engines.is_none() && !rule.select.is_empty() => {
+                choice.session.warnings.push(PROVISIONAL.into())
+            }
             _ => {}
         }
         Some(choice)

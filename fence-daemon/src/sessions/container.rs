@@ -22,8 +22,10 @@ pub const MONITORS: [&str; 3] = ["/**/conmon", "/**/libpod-conmon-*", "/**/crio-
 pub fn labels_in(cgroup: &Path) -> Labels {
     static IDS: LazyLock<[(&str, Regex); 2]> = LazyLock::new(|| {
         let container = r"^(?:[a-z0-9_.:-]+[-:])?([0-9a-f]{64})(?:\.scope)?$";
-        let pod = r"^(?:(?:kubelet-)?kubepods[a-z-]*)?pod([0-9a-f][0-9a-f_-]{31,35})(?:\.slice.*)?$";
-        [(ID_LABEL, container), (POD_LABEL, pod)].map(|(key, it)| (key, Regex::new(it).expect("it is valid")))
+        let pod =
+            r"^(?:(?:kubelet-)?kubepods[a-z-]*)?pod([0-9a-f][0-9a-f_-]{31,35})(?:\.slice.*)?$";
+        [(ID_LABEL, container), (POD_LABEL, pod)]
+            .map(|(key, it)| (key, Regex::new(it).expect("it is valid")))
     });
     let found = |(key, pattern): &(&str, Regex)| {
         let id = cgroup.iter().find_map(|name| pattern.captures(name.to_str()?))?;
@@ -37,7 +39,8 @@ pub fn id_in(cgroup: &Path) -> Option<String> {
 }
 
 pub fn is_monitor(cgroup: &str) -> bool {
-    let matches = |glob| fence_policy::Glob::path(glob).is_ok_and(|it| it.matches_tree(cgroup.as_bytes()));
+    let matches =
+        |glob| fence_policy::Glob::path(glob).is_ok_and(|it| it.matches_tree(cgroup.as_bytes()));
     cgroup.contains("conmon") && MONITORS.into_iter().any(matches)
 }
 
@@ -50,7 +53,8 @@ pub fn home_of(pid: u32) -> Option<String> {
 
 impl Registry {
     pub(super) fn is_within(&self, pid: u32, cgroup: &Cgroup) -> bool {
-        cgroup::of_process(pid).is_some_and(|own| self.cgroup_root.0.join(own).starts_with(&cgroup.0))
+        cgroup::of_process(pid)
+            .is_some_and(|own| self.cgroup_root.0.join(own).starts_with(&cgroup.0))
     }
 
     /// Whether a process has a root and mounts that nothing outside its session shares, as far as
@@ -69,7 +73,8 @@ impl Registry {
     pub(super) fn cgroup_of_container(&self, id: &str, pid: u32) -> Result<Cgroup> {
         let below = cgroup::of_process(pid).context("its first process is not on this machine")?;
         let own = below.ancestors().filter(|it| id_in(it).as_deref() == Some(id)).last();
-        let why = || format!("it has no cgroup of its own in cgroup v2, but is in /{}", below.display());
+        let why =
+            || format!("it has no cgroup of its own in cgroup v2, but is in /{}", below.display());
         Ok(self.cgroup_root.child(own.with_context(why)?))
     }
 }
@@ -108,7 +113,8 @@ impl Links {
 
 impl Symlinks for Links {
     fn read_link(&self, path: &[u8]) -> Option<Vec<u8>> {
-        let is_writable = |policy: &Compiled| fence_policy::Facts::from(policy.match_path(path)).is_writable();
+        let is_writable =
+            |policy: &Compiled| fence_policy::Facts::from(policy.match_path(path)).is_writable();
         if self.unresolved.as_ref().is_some_and(is_writable) {
             return None;
         }
@@ -127,7 +133,9 @@ mod tests {
     fn each_drivers_path_gives_the_ids() {
         let (id, pod) = ("0123456789abcdef".repeat(4), "1b4e28ba-2fa1-11d2-883f-0016d3cca427");
         let escaped = pod.replace('-', "_");
-        let slices = format!("/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{escaped}.slice");
+        let slices = format!(
+            "/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{escaped}.slice"
+        );
         let paths = [
             (format!("/docker/{id}"), false),
             (format!("/system.slice/docker-{id}.scope/init.scope"), false),

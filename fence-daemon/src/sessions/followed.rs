@@ -47,7 +47,8 @@ pub struct Followed {
 
 impl Registry {
     pub(super) fn follow(&self, terms: Terms, installed: InstalledPolicy) -> Result<()> {
-        let stored = Stored { version: VERSION, terms: &terms, bound: installed.policy.bound().clone() };
+        let stored =
+            Stored { version: VERSION, terms: &terms, bound: installed.policy.bound().clone() };
         let (folder, text) = (self.site.state_dir.join(FOLDER), serde_json::to_vec(&stored)?);
         std::fs::create_dir_all(&folder)
             .and_then(|()| write_whole(&folder, &format!("{}.json", terms.container), &text))
@@ -57,7 +58,8 @@ impl Registry {
 
     fn install(&self, terms: Terms, installed: InstalledPolicy) -> Result<()> {
         let cgroup = PathBuf::from(&terms.session.cgroup);
-        let (key, rules) = (self.template_for(&cgroup), rules_of(&installed.policy, &installed.lease, 0));
+        let (key, rules) =
+            (self.template_for(&cgroup), rules_of(&installed.policy, &installed.lease, 0));
         let followed = Followed { terms, installed, is_awaited: false.into() };
         self.followed.lock().insert(cgroup, Arc::new(followed));
         self.kernel.put_session(key, rules)?;
@@ -67,26 +69,36 @@ impl Registry {
     pub(super) fn stop_following(&self, cgroup: &Cgroup) {
         let Some(followed) = self.followed.lock().remove(&cgroup.0) else { return };
         self.kernel.remove_session(self.template_for(&cgroup.0));
-        let file = self.site.state_dir.join(FOLDER).join(format!("{}.json", followed.terms.container));
+        let file =
+            self.site.state_dir.join(FOLDER).join(format!("{}.json", followed.terms.container));
         if let Err(error) = std::fs::remove_file(&file) {
             log::warn!("cannot remove {}: {error}", file.display());
         }
     }
 
     pub(super) fn recover_followed(&self) {
-        let files = std::fs::read_dir(self.site.state_dir.join(FOLDER)).into_iter().flatten().flatten();
+        let files =
+            std::fs::read_dir(self.site.state_dir.join(FOLDER)).into_iter().flatten().flatten();
         for file in files.map(|it| it.path()).filter(|it| it.extension() == Some("json".as_ref())) {
             let recover = || {
-                let Stored { version, terms, bound } = serde_json::from_slice(&std::fs::read(&file)?)?;
+                let Stored { version, terms, bound } =
+                    serde_json::from_slice(&std::fs::read(&file)?)?;
                 ensure!(version == VERSION, "it has version {version}");
                 self.install(terms, self.policy_cache.get(&self.kernel, bound)?)
             };
             if let Err(error) = recover() {
-                log::error!("the container of {} will restart unwatched: {error:#}", file.display());
+                log::error!(
+                    "the container of {} will restart unwatched: {error:#}",
+                    file.display()
+                );
             }
         }
         let known: Vec<_> = self.followed.lock().keys().map(|it| self.template_for(it)).collect();
-        let strays = self.kernel.keys().into_iter().filter(|key| *key >= followed_key(0) && !known.contains(key));
+        let strays = self
+            .kernel
+            .keys()
+            .into_iter()
+            .filter(|key| *key >= followed_key(0) && !known.contains(key));
         strays.for_each(|key| self.kernel.remove_session(key));
     }
 

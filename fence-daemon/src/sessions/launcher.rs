@@ -28,16 +28,16 @@ impl Launcher {
             Role::Sidecar => ("sidecar", format!("fence-sidecar-{}", ulid::Ulid::generate())),
         };
         let mut command = if through_systemd { as_service(&unit) } else { as_child() };
-        command
-            .arg(argument)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+        command.arg(argument).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         Ok(Self(Some(command.spawn().context("cannot start a supervisor")?)))
     }
 
     /// Returns once the session is confined and its supervisor listens. `meanwhile` runs as it does so.
-    pub fn launch<Ready: DeserializeOwned>(mut self, spec: &impl Serialize, meanwhile: impl FnOnce()) -> Result<Ready> {
+    pub fn launch<Ready: DeserializeOwned>(
+        mut self,
+        spec: &impl Serialize,
+        meanwhile: impl FnOnce(),
+    ) -> Result<Ready> {
         let launcher = self.0.as_mut().context("the launcher has gone")?;
         let (mut stdin, stdout) =
             launcher.stdin.take().zip(launcher.stdout.take()).context("it has no pipes")?;

@@ -195,7 +195,10 @@ impl Live {
     }
 
     /// Blocks until it is asked to end, its deadline passes or one of `others` turns readable.
-    pub fn wait_for_reason_or<'a>(&'a self, others: impl IntoIterator<Item = BorrowedFd<'a>>) -> Option<End> {
+    pub fn wait_for_reason_or<'a>(
+        &'a self,
+        others: impl IntoIterator<Item = BorrowedFd<'a>>,
+    ) -> Option<End> {
         let sources = std::iter::once(self.eventfd.as_fd()).chain(others);
         let mut sources: Vec<_> =
             sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
@@ -213,7 +216,12 @@ impl Live {
 }
 
 impl Registry {
-    pub(super) fn new_live(&self, key: u64, session: Session, deadline: Option<Time>) -> Result<Arc<Live>> {
+    pub(super) fn new_live(
+        &self,
+        key: u64,
+        session: Session,
+        deadline: Option<Time>,
+    ) -> Result<Arc<Live>> {
         let (folder, own) = (self.folder_of(&session.id), self.own_cgroup(&session.id));
         Live::new(key, session, folder, own, deadline)
     }

@@ -128,7 +128,11 @@ impl Registry {
     /// How long there has been no session, and no container that may start one.
     pub fn idle_for(&self) -> Duration {
         let has_none = self.live.lock().is_empty();
-        if has_none && self.followed.lock().is_empty() { self.last_change.lock().elapsed() } else { Duration::ZERO }
+        if has_none && self.followed.lock().is_empty() {
+            self.last_change.lock().elapsed()
+        } else {
+            Duration::ZERO
+        }
     }
 
     /// Stores what is in the rings. With no session left, it also leaves the machine as it was.
@@ -265,9 +269,12 @@ impl Sessions for Arc<Registry> {
         groups: &[u32],
         request: NewSession,
     ) -> Result<Session, Refusal> {
-        let attaches = request.cgroup.is_some() || request.container.is_some() || request.created.is_some();
+        let attaches =
+            request.cgroup.is_some() || request.container.is_some() || request.created.is_some();
         if attaches && !caller.is_root() {
-            return Err(Refusal::Forbidden("only root may attach to a cgroup or a container".into()));
+            return Err(Refusal::Forbidden(
+                "only root may attach to a cgroup or a container".into(),
+            ));
         }
         request
             .name
@@ -384,8 +391,7 @@ impl Sessions for Arc<Registry> {
     fn holds_process(&self, pid: u32) -> bool {
         let Some(below) = cgroup::of_process(pid) else { return true };
         let path = self.cgroup_root.0.join(below);
-        self.is_own(&path)
-            || self.live.lock().values().any(|live| path.starts_with(&live.agent.0))
+        self.is_own(&path) || self.live.lock().values().any(|live| path.starts_with(&live.agent.0))
     }
 
     fn folder(&self, id: &str) -> PathBuf {

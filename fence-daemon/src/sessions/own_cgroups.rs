@@ -116,7 +116,8 @@ impl Registry {
                 anyhow::bail!("it is within session {}", other.id);
             }
             if !caller.is_root() {
-                let may_write = || rustix::fs::accessat(CWD, &parent.0, Access::WRITE_OK, AtFlags::EACCESS);
+                let may_write =
+                    || rustix::fs::accessat(CWD, &parent.0, Access::WRITE_OK, AtFlags::EACCESS);
                 ensure!(user.acts(may_write)?.is_ok(), "it has not been delegated to you");
             }
             Ok(parent)

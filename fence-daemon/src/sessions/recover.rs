@@ -84,7 +84,11 @@ impl Registry {
         }
         let namespace = root.namespace().filter(|_| !live.is_attached);
         let has_sidecars = rules.flags.has(SessionFlags::HAS_SIDECARS);
-        self.keep(&live, namespace, has_sidecars.then(|| Sidecars::recover(policy.clone(), &live)))?;
+        self.keep(
+            &live,
+            namespace,
+            has_sidecars.then(|| Sidecars::recover(policy.clone(), &live)),
+        )?;
         self.pipeline.watch(self.watched(&live, policy, root, uid, is_new));
         if live.is_attached && live.agent.is_gone(key) {
             live.ask_to_end(End::Exited);

@@ -65,7 +65,9 @@ impl Sidecars {
         match read(&live.folder.join(FILE_NAME)) {
             Ok(Some(stored)) => sidecars.stored = stored,
             Ok(None) => {}
-            Err(error) => log::warn!("session {} may keep its masks once it has ended: {error:#}", live.id),
+            Err(error) => {
+                log::warn!("session {} may keep its masks once it has ended: {error:#}", live.id)
+            }
         }
         sidecars.show_masks(live);
         sidecars
@@ -100,14 +102,21 @@ impl Sidecars {
         for target in if mounts.is_empty() { Vec::new() } else { targets(live) } {
             let Some(laid) = mounts.remove(&target.mounts) else { continue };
             let done = self.run(registry, target, None, Some(MountJob::Lift(laid)));
-            if let Some(why) = done.map_or_else(|error| Some(format!("{error:#}")), |it| it.unlaid) {
-                add_warning(registry, live, format!("the container keeps its masks until it restarts: {why}"));
+            if let Some(why) = done.map_or_else(|error| Some(format!("{error:#}")), |it| it.unlaid)
+            {
+                add_warning(
+                    registry,
+                    live,
+                    format!("the container keeps its masks until it restarts: {why}"),
+                );
             }
         }
     }
 
     fn take_back_resolvers(&mut self, registry: &Registry, live: &Live) -> Result<()> {
-        for (namespace, Resolver { port, pid }) in registry.kernel.attachments.resolvers(live.key)? {
+        for (namespace, Resolver { port, pid }) in
+            registry.kernel.attachments.resolvers(live.key)?
+        {
             let process = open(pid).filter(|_| live.own.processes().contains(&pid));
             if port != 0 && process.is_none() {
                 self.note_death(registry, live, namespace.into())?;
@@ -123,14 +132,17 @@ impl Sidecars {
             let now = Some(&Timespec::default());
             rustix::event::poll(&mut [PollFd::new(process, PollFlags::IN)], now) == Ok(1)
         };
-        let dead = self.resolvers.extract_if(.., |_, it| it.as_ref().is_some_and(|it| has_died(&it.1)));
+        let dead =
+            self.resolvers.extract_if(.., |_, it| it.as_ref().is_some_and(|it| has_died(&it.1)));
         let dead: Vec<_> = dead.collect();
         dead.into_iter().try_for_each(|(network, _)| self.note_death(registry, live, network))
     }
 
     fn note_death(&self, registry: &Registry, live: &Live, network: u64) -> Result<()> {
         let removed = registry.kernel.attachments.set_resolver(live.key, network as u32, None);
-        registry.pipeline.update(live.key, |_| vec![bare_event(Kind::Lost, "resolver", "", DIED.into())]);
+        registry
+            .pipeline
+            .update(live.key, |_| vec![bare_event(Kind::Lost, "resolver", "", DIED.into())]);
         removed
     }
 
@@ -156,7 +168,13 @@ impl Sidecars {
         targets.into_iter().try_for_each(|target| self.serve(registry, live, target, true))
     }
 
-    fn serve(&mut self, registry: &Registry, live: &Live, target: Target, may_mask: bool) -> Result<()> {
+    fn serve(
+        &mut self,
+        registry: &Registry,
+        live: &Live,
+        target: Target,
+        may_mask: bool,
+    ) -> Result<()> {
         let needs_masks = may_mask
             && !self.stored.mounts.contains_key(&target.mounts)
             && registry.is_contained(target, &live.agent);
@@ -175,7 +193,11 @@ impl Sidecars {
         };
         let Done { resolver, laid, unlaid } = done.unwrap_or_else(|error| {
             let why = format!("{error:#}");
-            Done { resolver: has_job.then(|| Err(why.clone())), laid: Vec::new(), unlaid: Some(why) }
+            Done {
+                resolver: has_job.then(|| Err(why.clone())),
+                laid: Vec::new(),
+                unlaid: Some(why),
+            }
         });
         // A process that has left has no use for what failed.
         let is_there = || Target::of(target.pid).ok() == Some(target);
@@ -184,14 +206,18 @@ impl Sidecars {
             self.show_masks(live);
             unlaid.filter(|_| is_there()).inspect(|why| self.note_unmasked(registry, live, why));
         }
-        if (has_job || needs_masks) && let Err(error) = self.save(live) {
+        if (has_job || needs_masks)
+            && let Err(error) = self.save(live)
+        {
             log::warn!("session {}: cannot write {FILE_NAME}: {error:#}", live.id);
         }
         match resolver.or(refusal.map(Err)) {
             Some(Ok(serving)) => self.enter(registry, live, target.network, serving),
             Some(Err(why)) if is_there() => {
                 let weakened = fence_policy::without_resolver(self.policy.bound(), &why);
-                registry.pipeline.update(live.key, move |session| lower_coverage(session, &weakened));
+                registry
+                    .pipeline
+                    .update(live.key, move |session| lower_coverage(session, &weakened));
                 self.enter(registry, live, target.network, Serving { pid: 0, port: 0 })
             }
             _ => Ok(()),
@@ -227,7 +253,13 @@ impl Sidecars {
         Ok(())
     }
 
-    fn enter(&mut self, registry: &Registry, live: &Live, network: u64, serving: Serving) -> Result<()> {
+    fn enter(
+        &mut self,
+        registry: &Registry,
+        live: &Live,
+        network: u64,
+        serving: Serving,
+    ) -> Result<()> {
         let (Serving { pid, port }, process) = (serving, open(serving.pid));
         if self.resolvers.len() >= MAX_NETWORKS {
             return Ok(());
@@ -260,7 +292,8 @@ impl Sidecars {
         mounts: Option<MountJob>,
     ) -> Result<Done> {
         let launcher = Launcher::spawn(Role::Sidecar, registry.site.through_systemd)?;
-        launcher.launch(&Job { target, bound: self.policy.bound().clone(), resolver, mounts }, || {})
+        launcher
+            .launch(&Job { target, bound: self.policy.bound().clone(), resolver, mounts }, || {})
     }
 
     fn show_masks(&self, live: &Live) {
@@ -278,8 +311,12 @@ impl Registry {
     pub(crate) fn attend_to_waiters(&self) -> Result<()> {
         for (pid, key) in self.kernel.attachments.waiters()? {
             match self.by_key(key) {
-                Some(live) => live.send(Errand::Serve(Arrival { pid, is_payload: true, time: Time::now() })),
-                None if self.kernel.try_session(key)?.is_none() => self.kernel.attachments.release(pid)?,
+                Some(live) => {
+                    live.send(Errand::Serve(Arrival { pid, is_payload: true, time: Time::now() }))
+                }
+                None if self.kernel.try_session(key)?.is_none() => {
+                    self.kernel.attachments.release(pid)?
+                }
                 None => {}
             }
         }

@@ -32,8 +32,8 @@ impl Registry {
         named: Named,
         mut session: Session,
     ) -> Result<Session, Refusal> {
-        let launcher =
-            Launcher::spawn(Role::Supervisor(&session.id), self.site.through_systemd).map_err(unavailable)?;
+        let launcher = Launcher::spawn(Role::Supervisor(&session.id), self.site.through_systemd)
+            .map_err(unavailable)?;
         let mut user = User::find(request.user.as_deref(), caller)?;
         if !caller.is_root() {
             // The account may have groups that the caller has dropped.

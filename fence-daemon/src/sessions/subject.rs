@@ -45,16 +45,22 @@ impl Registry {
                 let cgroup = self.foreign_cgroup(folder).map_err(invalid)?;
                 let home = User::find(request.user.as_deref(), caller)?.home;
                 let home = request.home.clone().unwrap_or_else(|| home.to_string_lossy().into());
-                let bound = self.bind_attached(named, request.mode, request.workdir.as_deref(), &home);
+                let bound =
+                    self.bind_attached(named, request.mode, request.workdir.as_deref(), &home);
                 self.wait_for_engine(&cgroup, tags::PATIENCE);
                 Ok(Subject { cgroup, bound: bound.map_err(invalid)?, kind: Kind::Cgroup })
             }
             (None, Some(_), _) | (None, _, Some(_)) if request.user.is_some() => {
-                Err(Refusal::Invalid("a container has its own users, so `user` does not apply; give its `home`".into()))
+                Err(Refusal::Invalid(
+                    "a container has its own users, so `user` does not apply; give its `home`"
+                        .into(),
+                ))
             }
             (None, Some(name), None) => self.running(name, request, named),
             (None, None, Some(created)) => self.created(created, request, named).map_err(invalid),
-            _ => Err(Refusal::Invalid("give only one of `cgroup`, `container` and `created`".into())),
+            _ => {
+                Err(Refusal::Invalid("give only one of `cgroup`, `container` and `created`".into()))
+            }
         }
     }
 
@@ -62,10 +68,14 @@ impl Registry {
         request::check_name("the container's name", name).map_err(invalid)?;
         let mut engines = self.tagger.engines();
         if engines.is_empty() {
-            engines = USUAL_ENGINES.into_iter().map(PathBuf::from).filter(|it| it.exists()).collect();
+            engines =
+                USUAL_ENGINES.into_iter().map(PathBuf::from).filter(|it| it.exists()).collect();
         }
         let unknown = || match engines.iter().map(|it| it.to_string_lossy()).collect::<Vec<_>>() {
-            none if none.is_empty() => anyhow!("the config has no `containers`, and there is no {}", USUAL_ENGINES.join(" or ")),
+            none if none.is_empty() => anyhow!(
+                "the config has no `containers`, and there is no {}",
+                USUAL_ENGINES.join(" or ")
+            ),
             asked => anyhow!("there is no such container at {}", asked.join(" or ")),
         };
         let what = || format!("cannot attach to the container `{name}`");
@@ -78,23 +88,37 @@ impl Registry {
             let own_workdir = Some(workdir).filter(|it| !matches!(&**it, "" | "/"));
             let home = request.home.clone().or_else(|| container::home_of(pid));
             let folders = [request.workdir.clone().or(own_workdir), home];
-            let bound = self.bind_in_container(named, request.mode, folders, Links::of(pid, "/")?)?;
-            Ok(Subject { cgroup, bound, kind: Kind::Running { container, engines: engines.clone() } })
+            let bound =
+                self.bind_in_container(named, request.mode, folders, Links::of(pid, "/")?)?;
+            Ok(Subject {
+                cgroup,
+                bound,
+                kind: Kind::Running { container, engines: engines.clone() },
+            })
         };
         find().with_context(what).map_err(invalid)
     }
 
-    fn created(self: &Arc<Self>, created: &CreatedContainer, request: &NewSession, named: &Named) -> Result<Subject> {
+    fn created(
+        self: &Arc<Self>,
+        created: &CreatedContainer,
+        request: &NewSession,
+        named: &Named,
+    ) -> Result<Subject> {
         let CreatedContainer { id, pid, rootfs, .. } = created;
         let cgroup = self.cgroup_of_container(id, *pid).or_else(|_| {
             let own = cgroup::of_process(*pid).context("its first process is gone")?;
             let own = self.cgroup_root.child(own);
-            anyhow::ensure!(own.processes() == [*pid], "the container has no cgroup of its own in cgroup v2");
+            anyhow::ensure!(
+                own.processes() == [*pid],
+                "the container has no cgroup of its own in cgroup v2"
+            );
             Ok(own)
         })?;
         let cgroup = self.foreign_cgroup(&cgroup.0.to_string_lossy())?;
         let folders = [request.workdir.clone(), request.home.clone()];
-        let bound = self.bind_in_container(named, request.mode, folders, Links::of(*pid, rootfs)?)?;
+        let bound =
+            self.bind_in_container(named, request.mode, folders, Links::of(*pid, rootfs)?)?;
         self.wait_for_engine(&cgroup, PATIENCE_IN_A_RUNTIME);
         Ok(Subject { cgroup, bound, kind: Kind::Created(created.clone()) })
     }
@@ -126,7 +150,8 @@ impl Registry {
             ..Context::default()
         };
         let context = self.site.context(context, &named.files);
-        let written = Some(named.policy.bind(&context, &NoSymlinks)?).filter(|it| !it.writes_everything());
+        let written =
+            Some(named.policy.bind(&context, &NoSymlinks)?).filter(|it| !it.writes_everything());
         links.unresolved = written.map(Compiled::new).transpose()?;
         named.policy.bind(&context, &links)
     }

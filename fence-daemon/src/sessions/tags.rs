@@ -60,7 +60,9 @@ impl Tagger {
             None => !key.contains('.'),
         };
         let own = container.labels.iter().filter(|(key, _)| is_chosen(key));
-        for (key, value) in identity(container).into_iter().chain(own.map(|(k, v)| (k.clone(), v.clone()))) {
+        for (key, value) in
+            identity(container).into_iter().chain(own.map(|(k, v)| (k.clone(), v.clone())))
+        {
             if labels.len() < MAX_LABELS && request::check_label(&key, &value).is_ok() {
                 labels.entry(key).or_insert(value);
             }
@@ -70,7 +72,9 @@ impl Tagger {
 
 pub fn identity(container: &Container) -> Labels {
     let Container { id, name, image, .. } = container.clone();
-    [(ID_LABEL, id), (NAME_LABEL, name), (IMAGE_LABEL, image)].map(|(key, it)| (key.into(), it)).into()
+    [(ID_LABEL, id), (NAME_LABEL, name), (IMAGE_LABEL, image)]
+        .map(|(key, it)| (key.into(), it))
+        .into()
 }
 
 impl Registry {
@@ -130,7 +134,11 @@ impl Registry {
     fn keep_asking(self: &Arc<Self>, id: &str, lookup: &Lookup) {
         let untagged = || {
             let mut all = self.all();
-            all.retain(|it| it.is_attached && is_untagged(it) && container::id_in(&it.agent.0).as_deref() == Some(id));
+            all.retain(|it| {
+                it.is_attached
+                    && is_untagged(it)
+                    && container::id_in(&it.agent.0).as_deref() == Some(id)
+            });
             all
         };
         let mut pause = Duration::from_millis(500);

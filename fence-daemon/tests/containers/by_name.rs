@@ -26,8 +26,14 @@ fn is_followed_across_restarts(host: &Host, engine: &str) {
     read().assert_status(1).assert_stdout("");
     for session in host.sessions() {
         assert_eq!((&session["name"], &session["policy"]), (&json!("agent"), &json!("container")));
-        assert_eq!((&session["labels"]["team"], &session["labels"]["container_name"]), (&json!("red"), &json!("long")));
-        assert_eq!(host.fence.violated(session["id"].as_str().unwrap()), ["/root/.aws/credentials"]);
+        assert_eq!(
+            (&session["labels"]["team"], &session["labels"]["container_name"]),
+            (&json!("red"), &json!("long"))
+        );
+        assert_eq!(
+            host.fence.violated(session["id"].as_str().unwrap()),
+            ["/root/.aws/credentials"]
+        );
     }
 
     host.fence.restart();
@@ -66,7 +72,8 @@ fn the_work_folder_and_the_home_are_the_containers() {
     for subject in [["--container", "long"], ["--cgroup", cgroup]] {
         let options = ["attach", "--policy", "default", "--workdir", "/app", "--name", "agent"];
         host.fence.fencectl(&[&options[..], &subject].concat()).assert_status(0);
-        host.sh("docker exec -u root long sh -c 'touch /app/made && touch /etc/made'").assert_status(1);
+        host.sh("docker exec -u root long sh -c 'echo > /app/made && echo > /etc/made'")
+            .assert_status(1);
         assert_eq!(host.fence.violated(&host.newest()), ["/etc/made"]);
         host.fence.fencectl(&["detach", "agent"]).assert_status(0);
     }

@@ -4,7 +4,8 @@ use crate::host::{Host, quoted};
 use crate::support::{Mock, Resolver, Run, container_tools};
 use serde_json::json;
 
-const PACKAGE: &str = "Package: hello\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: a test\n";
+const PACKAGE: &str =
+    "Package: hello\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: a test\n";
 const WORK: &str = r#"
 set -e
 apt-get -qq update && apt-get -qq install hello && hello
@@ -24,19 +25,34 @@ fn apt_git_and_a_compile_are_clean_while_a_key_and_a_host_are_refused() {
     host.ok(&format!("docker import {}/debian.tar debian", container_tools()));
     fence.write("hello/DEBIAN/control", PACKAGE);
     fence.write("hello/usr/bin/hello", "#!/bin/sh\necho installed\n");
-    let sum = host.ok("dpkg-deb --build hello hello.deb > /dev/null && sha256sum < hello.deb | cut -c -64");
+    let sum = host
+        .ok("dpkg-deb --build hello hello.deb > /dev/null && sha256sum < hello.deb | cut -c -64");
     let package = std::fs::read(fence.path("hello.deb")).unwrap();
     let index = format!("{PACKAGE}Filename: hello.deb\nSize: {}\nSHA256: {sum}\n", package.len());
     fence.write("Packages", index);
     let (port, other) = (crate::support::free_port(), Mock::http("127.0.0.8:0"));
-    let _mirror = crate::common::Talker::spawn(fence.command("python3").args(["-m", "http.server", &port.to_string()]).stderr(std::process::Stdio::null()));
-    let _resolver = Resolver::start_at("127.0.0.2:53", &[("mirror.test", "127.0.0.7"), ("other.test", "127.0.0.8")]);
-    let sources = fence.write("sources.list", format!("deb [trusted=yes] http://mirror.test:{port} ./\n"));
+    let _mirror = crate::common::Talker::spawn(
+        fence
+            .command("python3")
+            .args(["-m", "http.server", &port.to_string()])
+            .stderr(std::process::Stdio::null()),
+    );
+    let _resolver = Resolver::start_at(
+        "127.0.0.2:53",
+        &[("mirror.test", "127.0.0.7"), ("other.test", "127.0.0.8")],
+    );
+    let sources =
+        fence.write("sources.list", format!("deb [trusted=yes] http://mirror.test:{port} ./\n"));
     fence.write("ssh/id_ed25519", "decoy");
-    host.watch(&format!("policy = '{}'", host.policy(&format!("[allow]\nconnect = 'mirror.test:{port}'"))));
+    host.watch(&format!(
+        "policy = '{}'",
+        host.policy(&format!("[allow]\nconnect = 'mirror.test:{port}'"))
+    ));
 
     let volumes = format!("-v {sources}:/etc/apt/sources.list -v {}:/root/.ssh", fence.path("ssh"));
-    host.ok(&format!("docker run -d --name long --net host --dns 127.0.0.2 {volumes} debian sleep 600"));
+    host.ok(&format!(
+        "docker run -d --name long --net host --dns 127.0.0.2 {volumes} debian sleep 600"
+    ));
     let exec = |script: &str| {
         let run = host.sh(&format!("docker exec long bash -c {}", quoted(script)));
         Run { events: fence.events(&host.newest()), ..run }

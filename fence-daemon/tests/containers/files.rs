@@ -14,7 +14,8 @@ fn a_secret_that_is_mounted_in_cannot_be_read_changed_or_removed() {
     host.watch("");
     for act in ["cat", "rm -f", "echo >", "chmod 666"] {
         let run = host.run(&docker, &format!("cat ~/.ssh/known_hosts; {act} ~/.ssh/id_ed25519"));
-        let refused = json!({"rule": "credentials", "target": "/root/.ssh/id_ed25519", "outcome": "blocked"});
+        let refused =
+            json!({"rule": "credentials", "target": "/root/.ssh/id_ed25519", "outcome": "blocked"});
         run.assert_status(1).assert_stdout("known").assert_violations(&[refused]);
         run.assert_stderr_has("[credentials]");
         assert_eq!(host.fence.read(&key), "decoy");
@@ -27,7 +28,11 @@ fn a_write_that_the_policy_forbids_is_refused_and_has_no_effect() {
     let history = host.fence.write("~/.bash_history", "decoy");
     let shadow = host.fence.write("shadow", "decoy");
     let log = host.fence.write("log/messages", "decoy");
-    let volumes = format!("-v {}:/root -v {shadow}:/etc/shadow -v {}:/var/log", host.fence.home, host.fence.path("log"));
+    let volumes = format!(
+        "-v {}:/root -v {shadow}:/etc/shadow -v {}:/var/log",
+        host.fence.home,
+        host.fence.path("log")
+    );
     host.watch("policy = 'default'\nworkdir = '/app'");
     let acts = [
         ("rm -f /root/.bash_history", "shell-history"),
@@ -36,7 +41,10 @@ fn a_write_that_the_policy_forbids_is_refused_and_has_no_effect() {
         ("rm -f /bin/ls", "default-write"),
     ];
     for (act, rule) in acts {
-        let run = host.run(&format!("docker run {volumes}"), &format!("echo ok > /app/made && echo ok > /tmp/made && {act}"));
+        let run = host.run(
+            &format!("docker run {volumes}"),
+            &format!("echo ok > /app/made && echo ok > /tmp/made && {act}"),
+        );
         run.assert_status(1).assert_violations(&[json!({"rule": rule, "outcome": "blocked"})]);
         run.assert_stderr_has(&format!("[{rule}]"));
     }
@@ -59,16 +67,23 @@ fn a_secret_that_comes_later_is_kept_by_a_kill_which_is_explained() {
 fn the_engines_socket_and_destructive_commands_are_refused() {
     let host = Host::with_docker("");
     let engine = Mock::unix(&host.fence.path("engine.sock"));
-    let docker = format!("docker run -v {}:/run/docker.sock -v /usr:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro", host.fence.path("engine.sock"));
+    let docker = format!(
+        "docker run -v {}:/run/docker.sock -v /usr:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro",
+        host.fence.path("engine.sock")
+    );
     let connect = "/usr/bin/curl -s --http0.9 --unix-socket /run/docker.sock http://engine/";
     assert_eq!(host.ok(&format!("{docker} --rm box {connect}")), "hello");
     host.watch("");
     let run = host.run(&docker, connect);
-    run.assert_stdout("").assert_violations(&[json!({"rule": "container-engine", "outcome": "blocked"})]);
+    run.assert_stdout("")
+        .assert_violations(&[json!({"rule": "container-engine", "outcome": "blocked"})]);
     assert_eq!(engine.hits(), 1);
 
     let kept = host.fence.write("kept/file", "decoy");
-    let run = host.run(&format!("docker run -v {}:/home", host.fence.path("kept")), "/bin/rm -rf /home; true");
+    let run = host.run(
+        &format!("docker run -v {}:/home", host.fence.path("kept")),
+        "/bin/rm -rf /home; true",
+    );
     run.assert_violations(&[json!({"rule": "destructive-commands", "outcome": "killed"})]);
     assert_eq!(host.fence.read(&kept), "decoy");
 }
@@ -76,12 +91,17 @@ fn the_engines_socket_and_destructive_commands_are_refused() {
 #[test]
 fn a_host_folder_is_guarded_by_the_path_that_the_container_has_for_it() {
     let host = Host::with_docker("");
-    let (env, source) = (host.fence.write("project/.env", "decoy"), host.fence.write("project/ci/build", "decoy"));
+    let (env, source) =
+        (host.fence.write("project/.env", "decoy"), host.fence.write("project/ci/build", "decoy"));
     let policy = host.policy("[[deny]]\nid = 'project'\nread = '/app/.env'\nwrite = '/app/ci'");
     host.watch(&format!("policy = '{policy}'"));
     let docker = format!("docker run -v {}:/app", host.fence.path("project"));
-    let run = host.run(&docker, "cd /app; echo new > made; cat .env; echo new > ci/build; cat ci/build");
+    let run =
+        host.run(&docker, "cd /app; echo new > made; cat .env; echo new > ci/build; cat ci/build");
     let refused = |target| json!({"rule": "project", "target": target, "outcome": "blocked"});
     run.assert_stdout("decoy").assert_violations(&[refused("/app/.env"), refused("/app/ci/build")]);
-    assert_eq!([env, source, "project/made".into()].map(|file| host.fence.read(&file)), ["decoy", "decoy", "new\n"]);
+    assert_eq!(
+        [env, source, "project/made".into()].map(|file| host.fence.read(&file)),
+        ["decoy", "decoy", "new\n"]
+    );
 }

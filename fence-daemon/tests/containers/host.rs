@@ -25,8 +25,16 @@ impl Host {
     pub fn new() -> Self {
         let (fence, cgroups) = (Fence::without_daemon(), Cgroup::new());
         let mut holder = fence.command("sh");
-        holder.args(["-c", JOIN]).arg(&cgroups.0).args(["unshare", "--mount", "--cgroup", "sh", "-c"]);
-        holder.args([include_str!("host.sh"), "host.sh", &format!("{}/root", container_tools()), &fence.root]);
+        holder
+            .args(["-c", JOIN])
+            .arg(&cgroups.0)
+            .args(["unshare", "--mount", "--cgroup", "sh", "-c"]);
+        holder.args([
+            include_str!("host.sh"),
+            "host.sh",
+            &format!("{}/root", container_tools()),
+            &fence.root,
+        ]);
         let mut holder = Talker::spawn(&mut holder);
         assert_eq!(holder.hear(), "ready");
         Self { engines: Vec::new(), holder, cgroups, fence }
@@ -44,12 +52,18 @@ impl Host {
     pub fn with_podman() -> Self {
         let mut host = Self::new();
         host.ok(&format!("podman import --quiet {}/busybox.tar box", container_tools()));
-        host.start_engine("podman", &format!("podman system service --time=0 unix://{}", host.socket("podman")));
+        host.start_engine(
+            "podman",
+            &format!("podman system service --time=0 unix://{}", host.socket("podman")),
+        );
         host
     }
 
     pub fn start_dockerd(&mut self, options: &str) {
-        self.start_engine("docker", &format!("{DOCKERD} --host unix://{} {options}", self.socket("docker")));
+        self.start_engine(
+            "docker",
+            &format!("{DOCKERD} --host unix://{} {options}", self.socket("docker")),
+        );
     }
 
     fn start_engine(&mut self, name: &str, line: &str) {
@@ -80,7 +94,10 @@ impl Host {
     }
 
     pub fn start_daemon(&self, config: &str) {
-        self.fence.start_daemon(&["--config", &self.fence.write(&self.fence.fresh("config", "toml"), config)]);
+        self.fence.start_daemon(&[
+            "--config",
+            &self.fence.write(&self.fence.fresh("config", "toml"), config),
+        ]);
     }
 
     /// Starts the daemon with the engines and one rule.
@@ -96,8 +113,21 @@ impl Host {
     pub fn command(&self, script: &str) -> Command {
         let mut command = self.fence.command("sh");
         command.args(["-c", JOIN]).arg(self.cgroups.0.join("engine"));
-        command.args(["nsenter", "--mount", "--cgroup", &format!("--target={}", self.holder.child.id())]);
-        command.args(["env", "-C", &self.fence.work, "PATH=/usr/sbin:/usr/bin", "sh", "-c", script]);
+        command.args([
+            "nsenter",
+            "--mount",
+            "--cgroup",
+            &format!("--target={}", self.holder.child.id()),
+        ]);
+        command.args([
+            "env",
+            "-C",
+            &self.fence.work,
+            "PATH=/usr/sbin:/usr/bin",
+            "sh",
+            "-c",
+            script,
+        ]);
         command.env("DOCKER_HOST", format!("unix://{}", self.socket("docker")));
         command
     }
@@ -125,7 +155,8 @@ impl Host {
 
     /// A shell in a container. `line` ends with the container or the image.
     pub fn shell(&self, line: &str) -> Talker {
-        let mut shell = Talker::spawn(&mut self.command(&format!("exec {line} sh -c {}", quoted(OBEY))));
+        let mut shell =
+            Talker::spawn(&mut self.command(&format!("exec {line} sh -c {}", quoted(OBEY))));
         assert_eq!(shell.obey("true"), 0);
         shell
     }
@@ -153,9 +184,14 @@ impl Host {
         for session in &sessions {
             let events = self.events_at_end(session);
             let session = self.fence.describe(session["id"].as_str().unwrap());
-            let notable = events.iter().filter(|it| it.is_violation() || it.unresolved || it.op == "coverage");
+            let notable = events
+                .iter()
+                .filter(|it| it.is_violation() || it.unresolved || it.op == "coverage");
             assert_eq!(notable.collect::<Vec<_>>(), Vec::<&fence_daemon::model::Event>::new());
-            assert_eq!((&session["conclusion"], &session["warnings"]), (&json!("clean"), &Value::Null));
+            assert_eq!(
+                (&session["conclusion"], &session["warnings"]),
+                (&json!("clean"), &Value::Null)
+            );
         }
         sessions.len()
     }
@@ -170,7 +206,8 @@ impl Host {
         config["process"].as_object_mut().unwrap().remove("rlimits");
         config["linux"].as_object_mut().unwrap().remove("resources");
         (config["process"]["terminal"], config["root"]["readonly"]) = (false.into(), false.into());
-        (config["process"]["args"], config["linux"]["cgroupsPath"]) = (json!(argv), format!("/oci/{name}").into());
+        (config["process"]["args"], config["linux"]["cgroupsPath"]) =
+            (json!(argv), format!("/oci/{name}").into());
         edit(&mut config);
         self.fence.write(&file, config.to_string());
         folder

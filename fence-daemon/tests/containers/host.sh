@@ -10,6 +10,8 @@ mount --bind /proc/sys/net /proc/sys/net
 mount --rbind /proc/sys /proc/sys
 mount -o remount,bind,ro /proc/sys
 mount -t tmpfs none /run
+# A user namespace may mount /proc only if one is wholly visible.
+mkdir /run/proc && mount -t proc none /run/proc
 mkdir "$2/lib" "$2/tmp"
 mount --bind "$2/lib" /var/lib
 for top in etc opt usr; do
@@ -17,6 +19,16 @@ for top in etc opt usr; do
     mount -t overlay none "/$top" \
         -o "lowerdir=$1/$top:/$top,upperdir=/run/layers/$top/upper,workdir=/run/layers/$top/work"
 done
+# crun raises a limit in order to restrict devices, which not every root may do.
+cat >/usr/local/bin/crun <<'SCRIPT'
+#!/bin/sh
+for argument; do
+    config=$argument/config.json
+    [ ! -f "$config" ] || printf '%s' "$(/usr/bin/jq 'del(.linux.resources)' "$config")" >"$config"
+done
+exec /usr/bin/crun "$@"
+SCRIPT
+chmod +x /usr/local/bin/crun
 cat >/etc/containers/containers.conf <<CONF
 [containers]
 pids_limit = 0
@@ -28,6 +40,7 @@ cgroup_manager = "cgroupfs"
 events_logger = "none"
 image_copy_tmp_dir = "$2/tmp"
 lock_type = "file"
+runtimes = { crun = ["/usr/local/bin/crun"] }
 CONF
 printf '[storage]\ndriver = "vfs"\nrunroot = "/run/storage"\ngraphroot = "/var/lib/storage"\n' \
     >/etc/containers/storage.conf

@@ -8,7 +8,8 @@ const NAMES: [(&str, &str); 3] =
     [("good.test", "127.0.0.7"), ("bad.test", "127.0.0.8"), ("other.test", "127.0.0.9")];
 
 fn watch_names(host: &Host, settings: &str) {
-    let policy = host.policy("[allow]\nconnect = 'good.test'\n[[deny]]\nid = 'bad'\nconnect = 'bad.test'");
+    let policy =
+        host.policy("[allow]\nconnect = 'good.test'\n[[deny]]\nid = 'bad'\nconnect = 'bad.test'");
     host.start_daemon(&format!("{settings}\n{}", host.rule(&format!("policy = '{policy}'"))));
 }
 
@@ -22,9 +23,12 @@ fn names_are_opened_and_refused_in_the_hosts_network() {
     watch_names(&host, "");
 
     let run = host.run(docker, &get("good.test"));
-    run.assert_clean().assert_stdout("hello\n").assert_event(json!({"kind": "connect", "host": "good.test"}));
+    run.assert_clean()
+        .assert_stdout("hello\n")
+        .assert_event(json!({"kind": "connect", "host": "good.test"}));
     let run = host.run(docker, &get("bad.test"));
-    run.assert_status(1).assert_violations(&[json!({"kind": "dns", "rule": "bad", "exe": "/bin/busybox"})]);
+    run.assert_status(1)
+        .assert_violations(&[json!({"kind": "dns", "rule": "bad", "exe": "/bin/busybox"})]);
     host.run(docker, &get("other.test")).assert_violations(&[json!({"rule": "default-connect"})]);
     host.run(docker, &get("127.0.0.7")).assert_violations(&[json!({"rule": "default-connect"})]);
     assert_eq!((server.hits(), resolver.was_asked("bad.test")), (2, false));
@@ -33,10 +37,13 @@ fn names_are_opened_and_refused_in_the_hosts_network() {
 #[test]
 fn the_agent_cannot_choose_what_an_allowed_name_stands_for() {
     let host = Host::with_docker("");
-    let (server, _resolver) = (Mock::http("127.0.0.9:0"), Resolver::start_at("127.0.0.2:53", &NAMES));
+    let (server, _resolver) =
+        (Mock::http("127.0.0.9:0"), Resolver::start_at("127.0.0.2:53", &NAMES));
     let liar = Resolver::start_at("127.0.0.3:53", &[("good.test", "127.0.0.9")]);
     watch_names(&host, "");
-    for edit in ["echo nameserver 127.0.0.3 > /etc/resolv.conf", "echo 127.0.0.9 good.test > /etc/hosts"] {
+    for edit in
+        ["echo nameserver 127.0.0.3 > /etc/resolv.conf", "echo 127.0.0.9 good.test > /etc/hosts"]
+    {
         let script = format!("{edit}; wget -qO- http://good.test:{}", server.port);
         host.run("docker run --net host --dns 127.0.0.2", &script).assert_status(1);
     }
@@ -52,7 +59,8 @@ fn a_container_with_a_network_of_its_own_has_a_resolver_there() {
     let docker = "docker run --net none --dns 192.0.2.53";
     host.run(docker, "nslookup -type=a good.test").assert_clean().assert_stdout_has("127.0.0.7");
     host.run(docker, "nslookup -type=a bad.test").assert_violations(&[json!({"rule": "bad"})]);
-    let serve = "echo own > /app/index.html; httpd -p 8000 -h /app; wget -qO- http://127.0.0.1:8000";
+    let serve =
+        "echo own > /app/index.html; httpd -p 8000 -h /app; wget -qO- http://127.0.0.1:8000";
     host.run(docker, serve).assert_clean().assert_stdout("own\n");
 }
 
@@ -66,9 +74,13 @@ fn a_resolver_outlives_the_daemon_and_its_death_is_a_loss() {
     host.fence.kill_daemon();
     assert_eq!(shell.obey(look_up), 0);
     host.fence.restart();
-    assert_eq!((shell.obey(look_up), &host.fence.describe(&id)["conclusion"]), (0, &json!("clean")));
+    assert_eq!(
+        (shell.obey(look_up), &host.fence.describe(&id)["conclusion"]),
+        (0, &json!("clean"))
+    );
 
-    let pid = std::fs::read_to_string(host.fence.cgroup(&id).join("supervisor/cgroup.procs")).unwrap();
+    let pid =
+        std::fs::read_to_string(host.fence.cgroup(&id).join("supervisor/cgroup.procs")).unwrap();
     host.ok(&format!("kill -9 {pid}"));
     wait_until("the loss", || host.fence.describe(&id)["lost"] == 1);
     assert_eq!(shell.obey(look_up), 0);
@@ -79,17 +91,19 @@ fn a_resolver_outlives_the_daemon_and_its_death_is_a_loss() {
 fn a_packet_socket_is_a_violation() {
     let host = Host::with_docker("");
     let (docker, listen) = ("docker run --net none", "arping -c 1 -w 1 -I lo 127.0.0.1");
-    host.sh(&format!("{docker} --rm box {listen}")).assert_stdout_has("is not ARPable");
+    host.sh(&format!("{docker} --rm box {listen}")).assert_stderr_has("is not ARPable");
     host.watch("");
     let run = host.run(docker, &format!("{listen}; echo $?"));
-    run.assert_stdout("137\n").assert_violations(&[json!({"rule": "raw-sockets", "outcome": "killed"})]);
+    run.assert_stdout("137\n")
+        .assert_violations(&[json!({"rule": "raw-sockets", "outcome": "killed"})]);
 }
 
 /// As data: no packet is sent.
 #[test]
 fn a_link_local_name_server_is_not_the_metadata_service() {
     let fence = crate::support::Fence::without_daemon();
-    let explain = |peer| fence.fencectl(&["explain", "--policy", "container", "connect", peer]).stdout;
+    let explain =
+        |peer| fence.fencectl(&["explain", "--policy", "container", "connect", peer]).stdout;
     assert!(!explain("169.254.169.253:53").contains("cloud-metadata"));
     assert!(explain("169.254.169.253:80").contains("cloud-metadata"));
 }

@@ -11,8 +11,12 @@ fn shim(host: &Host, options: &str) -> String {
 fn with_docker(options: &[&str]) -> Host {
     let mut host = Host::new();
     let arguments = [&["--fence-socket", &host.fence.socket], options].concat();
-    let runtimes = json!({"runtimes": {"fence": {"path": binary("fence-runtime"), "runtimeArgs": arguments}}});
-    host.start_dockerd(&format!("--config-file {}", host.fence.write("daemon.json", runtimes.to_string())));
+    let runtimes =
+        json!({"runtimes": {"fence": {"path": binary("fence-runtime"), "runtimeArgs": arguments}}});
+    host.start_dockerd(&format!(
+        "--config-file {}",
+        host.fence.write("daemon.json", runtimes.to_string())
+    ));
     host.ok(&format!("docker import {}/busybox.tar box", container_tools()));
     host
 }
@@ -26,6 +30,7 @@ fn has_the_wall(host: &Host, bare: &str, walled: &str) {
         ("", "chroot / true", "dangerous-syscalls"),
         ("--security-opt seccomp=unconfined", "unshare -U true", "dangerous-syscalls"),
         ("--cap-add NET_RAW", "ping -c 1 127.0.0.1", "raw-sockets"),
+        ("--cap-add NET_RAW", "arping -D -c 1 -I lo 127.0.0.1", "raw-sockets"),
     ];
     for (options, act, rule) in acts {
         let options = format!("--net none -v {}:/root {options}", host.fence.home);
@@ -42,7 +47,9 @@ fn has_the_wall(host: &Host, bare: &str, walled: &str) {
     // The container's own filter still holds.
     let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["mkdir", "mkdirat"], "action": "SCMP_ACT_ERRNO"}]});
     let profile = host.fence.write("profile.json", profile.to_string());
-    host.run(&format!("{walled} --security-opt seccomp={profile}"), "mkdir /app/new").assert_status(1).assert_violations(&[]);
+    host.run(&format!("{walled} --security-opt seccomp={profile}"), "mkdir /app/new")
+        .assert_status(1)
+        .assert_violations(&[]);
 
     host.fence.stop_daemon();
     let run = host.sh(&format!("{walled} --rm box echo ran"));
@@ -66,8 +73,13 @@ fn docker_runs_a_container_behind_the_wall() {
 fn podman_runs_a_container_behind_the_wall() {
     let host = Host::with_podman();
     host.start_daemon("");
-    let flags = format!("--runtime-flag fence-socket={} --runtime-flag fence-runtime=crun", host.fence.socket);
-    has_the_wall(&host, "podman run", &format!("podman --runtime {} {flags} run", binary("fence-runtime").display()));
+    let wrapper =
+        format!("#!/bin/sh\nexec {} \"$@\"\n", shim(&host, "--fence-runtime /usr/local/bin/crun"));
+    has_the_wall(
+        &host,
+        "podman run",
+        &format!("podman --runtime {} run", host.fence.write("fence-crun", wrapper)),
+    );
 }
 
 #[test]
@@ -75,13 +87,21 @@ fn its_policy_replaces_a_rules_and_without_one_the_rule_stands() {
     let host = Host::new();
     host.watch("labels = { by = 'rule' }\npolicy = 'default'");
     let policy = host.policy("[[deny]]\nid = 'no-links'\nsyscall = ['symlink', 'symlinkat']");
-    let bundle = host.bundle("links", &["sh", "-c", "ln -s a /tmp/$(cat /proc/sys/kernel/random/uuid)"], |_| {});
+    let bundle = host.bundle(
+        "links",
+        &["sh", "-c", "ln -s a /tmp/$(cat /proc/sys/kernel/random/uuid)"],
+        |_| {},
+    );
     host.ok(&format!("{} run -b {bundle} links", shim(&host, "")));
     assert_eq!((host.assert_all_clean(), &host.sessions()[0]["policy"]), (1, &json!("default")));
 
-    host.sh(&format!("{} run -b {bundle} links", shim(&host, &format!("--fence-policy {policy}")))).assert_status(1);
+    host.sh(&format!("{} run -b {bundle} links", shim(&host, &format!("--fence-policy {policy}"))))
+        .assert_status(1);
     let session = &host.sessions()[0];
-    assert_eq!((&session["labels"]["by"], &session["coverage"]["no-links"]), (&json!("rule"), &json!("prevented")));
+    assert_eq!(
+        (&session["labels"]["by"], &session["coverage"]["no-links"]),
+        (&json!("rule"), &json!("prevented"))
+    );
     assert!(host.events_at_end(session).iter().any(|it| it.rule.as_deref() == Some("no-links")));
 }
 

@@ -17,9 +17,12 @@ fn starts_and_execs(host: &Host, engine: &str, count: usize) {
     assert_eq!(each(&format!("{engine} run --rm --net none box echo $n")), numbers.join("\n"));
     host.ok(&format!("{engine} run -d --net none --name long box sleep 600"));
     assert_eq!(each(&format!("{engine} exec long sh -c \"echo $n\"")), numbers.join("\n"));
-    let expected = ["sleep 600".into()].into_iter().chain(numbers.iter().map(|it| format!("echo {it}")));
+    let expected =
+        ["sleep 600".into()].into_iter().chain(numbers.iter().map(|it| format!("echo {it}")));
     assert_eq!(commands(host, &host.newest()), expected.collect::<Vec<_>>());
-    host.ok(&format!("{engine} restart -t 0 long && {engine} exec -t -u agent long id && {engine} kill long"));
+    host.ok(&format!(
+        "{engine} restart -t 0 long && {engine} exec -t -u agent long id && {engine} kill long"
+    ));
     assert_eq!(host.assert_all_clean(), count + 2);
 }
 
@@ -45,7 +48,8 @@ fn a_hundred_starts_and_a_hundred_execs_are_clean_with_each_runtime() {
     let short = host.bundle("short", &["echo", "ran"], |_| {});
     let long = host.bundle("long", &["sleep", "600"], |_| {});
     for runtime in ["runc", "crun"] {
-        let hundred = |line: String| host.ok(&format!("for n in $(seq 100); do {line} || exit; done"));
+        let hundred =
+            |line: String| host.ok(&format!("for n in $(seq 100); do {line} || exit; done"));
         assert_eq!(hundred(format!("{runtime} run -b {short} short")), ["ran"; 100].join("\n"));
         host.ok(&format!("{runtime} run -d -b {long} long < /dev/null > /dev/null 2>&1"));
         assert_eq!(hundred(format!("{runtime} exec long echo ran")), ["ran"; 100].join("\n"));
@@ -60,12 +64,15 @@ fn hooks_a_terminal_an_init_and_a_user_namespace_are_the_runtimes_too() {
     let host = Host::with_docker("");
     host.watch("policy = 'default'\nmode = 'kill'");
     for options in ["--init", "-t", "--read-only --tmpfs /app", "--net host --pid host -u agent"] {
-        host.run(&format!("docker run {options}"), "echo ran").assert_clean().assert_stdout_has("ran");
+        host.run(&format!("docker run {options}"), "echo ran")
+            .assert_clean()
+            .assert_stdout_has("ran");
     }
     let mark = host.fence.path("marks");
     let hook = json!([{"path": "/bin/sh", "args": ["sh", "-c", format!("echo >> {mark}")]}]);
     let hooked = host.bundle("hooked", &["true"], |config| {
-        config["hooks"] = json!({"createRuntime": hook, "createContainer": hook, "poststart": hook});
+        config["hooks"] =
+            json!({"createRuntime": hook, "createContainer": hook, "poststart": hook});
     });
     let mapped = host.bundle("mapped", &["true"], |config| {
         let linux = &mut config["linux"];
@@ -84,7 +91,9 @@ fn a_payload_that_looks_like_a_runtime_is_the_agents() {
     let host = Host::with_docker("");
     host.watch("");
     // It has a runtime's names and arguments, and starts itself anew through /proc.
-    let program = host.fence.write("runc", "#!/bin/sh\nexec -a sh /proc/self/exe -c 'cat /root/.aws/key' init\n");
+    let program = host
+        .fence
+        .write("runc", "#!/bin/sh\nexec -a sh /proc/self/exe -c 'cat /root/.aws/key' init\n");
     let key = host.fence.write("aws/key", "decoy");
     let volumes = format!("-v {program}:/usr/sbin/runc -v {key}:/root/.aws/key");
     let reads = json!({"rule": "credentials", "target": "/root/.aws/key"});
@@ -102,14 +111,22 @@ fn a_shells_lines_are_commands_with_busybox_and_ksh() {
     let host = Host::with_docker("");
     host.watch("");
     host.ok("docker run -d --name long box sleep 600");
-    host.ok("printf 'echo one\\nls /app\\n' | docker exec -i long ash");
-    host.ok("docker exec long busybox sh -c 'echo two' && docker exec long grep -c root /etc/passwd");
-    let expected = ["sleep 600", "ash", "echo one", "ls /app", "echo two", "grep -c root /etc/passwd"];
+    let mut shell = crate::common::Talker::spawn(&mut host.command("exec docker exec -i long ash"));
+    for (line, answer) in [("echo one", "one"), ("ls -d /app", "/app")] {
+        shell.say(line);
+        assert_eq!(shell.hear(), answer);
+    }
+    host.ok(
+        "docker exec long busybox sh -c 'echo two' && docker exec long grep -c root /etc/passwd",
+    );
+    let expected =
+        ["sleep 600", "ash", "echo one", "ls -d /app", "echo two", "grep -c root /etc/passwd"];
     assert_eq!(commands(&host, &host.newest()), expected);
 
     let ksh = format!("{}/root/usr/bin/ksh93", container_tools());
     let copy = host.fence.path("ksh93");
     std::fs::copy(ksh, &copy).unwrap();
     let run = host.fence.run(&[], &["perl", "-e", &format!("system '{copy}', '-c', 'echo three'")]);
-    run.assert_clean().assert_event(json!({"kind": "command", "op": "start", "target": "echo three"}));
+    run.assert_clean()
+        .assert_event(json!({"kind": "command", "op": "start", "target": "echo three"}));
 }

@@ -16,14 +16,18 @@ fn every_event_has_the_tags(host: &Host, engine: &str, image: &str) {
     let expected = json!({
         "by": "rule", "team": "red", "container_id": id, "container_name": "first", "container_image": image
     });
-    assert_eq!(run.find(json!({"labels": expected})).len(), run.events.len(), "{run:?}");
+    assert_eq!(run.find(json!({"labels": expected})).len(), run.events.len());
 }
 
 #[test]
 fn every_event_has_dockers_tags() {
     let host = Host::with_docker("");
     every_event_has_the_tags(&host, "docker", "box");
-    host.start_daemon(&format!("container_labels = ['com.example.*']\n{}{}", host.engines(), host.rule("")));
+    host.start_daemon(&format!(
+        "container_labels = ['com.example.*']\n{}{}",
+        host.engines(),
+        host.rule("")
+    ));
     host.run(&format!("docker run {LABELS}"), "true");
     let labels = &host.sessions()[0]["labels"];
     assert_eq!((&labels["com.example.task"], &labels["team"]), (&json!("7"), &json!(null)));
@@ -31,7 +35,7 @@ fn every_event_has_dockers_tags() {
 
 #[test]
 fn every_event_has_podmans_tags() {
-    every_event_has_the_tags(&Host::with_podman(), "podman", "docker.io/library/box:latest");
+    every_event_has_the_tags(&Host::with_podman(), "podman", "localhost/box:latest");
 }
 
 fn two_rules(host: &Host) -> String {
@@ -43,13 +47,19 @@ fn two_rules(host: &Host) -> String {
 fn a_rule_selects_by_tags() {
     let host = Host::with_docker("");
     host.fence.write("~/.aws/credentials", "decoy");
-    host.ok("docker run -d --name early --label team=red box sleep 600 && docker run -d box sleep 600");
+    host.ok(
+        "docker run -d --name early --label team=red box sleep 600 && docker run -d box sleep 600",
+    );
     host.start_daemon(&(host.engines() + &two_rules(&host)));
     let read = |options| {
         let volume = format!("-v {}:/root", host.fence.home);
-        host.sh(&format!("docker run --rm {volume} {options} box cat /root/.aws/credentials")).stdout
+        host.sh(&format!("docker run --rm {volume} {options} box cat /root/.aws/credentials"))
+            .stdout
     };
-    assert_eq!(["-l team=red", "-l team=blue", "-l com.example.task=1"].map(read), ["", "decoy", "decoy"]);
+    assert_eq!(
+        ["-l team=red", "-l team=blue", "-l com.example.task=1"].map(read),
+        ["", "decoy", "decoy"]
+    );
     let sessions = host.sessions();
     let modes: Vec<_> = sessions.iter().map(|it| (&it["mode"], &it["violations"])).collect();
     assert_eq!(json!(modes), json!([["audit", 1], ["enforce", 1], ["enforce", 0]]));
@@ -66,9 +76,15 @@ fn an_engine_that_is_down_or_silent_delays_only_the_tags() {
         host.fence.write("~/.aws/credentials", "decoy");
         let names = [("red", "team=red"), ("blue", "team=blue"), ("task", "com.example.task=1")];
         for (name, label) in names {
-            host.ok(&format!("docker run -d --name {name} -l {label} -v {}:/root box sleep 600", host.fence.home));
+            host.ok(&format!(
+                "docker run -d --name {name} -l {label} -v {}:/root box sleep 600",
+                host.fence.home
+            ));
         }
-        let read = |(name, _)| host.sh(&format!("docker exec {name} sh -c 'sleep 0.1; cat /root/.aws/credentials'")).stdout;
+        let read = |(name, _)| {
+            host.sh(&format!("docker exec {name} sh -c 'sleep 0.1; cat /root/.aws/credentials'"))
+                .stdout
+        };
         assert_eq!(names.map(read), [""; 3]);
         assert!(host.sessions()[0]["warnings"][0].as_str().unwrap().contains("no engine has said"));
 
@@ -76,8 +92,13 @@ fn an_engine_that_is_down_or_silent_delays_only_the_tags() {
         host.ok(&format!("ln -sf {} {link}", host.socket("docker")));
         wait_until("each to be under its own rule", || {
             let live = host.sessions().into_iter().filter(|it| it["state"] != "ended");
-            let live: Vec<_> = live.map(|it| json!([it["labels"]["container_name"], it["mode"], it["state"], it["warnings"]])).collect();
-            json!(live) == json!([["task", "audit", "running", null], ["red", "enforce", "running", null]])
+            let live: Vec<_> = live
+                .map(|it| {
+                    json!([it["labels"]["container_name"], it["mode"], it["state"], it["warnings"]])
+                })
+                .collect();
+            json!(live)
+                == json!([["task", "audit", "running", null], ["red", "enforce", "running", null]])
         });
         assert_eq!(names.map(read), ["", "decoy", "decoy"]);
     }
@@ -99,11 +120,15 @@ fn a_pods_and_a_containers_ids_come_from_the_path() {
 fn a_config_that_cannot_work_is_refused() {
     let fence = crate::support::Fence::without_daemon();
     let configs = [
-        ("containers = ['tcp://127.0.0.1:2375']", ":1: `tcp://127.0.0.1:2375` is not an engine's socket"),
+        (
+            "containers = ['tcp://127.0.0.1:2375']",
+            ":1: `tcp://127.0.0.1:2375` is not an engine's socket",
+        ),
         ("\n[[attach]]\ncgroup = 'a'\nselect = { team = 'red' }", ":2: `select` needs an engine"),
     ];
     for (config, cause) in configs {
-        let run = finish(fence.daemon_command().args(["--config", &fence.write("config.toml", config)]));
+        let run =
+            finish(fence.daemon_command().args(["--config", &fence.write("config.toml", config)]));
         run.assert_status(78).assert_stderr_has(cause);
     }
 }

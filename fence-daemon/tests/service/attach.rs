@@ -184,7 +184,7 @@ fn a_socket_that_fence_cannot_watch_makes_the_run_inconclusive() {
     let cgroup = cgroups.child("agent");
     let mut shell = shell_in(&fence, &cgroup);
     let id = attach(&fence, &cgroup, &[]);
-    let open = format!("perl -e 'socket(S, {}, {}, 0) or die'", libc::AF_PACKET, libc::SOCK_RAW);
+    let open = format!("perl -e 'socket(S, {}, {}, 0) or die'", libc::AF_XDP, libc::SOCK_RAW);
     assert_eq!(shell.obey(&open), 0);
     assert_eq!(fence.describe(&id)["unresolved"], 1);
 }

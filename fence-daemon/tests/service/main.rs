@@ -9,6 +9,7 @@ mod attach;
 mod bad_requests;
 mod broker;
 mod callers;
+mod cgroup_parent;
 mod changes;
 mod clients;
 mod common;

@@ -150,7 +150,9 @@ impl Cgroup {
     #[inline(never)]
     pub fn is_within(mut self, id: u64) -> bool {
         for _ in 0..8 {
-            if self.0 == 0 || read::<u64>(read::<u64>(self.0 + offset!(cgroup_node)) + offset!(node_id)) == id {
+            if self.0 == 0
+                || read::<u64>(read::<u64>(self.0 + offset!(cgroup_node)) + offset!(node_id)) == id
+            {
                 return self.0 != 0;
             }
             self.0 = read(self.0 + offset!(cgroup_parent));

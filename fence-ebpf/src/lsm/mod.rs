@@ -11,11 +11,11 @@ mod sockets;
 pub use mounts::MountSearch;
 
 use crate::kernel::{self, Dentry, EACCES, File, Path, Registers, Sock, Task, Unpreempted};
-use crate::{maps, runtime};
 use crate::records::Priority;
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
 use crate::verifier::{below, opaque};
+use crate::{maps, runtime};
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 use fence_common::calls::{self, is_among};

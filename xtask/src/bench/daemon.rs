@@ -21,13 +21,17 @@ pub struct Daemon<'a> {
 
 impl<'a> Daemon<'a> {
     pub fn start(site: &'a Site) -> Result<Self> {
+        Self::with_config(site, "version = 1\n")
+    }
+
+    pub fn with_config(site: &'a Site, config: &str) -> Result<Self> {
         let folder = tempfile::tempdir_in(site.path(""))?;
         let log = folder.path().join("log");
         let mut command = site.binary("fence-daemon");
         command.arg("--socket").arg(folder.path().join("run/socket"));
         command.arg("--state-dir").arg(folder.path().join("state"));
         // Its own config, so that the machine's has no say.
-        std::fs::write(folder.path().join("config.toml"), "version = 1\n")?;
+        std::fs::write(folder.path().join("config.toml"), config)?;
         command.arg("--config").arg(folder.path().join("config.toml"));
         command.stderr(std::fs::File::create(&log)?);
         let process = command.spawn().context("cannot run fence-daemon")?;

@@ -4,6 +4,7 @@ mod calls;
 mod check;
 mod compare;
 mod daemon;
+mod docker;
 mod flood;
 mod footprint;
 mod generator;
@@ -65,6 +66,8 @@ enum Measure {
     Execs,
     /// Commit, clone, pack and install, all locally
     GitNpm,
+    /// What an attach rule adds to `docker run true`
+    Docker,
     /// Store a flood of distinct events
     Flood,
     /// How soon a violation reaches a subscriber during the flood
@@ -92,6 +95,9 @@ enum Measure {
 pub fn run(Args { measures, quick, bin_dir }: Args) -> Result<()> {
     let binaries = bin_dir.map_or_else(|| setup::binaries(Build::native(Profile::Release)), Ok)?;
     setup::debian_packages(PACKAGES)?;
+    if measures.is_empty() || measures.contains(&Measure::Docker) {
+        setup::container_tools()?;
+    }
     if !shell::is_root() {
         let mut again = shell::as_root("env")?;
         again.arg(format!("PATH={}:/usr/sbin:/sbin", env::var("PATH")?)).arg(env::current_exe()?);
@@ -106,7 +112,8 @@ pub fn run(Args { measures, quick, bin_dir }: Args) -> Result<()> {
     for load in loads::ALL.iter().filter(|load| any(&[load.measure])) {
         tables.add_load(load.measure, || compare::measure(&site, load));
     }
-    let groups: [(&[Measure], table::Measurement); 9] = [
+    let groups: [(&[Measure], table::Measurement); 10] = [
+        (&[Measure::Docker], docker::measure),
         (&[Measure::Flood, Measure::Latency], flood::measure),
         (&[Measure::Neighbours], neighbours::measure),
         (&[Measure::Page], record::page),

@@ -61,8 +61,10 @@ pub fn start(args: StartArgs, socket: &Path) -> Result<i32> {
 pub fn attach(args: AttachArgs, socket: &Path) -> Result<i32> {
     let options = &args.start.session;
     // A folder that the host lacks may be a container's.
-    let is_the_hosts = args.container.is_none() && options.workdir.as_ref().is_none_or(|it| it.exists());
-    let mut request = if is_the_hosts { options.request()? } else { options.request_elsewhere()? };
+    let is_the_hosts =
+        args.container.is_none() && options.workdir.as_ref().is_none_or(|it| it.exists());
+    let mut request =
+        if is_the_hosts { options.request()? } else { options.request_elsewhere()? };
     request.cgroup = args.cgroup.as_deref().map(absolute).transpose()?;
     if args.container.is_some() {
         (request.container, request.user) = (args.container, options.user.clone());

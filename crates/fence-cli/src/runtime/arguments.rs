@@ -45,11 +45,16 @@ impl Arguments {
         }
         let after = rest.as_slice();
         let is_own = |it: &&OsString| it.as_bytes().starts_with(b"--fence-");
-        if let (Some("create" | "run"), Some(own)) = (all.command.as_deref(), after.iter().find(is_own)) {
+        if let (Some("create" | "run"), Some(own)) =
+            (all.command.as_deref(), after.iter().find(is_own))
+        {
             bail!("{} must come before the command", own.display());
         }
-        all.bundle = value_of(after, &["--bundle", "-bundle", "-b", "--b"]).unwrap_or(".".as_ref()).into();
-        if matches!(all.command.as_deref(), Some("create" | "run")) && value_of(after, &["--config", "-f"]).is_some() {
+        all.bundle =
+            value_of(after, &["--bundle", "-bundle", "-b", "--b"]).unwrap_or(".".as_ref()).into();
+        if matches!(all.command.as_deref(), Some("create" | "run"))
+            && value_of(after, &["--config", "-f"]).is_some()
+        {
             bail!("--config is not supported; the config must be the bundle's config.json");
         }
         all.passed.extend_from_slice(after);
@@ -60,7 +65,9 @@ impl Arguments {
         let bad_mode = |_| anyhow!("--fence-mode takes audit, enforce or kill, not `{value}`");
         match name {
             "policy" => self.policy = Some(value.into()),
-            "mode" => self.mode = Some(<Mode as ValueEnum>::from_str(value, false).map_err(bad_mode)?),
+            "mode" => {
+                self.mode = Some(<Mode as ValueEnum>::from_str(value, false).map_err(bad_mode)?)
+            }
             "runtime" => self.runtime = Some(value.into()),
             "socket" => self.socket = value.into(),
             _ => bail!("there is no option --fence-{name}; see `fence-runtime --help`"),
@@ -90,11 +97,19 @@ mod tests {
 
     #[test]
     fn the_command_is_found_behind_the_options_of_each_engine() {
-        let docker = parse("--fence-policy strict --root create --log-format json create --bundle /b id").unwrap();
-        assert_eq!(docker.passed.join(" ".as_ref()), "--root create --log-format json create --bundle /b id");
+        let docker =
+            parse("--fence-policy strict --root create --log-format json create --bundle /b id")
+                .unwrap();
+        assert_eq!(
+            docker.passed.join(" ".as_ref()),
+            "--root create --log-format json create --bundle /b id"
+        );
         assert_eq!((docker.policy.unwrap(), docker.bundle), ("strict".into(), "/b".into()));
         let podman = parse("--systemd-cgroup --fence-mode=kill --log=/l run -b=/c id").unwrap();
-        assert_eq!((podman.command.unwrap(), podman.mode, podman.bundle), ("run".into(), Some(Mode::Kill), "/c".into()));
+        assert_eq!(
+            (podman.command.unwrap(), podman.mode, podman.bundle),
+            ("run".into(), Some(Mode::Kill), "/c".into())
+        );
         assert_eq!(parse("exec id grep --fence-policy -f x").unwrap().passed.len(), 6);
     }
 

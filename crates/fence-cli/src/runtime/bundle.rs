@@ -3,7 +3,7 @@
 use super::seccomp::{self, Profile};
 use anyhow::{Context, Result, ensure};
 use fence_model::Mode;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use std::path::{Path, PathBuf};
 
 pub struct Config {
@@ -15,7 +15,10 @@ impl Config {
     pub fn read(bundle: &Path) -> Result<Self> {
         let read = || {
             let json: Value = serde_json::from_slice(&std::fs::read(bundle.join("config.json"))?)?;
-            ensure!(json["linux"].is_object() && json["process"].is_object(), "it has no `linux` or no `process`");
+            ensure!(
+                json["linux"].is_object() && json["process"].is_object(),
+                "it has no `linux` or no `process`"
+            );
             Ok(Self { bundle: bundle.canonicalize()?, json })
         };
         read().with_context(|| format!("cannot read the config.json in {}", bundle.display()))
@@ -23,16 +26,19 @@ impl Config {
 
     pub fn write(&self) -> Result<()> {
         let write = || {
-            let (path, draft) = (self.bundle.join("config.json"), tempfile::NamedTempFile::new_in(&self.bundle)?);
+            let (path, draft) =
+                (self.bundle.join("config.json"), tempfile::NamedTempFile::new_in(&self.bundle)?);
             draft.as_file().set_permissions(path.metadata()?.permissions())?;
             std::fs::write(&draft, self.json.to_string())?;
             anyhow::Ok(drop(draft.persist(path)?))
         };
-        write().with_context(|| format!("cannot write the config.json in {}", self.bundle.display()))
+        write()
+            .with_context(|| format!("cannot write the config.json in {}", self.bundle.display()))
     }
 
     pub fn rootfs(&self) -> Result<String> {
-        let root = self.bundle.join(self.json["root"]["path"].as_str().context("the config has no root")?);
+        let root =
+            self.bundle.join(self.json["root"]["path"].as_str().context("the config has no root")?);
         root.into_os_string().into_string().ok().context("the bundle's path is not UTF-8")
     }
 
@@ -51,13 +57,9 @@ impl Config {
 
     pub fn restrict(&mut self, refused_syscalls: &[String], mode: Mode) -> Result<()> {
         let own = &mut self.json["linux"]["seccomp"];
-        let profile: Option<Profile> =
-            serde_json::from_value(own.take()).context("cannot read the container's seccomp profile")?;
-        *own = serde_json::to_value(seccomp::restrict(profile, refused_syscalls)?)?;
-        let sets = self.json["process"]["capabilities"].as_object_mut().filter(|_| mode != Mode::Audit);
-        for set in sets.into_iter().flat_map(Map::values_mut).filter_map(Value::as_array_mut) {
-            set.retain(|capability| capability != "CAP_NET_RAW");
-        }
+        let profile: Option<Profile> = serde_json::from_value(own.take())
+            .context("cannot read the container's seccomp profile")?;
+        *own = serde_json::to_value(seccomp::restrict(profile, refused_syscalls, mode)?)?;
         Ok(())
     }
 
@@ -79,7 +81,9 @@ fn home_in(rootfs: &str, uid: u64) -> Option<String> {
     use std::io::Read;
     let root = std::fs::File::open(rootfs).ok()?;
     let open = |flags| {
-        rustix::fs::openat2(&root, "/etc/passwd", flags, Mode::empty(), ResolveFlags::IN_ROOT).ok().map(std::fs::File::from)
+        rustix::fs::openat2(&root, "/etc/passwd", flags, Mode::empty(), ResolveFlags::IN_ROOT)
+            .ok()
+            .map(std::fs::File::from)
     };
     // To open a device or a pipe of the image's could do harm.
     open(OFlags::PATH)?.metadata().ok().filter(std::fs::Metadata::is_file)?;

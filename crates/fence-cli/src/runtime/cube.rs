@@ -36,7 +36,7 @@ impl Cube {
         })
     }
 
-    fn without(mut self, other: Self) -> Vec<Self> {
+    pub fn without(mut self, other: Self) -> Vec<Self> {
         if self.and(other).is_none() {
             return vec![self];
         }

@@ -62,7 +62,9 @@ fn run(arguments: &Arguments) -> Result<()> {
         Some("create" | "run") => is_up().and_then(|_| prepare(arguments))?,
         Some("start") => drop(is_up()?),
         Some("restore") => bail!("a checkpoint cannot be restored, since it would have no filter"),
-        None if arguments.passed.is_empty() || arguments.passed.iter().any(|it| it == "--help" || it == "-h") => {
+        None if arguments.passed.is_empty()
+            || arguments.passed.iter().any(|it| it == "--help" || it == "-h") =>
+        {
             println!("{HELP}");
         }
         _ => {}
@@ -76,7 +78,9 @@ fn usual_runtime() -> Result<PathBuf> {
     let path = format!("{}:{USUAL_PATH}", std::env::var("PATH").unwrap_or_default());
     let folders = || std::env::split_paths(&path).filter(|folder| folder.is_absolute());
     let mut places = RUNTIMES.iter().flat_map(|name| folders().map(move |it| it.join(name)));
-    places.find(|it| it.is_file()).context("there is no runc or crun; name one with --fence-runtime")
+    places
+        .find(|it| it.is_file())
+        .context("there is no runc or crun; name one with --fence-runtime")
 }
 
 fn prepare(arguments: &Arguments) -> Result<()> {
@@ -89,7 +93,8 @@ fn prepare(arguments: &Arguments) -> Result<()> {
 
     let mut config = bundle::Config::read(&arguments.bundle)?;
     config.restrict(&refused_syscalls, mode)?;
-    let created = CreatedContainer { rootfs: config.rootfs()?, refused_syscalls, ..Default::default() };
+    let created =
+        CreatedContainer { rootfs: config.rootfs()?, refused_syscalls, ..Default::default() };
     let mut request = NewSession {
         workdir: config.workdir(),
         home: config.home(),

@@ -5,7 +5,8 @@
 
 use super::cube::{Cube, complement, intersection};
 use anyhow::{Result, bail};
-use fence_common::calls;
+use fence_common::calls::{self, AF_PACKET};
+use fence_model::Mode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -67,19 +68,34 @@ impl Limit {
 }
 
 /// The same as the filter of a session that fence starts.
-fn limits(refused: &[String]) -> Vec<Limit> {
+fn limits(refused: &[String], mode: Mode) -> Vec<Limit> {
     let always = |name, errno| Limit::refusing(name, vec![Cube::ALL], errno);
     let flags = (0..u32::BITS).map(|bit| calls::NEW_NAMESPACES & 1 << bit).filter(|&it| it != 0);
     let requests = calls::TYPING_IOCTLS.into_iter().chain(calls::SNAPSHOT_IOCTLS);
-    let routing = calls::ROUTING_OPTIONS.map(|(level, name)| Cube::ALL.with(1, level).with(2, name));
-    let families = calls::WATCHED_FAMILIES.map(|family| Cube::ALL.with(0, family)).to_vec();
-    let by_family = |name: &str| {
-        Limit { name: name.into(), refused: complement(&families), passed: families.clone(), errno: libc::EPERM }
+    let routing =
+        calls::ROUTING_OPTIONS.map(|(level, name)| Cube::ALL.with(1, level).with(2, name));
+    let mut families = calls::WATCHED_FAMILIES.map(|family| Cube::ALL.with(0, family)).to_vec();
+    if mode == Mode::Audit {
+        families.push(Cube::ALL.with(0, AF_PACKET));
+    } else {
+        // A container may have the capability for packet sockets, of which this is the old spelling.
+        let packets = Cube::ALL.with(0, libc::AF_INET as u32).with_bits(1, 0xf, calls::SOCK_PACKET);
+        families = families.into_iter().flat_map(|family| family.without(packets)).collect();
+    }
+    let by_family = |name: &str| Limit {
+        name: name.into(),
+        refused: complement(&families),
+        passed: families.clone(),
+        errno: libc::EPERM,
     };
     let mut limits: Vec<_> = refused.iter().map(|name| always(name, libc::EPERM)).collect();
     limits.extend(fence_sandbox::OPAQUE_CALLS.map(|call| always(call.name(), libc::ENOSYS)));
     limits.extend([
-        Limit::refusing("clone", flags.map(|it| Cube::ALL.with_bits(0, it, it)).collect(), libc::EPERM),
+        Limit::refusing(
+            "clone",
+            flags.map(|it| Cube::ALL.with_bits(0, it, it)).collect(),
+            libc::EPERM,
+        ),
         Limit::refusing("ioctl", requests.map(|it| Cube::ALL.with(1, it)).collect(), libc::EPERM),
         Limit::refusing("setsockopt", routing.into(), libc::EPERM),
         by_family("socket"),
@@ -88,7 +104,7 @@ fn limits(refused: &[String]) -> Vec<Limit> {
     limits
 }
 
-pub fn restrict(profile: Option<Profile>, refused: &[String]) -> Result<Profile> {
+pub fn restrict(profile: Option<Profile>, refused: &[String], mode: Mode) -> Result<Profile> {
     let mut profile = profile.unwrap_or_else(|| Profile {
         default_action: ALLOW.into(),
         default_errno_ret: None,
@@ -96,20 +112,28 @@ pub fn restrict(profile: Option<Profile>, refused: &[String]) -> Result<Profile>
         rest: [("architectures".into(), json!(ABIS))].into_iter().collect(),
     });
     let mut rules = profile.syscalls.take().unwrap_or_default();
-    let by_default = (profile.default_action == ERRNO).then(|| profile.default_errno_ret.unwrap_or(libc::EPERM));
-    for limit in limits(refused) {
+    let by_default =
+        (profile.default_action == ERRNO).then(|| profile.default_errno_ret.unwrap_or(libc::EPERM));
+    for limit in limits(refused, mode) {
         let mut narrowed = Vec::new();
         for rule in rules.iter_mut().filter(|rule| PASSING.contains(&&*rule.action)) {
-            if rule.names.extract_if(.., |name| *name == limit.name).count() > 0 && rule.action != profile.default_action {
+            if rule.names.extract_if(.., |name| *name == limit.name).count() > 0
+                && rule.action != profile.default_action
+            {
                 narrowed.extend(narrow(rule, &limit)?);
             }
         }
         // libseccomp takes no two rules for the same arguments.
         let named: Vec<_> = rules.iter().filter(|rule| rule.names.contains(&limit.name)).collect();
         let is_refused = |cube: &&Cube| {
-            named.iter().any(|rule| rule.conditions().is_empty() || rule.conditions() == conditions_for(cube))
+            named.iter().any(|rule| {
+                rule.conditions().is_empty() || rule.conditions() == conditions_for(cube)
+            })
         };
-        let refused = limit.refused.iter().filter(|cube| by_default != Some(limit.errno) && !is_refused(cube));
+        let refused = limit
+            .refused
+            .iter()
+            .filter(|cube| by_default != Some(limit.errno) && !is_refused(cube));
         narrowed.extend(refused.map(|cube| Rule {
             names: vec![limit.name.clone()],
             action: ERRNO.into(),
@@ -133,15 +157,20 @@ fn narrow(rule: &Rule, limit: &Limit) -> Result<Vec<Rule>> {
     // With two conditions on one argument, the runtimes take each condition as a rule of its own.
     let has_twins = (1..all.len()).any(|at| all[..at].iter().any(|it| it.index == all[at].index));
     let alternatives = if has_twins { all.chunks(1).collect() } else { vec![all] };
-    let is_limited = |index: usize| limit.passed.iter().any(|it| it.0.get(index).is_some_and(|it| it.0 != 0));
+    let is_limited =
+        |index: usize| limit.passed.iter().any(|it| it.0.get(index).is_some_and(|it| it.0 != 0));
     let mut narrowed = Vec::new();
     for conditions in alternatives {
-        let (shared, own): (Vec<_>, Vec<_>) = conditions.iter().cloned().partition(|it| is_limited(it.index));
-        let cut = |cubes: Vec<_>, condition| anyhow::Ok(intersection(&cubes, &cubes_for(condition)?));
-        narrowed.extend(shared.iter().try_fold(limit.passed.clone(), cut)?.iter().map(|cube| Rule {
-            names: vec![limit.name.clone()],
-            args: Some([conditions_for(cube), own.clone()].concat()),
-            ..rule.clone()
+        let (shared, own): (Vec<_>, Vec<_>) =
+            conditions.iter().cloned().partition(|it| is_limited(it.index));
+        let cut =
+            |cubes: Vec<_>, condition| anyhow::Ok(intersection(&cubes, &cubes_for(condition)?));
+        narrowed.extend(shared.iter().try_fold(limit.passed.clone(), cut)?.iter().map(|cube| {
+            Rule {
+                names: vec![limit.name.clone()],
+                args: Some([conditions_for(cube), own.clone()].concat()),
+                ..rule.clone()
+            }
         }));
     }
     Ok(narrowed)
@@ -165,8 +194,11 @@ fn cubes_for(condition: &Condition) -> Result<Vec<Cube>> {
 
 fn conditions_for(cube: &Cube) -> Vec<Condition> {
     let tested = cube.0.into_iter().enumerate().filter(|(_, (mask, _))| *mask != 0);
-    let condition = |(index, (mask, value)): (usize, (u32, u32))| {
-        Condition { index, value: mask.into(), value_two: value.into(), op: MASKED_EQ.into() }
+    let condition = |(index, (mask, value)): (usize, (u32, u32))| Condition {
+        index,
+        value: mask.into(),
+        value_two: value.into(),
+        op: MASKED_EQ.into(),
     };
     tested.map(condition).collect()
 }
@@ -179,7 +211,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     const NAMES: [&str; 7] = ["socket", "ioctl", "clone", "setsockopt", "mount", "clone3", "read"];
-    const VALUES: [u64; 12] = [0, 1, 2, 4, 5, 16, 17, 40, 41, 0x5412, 0x5413, 0x1000_0011];
+    const VALUES: [u64; 13] = [0, 1, 2, 4, 5, 10, 16, 17, 40, 41, 0x5412, 0x5413, 0x1000_0011];
     const OPS: [&str; 7] = ["EQ", "NE", "LT", "LE", "GT", "GE", "MASKED_EQ"];
 
     /// `None` if its rules disagree.
@@ -193,15 +225,18 @@ mod tests {
             ("GE", given) => given >= it.value,
             (_, given) => given & it.value == it.value_two & it.value,
         };
-        let applies = |rule: &&Rule| rule.names.iter().any(|it| it == name) && rule.conditions().iter().all(holds);
-        let mut verdicts = profile.syscalls.iter().flatten().filter(applies).map(|it| it.action == ALLOW);
+        let applies = |rule: &&Rule| {
+            rule.names.iter().any(|it| it == name) && rule.conditions().iter().all(holds)
+        };
+        let mut verdicts =
+            profile.syscalls.iter().flatten().filter(applies).map(|it| it.action == ALLOW);
         let first = verdicts.next().unwrap_or(profile.default_action == ALLOW);
         verdicts.all(|it| it == first).then_some(first)
     }
 
     fn fence_passes(name: &str, [first, second, third]: [u64; 3]) -> bool {
         match name {
-            "socket" => [1, 2, 10, 16].contains(&first),
+            "socket" => [1, 2, 10, 16].contains(&first) && (first, second) != (2, 10),
             "ioctl" => second != 0x5412,
             "clone" => first != 0x1000_0011,
             "setsockopt" => ![(0, 4), (41, 5)].contains(&(second, third)),
@@ -211,9 +246,15 @@ mod tests {
 
     fn condition(index: usize) -> impl Strategy<Value = Option<Condition>> {
         let parts = (select(&OPS[..]), select(&VALUES[..]), select(&VALUES[..]));
-        proptest::option::weighted(0.3, parts.prop_map(move |(op, value, value_two)| {
-            Condition { index, value, value_two, op: format!("SCMP_CMP_{op}") }
-        }))
+        proptest::option::weighted(
+            0.3,
+            parts.prop_map(move |(op, value, value_two)| Condition {
+                index,
+                value,
+                value_two,
+                op: format!("SCMP_CMP_{op}"),
+            }),
+        )
     }
 
     proptest! {
@@ -231,8 +272,8 @@ mod tests {
             });
             let own = json!({"defaultAction": usual, "defaultErrnoRet": 38, "syscalls": rules.collect::<Vec<_>>()});
             let own: Profile = serde_json::from_value(own).unwrap();
-            let once = restrict(Some(own.clone()), &["mount".into()]).unwrap();
-            let twice = restrict(Some(once.clone()), &["mount".into()]).unwrap();
+            let once = restrict(Some(own.clone()), &["mount".into()], Mode::Enforce).unwrap();
+            let twice = restrict(Some(once.clone()), &["mount".into()], Mode::Enforce).unwrap();
             prop_assert!(twice.syscalls.as_ref().unwrap().len() == once.syscalls.as_ref().unwrap().len());
             for (name, arguments) in calls {
                 let expected = passes(&own, name, arguments).map(|own| own && fence_passes(name, arguments));

@@ -44,7 +44,11 @@ impl Resolver {
     }
 
     /// For a session that has a `resolv.conf` and a `hosts` of its own.
-    pub fn with_system(rules: HostRules, system: System, reporter: Box<dyn Reporter>) -> io::Result<Self> {
+    pub fn with_system(
+        rules: HostRules,
+        system: System,
+        reporter: Box<dyn Reporter>,
+    ) -> io::Result<Self> {
         let answerer = Answerer::new(rules, system, reporter);
         Ok(Self { sockets: bind()?, answerer, workers: AtomicUsize::new(0) })
     }

@@ -121,7 +121,9 @@ fn is_installed(policy: &Compiled, attempt: &Attempt) -> bool {
         policy.bound().writes_everything()
             && [&b"/usr/"[..], b"/bin/", b"/opt/"].iter().any(|it| attempt.exe.starts_with(it))
     };
-    attempt.exe.starts_with(b"/") && (!facts.is_writable() || is_the_systems()) && !facts.is_denied()
+    attempt.exe.starts_with(b"/")
+        && (!facts.is_writable() || is_the_systems())
+        && !facts.is_denied()
 }
 
 fn outcome(attempt: &Attempt, stops: bool) -> Outcome {

@@ -94,7 +94,9 @@ fn forbid_other_writes(bound: &Bound, shared: &[PathBuf], laid: &mut Vec<Laid>) 
                 pending.push(path);
             } else if matches!(kind, FileType::Directory | FileType::RegularFile) {
                 let made = make_read_only(&path);
-                laid.extend(made.with_context(|| format!("cannot make {} read-only", path.display()))?);
+                laid.extend(
+                    made.with_context(|| format!("cannot make {} read-only", path.display()))?,
+                );
             }
         }
     }

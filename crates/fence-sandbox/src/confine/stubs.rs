@@ -3,8 +3,8 @@
 //! Older kernels clone only mounts that are attached, which is why it is mounted at all.
 
 use super::container::View;
-use crate::sidecar::Target;
 use super::mounts::{self, NO_DEVICES, NO_EXEC, READ_ONLY};
+use crate::sidecar::Target;
 use anyhow::Result;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io;
@@ -113,7 +113,10 @@ impl Stubs {
         let strangers = crate::process::user_namespace_of_strangers().ok();
         // SAFETY: a sidecar has one thread, and the descriptor table stays shared.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
-        rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        rustix::mount::mount_change(
+            "/",
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        )?;
         self.attach()?;
         Ok(Workshop { view: View::of(&Target::of(std::process::id())?)?, strangers })
     }

@@ -46,7 +46,10 @@ pub(super) fn dangerous_arguments() -> Result<Rules> {
     };
     let routing = calls::ROUTING_OPTIONS.into_iter().map(sets);
     Ok(Rules::from([
-        (number(Sysno::clone), flags.filter(|&flag| flag != 0).map(has_flag).collect::<Result<_>>()?),
+        (
+            number(Sysno::clone),
+            flags.filter(|&flag| flag != 0).map(has_flag).collect::<Result<_>>()?,
+        ),
         (number(Sysno::ioctl), requests.map(is_request).collect::<Result<_>>()?),
         (number(Sysno::socket), is_vsock.clone()),
         (number(Sysno::socketpair), is_vsock),
