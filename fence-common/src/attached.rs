@@ -23,8 +23,8 @@ pub struct Network {
     pub session: u64,
     /// The namespace's inode.
     pub namespace: u32,
-    /// In `WAITERS`, nonzero once the process has been sent SIGSTOP. Else 0.
-    pub is_stopped: u32,
+    /// In `WAITERS`, the subject of its record, once the process has been sent SIGSTOP. Else 0.
+    pub stopped_for: u32,
 }
 
 /// A value of `RESOLVERS`.

@@ -66,7 +66,7 @@ fn every_pinned_type_has_its_released_size_and_offsets() {
             syscall: 36, errno: 38, exe_length: 40, body: 42, detail: 44, parts: 48, padding: 60
         }
         Attachment(16) { since: 0, sidecars: 8 }
-        Network(16) { session: 0, namespace: 8, is_stopped: 12 }
+        Network(16) { session: 0, namespace: 8, stopped_for: 12 }
         Resolver(8) { port: 0, pid: 4 }
         Mark(32) { time: 0, execs: 8, program: 16, flags: 24, origin: 28 }
         Finding(4) { rank: 0, allowed: 2, stopped: 3 }

@@ -103,7 +103,12 @@ fn kind_of_program(filename: u64) -> Flags {
 fn mark(pid: u32, flags: Flags) {
     let task = Task::current();
     let (execs, program) = (task.execs(), task.memory().exe().inode_number());
-    MARKS.put(&pid, &Mark { time: kernel::now(), execs, program, flags, origin: root_mount() });
+    // In this order, so that no mark is later than the attach of its process's cgroup.
+    let time = kernel::now();
+    if Session::current().is_some() {
+        return;
+    }
+    MARKS.put(&pid, &Mark { time, execs, program, flags, origin: root_mount() });
 }
 
 #[inline(always)]

@@ -11,7 +11,7 @@ use fence_common::record::Subject;
 
 #[inline(always)]
 fn network(session: u64) -> Network {
-    Network { session, namespace: Task::current().network_namespace(), is_stopped: 0 }
+    Network { session, namespace: Task::current().network_namespace(), stopped_for: 0 }
 }
 
 /// Big-endian; 0 if the current network namespace has no resolver.
@@ -24,15 +24,15 @@ pub fn resolver_port(session: u64) -> u32 {
 #[inline(never)]
 pub fn call(session: &mut Session, subject: Subject, may_wait: bool) {
     let (pid, network) = (kernel::pid(), network(session.key));
-    let is_served = RESOLVERS.get(&network).is_some();
-    if !session.is(SessionFlags::HAS_SIDECARS) || (is_served && subject != Subject::PAYLOAD) {
+    let is_served = subject != Subject::PAYLOAD && RESOLVERS.get(&network).is_some();
+    if !session.is(SessionFlags::HAS_SIDECARS) || is_served {
         return;
     }
     let has_daemon = DAEMON.get(0).is_some_and(|daemon| *daemon != 0);
-    if may_wait && !is_served && has_daemon && WAITERS.put(&pid, &network) {
+    if may_wait && has_daemon && WAITERS.put(&pid, &network) {
         kernel::stop_current();
         // Only now may the daemon send SIGCONT.
-        WAITERS.put(&pid, &Network { is_stopped: 1, ..network });
+        WAITERS.put(&pid, &Network { stopped_for: subject.0.into(), ..network });
     }
     Small::send(session, pid, subject, Priority::AtOnce, |_| {});
 }

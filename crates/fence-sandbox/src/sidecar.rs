@@ -62,8 +62,9 @@ pub struct ResolverJob {
     pub log: PathBuf,
     /// In place of the session's name servers.
     pub upstream: Option<SocketAddr>,
-    /// A container's settings that changed after this may be the agent's work.
-    pub trusted_until: Time,
+    /// A container's settings that changed after this may be the agent's work. `None` if the network
+    /// namespace may be.
+    pub trusted_until: Option<Time>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -120,8 +121,8 @@ fn work(open: OpenResolver) -> Result<Done> {
 }
 
 fn start_resolver(job: &Job, own: &ResolverJob, open: OpenResolver) -> Result<Serving> {
-    let settings = name_settings(&job.target, own)?;
-    let (host, asks_host) = (File::open("/proc/self/ns/net")?, settings.upstream.is_some());
+    let (settings, asks_host) = name_settings(&job.target, own)?;
+    let host = File::open("/proc/self/ns/net")?;
     let join = |namespace: &File| {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
             .context("cannot enter the network namespace")
@@ -175,31 +176,29 @@ fn become_resolver(
 }
 
 /// An agent that could choose its name server, or a line of `hosts`, could have any address opened.
-/// So a container's file counts only if it is older than the agent.
-fn name_settings(target: &Target, own: &ResolverJob) -> Result<NameSettings> {
+/// So a container's file counts only if it is older than the agent, and the host's servers are asked
+/// from the host's network, which the flag stands for.
+fn name_settings(target: &Target, own: &ResolverJob) -> Result<(NameSettings, bool)> {
     let (root, host) = (target.root()?, Target::of(std::process::id())?);
-    let read = |path: &str| -> Result<String> {
-        let theirs =
-            (target.mounts != host.mounts).then(|| settled(&root, path, own.trusted_until));
-        match theirs.flatten() {
-            Some(text) => Ok(text),
-            None => match std::fs::read(path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
-                read => Ok(String::from_utf8_lossy(&read.context(path.to_owned())?).into()),
-            },
-        }
+    let until = own.trusted_until.filter(|_| target.mounts != host.mounts);
+    let theirs = |path| settled(&root, path, until?);
+    let or_the_hosts = |theirs: Option<String>, path: &str| match (theirs, std::fs::read(path)) {
+        (Some(text), _) => Ok(text),
+        (_, Err(error)) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
+        (_, read) => anyhow::Ok(String::from_utf8_lossy(&read.context(path.to_owned())?).into()),
     };
-    let resolv_conf = read("/etc/resolv.conf")?;
-    let is_embedded = target.network != host.network
-        && resolv_conf.lines().any(|line| line.split_whitespace().eq(["nameserver", EMBEDDED_DNS]));
+    let resolv_conf = theirs("/etc/resolv.conf");
+    let is_embedded = |line: &str| line.split_whitespace().eq(["nameserver", EMBEDDED_DNS]);
+    let has_embedded = target.network != host.network
+        && resolv_conf.iter().flat_map(|it| it.lines()).any(is_embedded);
+    let upstream = own.upstream.filter(|_| !has_embedded);
+    let asks_host = upstream.is_some() || resolv_conf.is_none();
     // The resolver answers for the session's own name.
     let uts = File::open(format!("/proc/{}/ns/uts", target.pid))?;
     move_into_link_name_space(uts.as_fd(), Some(LinkNameSpaceType::HostNameAndNISDomainName))?;
-    Ok(NameSettings {
-        hosts: read("/etc/hosts")?,
-        upstream: own.upstream.filter(|_| !is_embedded),
-        resolv_conf,
-    })
+    let hosts = or_the_hosts(theirs("/etc/hosts"), "/etc/hosts")?;
+    let resolv_conf = or_the_hosts(resolv_conf, "/etc/resolv.conf")?;
+    Ok((NameSettings { hosts, upstream, resolv_conf }, asks_host))
 }
 
 /// A plain file's text, if it has not changed since `until`.

@@ -137,6 +137,7 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
     registry.remove_strays();
     registry.ask_about_untagged();
     registry.attach_matches();
+    registry.thaw_left_frozen();
     memory::give_back();
 
     if options.on_demand {

@@ -6,9 +6,17 @@ use super::session_maps::{Plain, found};
 use anyhow::{Context, Result};
 use aya::maps::{Array, HashMap, Map, MapData};
 use fence_common::attached::{Attachment, Network, Resolver};
+use fence_common::record::Subject;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal};
 use rustix::thread::CapabilitySet;
+
+/// A process that the programs have stopped.
+pub struct Waiter {
+    pub pid: u32,
+    pub key: u64,
+    pub is_payload: bool,
+}
 
 pub struct Attachments {
     attachments: Mutex<HashMap<MapData, u64, Plain<Attachment>>>,
@@ -42,7 +50,7 @@ impl Attachments {
 
     pub fn stop_answering(&self) -> Result<()> {
         self.set_daemon(0)?;
-        self.waiters()?.into_iter().try_for_each(|(pid, _)| self.release(pid))
+        self.waiters()?.into_iter().try_for_each(|it| self.release(it.pid))
     }
 
     fn set_daemon(&self, pid: u32) -> Result<()> {
@@ -68,7 +76,7 @@ impl Attachments {
     }
 
     pub fn set_resolver(&self, key: u64, namespace: u32, resolver: Option<Resolver>) -> Result<()> {
-        let network = Plain(Network { session: key, namespace, is_stopped: 0 });
+        let network = Plain(Network { session: key, namespace, stopped_for: 0 });
         let set = || match resolver {
             Some(resolver) => self.resolvers.lock().insert(network, Plain(resolver), 0),
             None => found(self.resolvers.lock().remove(&network)).map(drop),
@@ -76,11 +84,14 @@ impl Attachments {
         unpreempted(set).context("cannot tell the kernel of a resolver")
     }
 
-    /// The processes that have been stopped, with their sessions.
-    pub fn waiters(&self) -> Result<Vec<(u32, u64)>> {
+    pub fn waiters(&self) -> Result<Vec<Waiter>> {
         let all: Result<Vec<_>, _> = unpreempted(|| self.waiters.lock().iter().collect());
         let all = all.context("cannot list the processes that wait for a resolver")?.into_iter();
-        Ok(all.filter(|it| it.1.0.is_stopped != 0).map(|(pid, it)| (pid, it.0.session)).collect())
+        let waiter = |(pid, Plain(Network { session, stopped_for, .. }))| {
+            let is_payload = stopped_for == u32::from(Subject::PAYLOAD.0);
+            (stopped_for != 0).then_some(Waiter { pid, key: session, is_payload })
+        };
+        Ok(all.filter_map(waiter).collect())
     }
 
     pub fn release(&self, pid: u32) -> Result<()> {
@@ -92,8 +103,8 @@ impl Attachments {
 
     /// For a session that the programs no longer know.
     pub fn remove(&self, key: u64) -> Result<()> {
-        let mut waiters = self.waiters()?.into_iter().filter(|&(_, of)| of == key);
-        waiters.try_for_each(|(pid, _)| self.release(pid))?;
+        let mut waiters = self.waiters()?.into_iter().filter(|it| it.key == key);
+        waiters.try_for_each(|it| self.release(it.pid))?;
         self.resolvers(key)?
             .into_iter()
             .try_for_each(|(at, _)| self.set_resolver(key, at, None))?;

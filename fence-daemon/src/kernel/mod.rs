@@ -20,6 +20,7 @@ mod settings;
 mod sys;
 pub mod syscalls;
 
+pub(crate) use attachments::Waiter;
 pub use control::ControlMap;
 pub use dfa_tables::Lease;
 pub(crate) use hooks::Tracepoints;

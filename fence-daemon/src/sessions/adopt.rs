@@ -2,8 +2,7 @@
 
 use super::attach::Manner;
 use super::cgroup::Cgroup;
-use super::choice::{Choice, PROVISIONAL, is_provisional};
-use super::live::Live;
+use super::choice::Choice;
 use super::rules::Rule;
 use super::{Registry, new_session, tags};
 use crate::kernel::rules_of;
@@ -11,7 +10,7 @@ use crate::pipeline::Watched;
 use crate::service::Caller;
 use anyhow::{Context, Result};
 use fence_common::maps::{FullTable, SessionFlags, SessionRules};
-use fence_model::{End, Labels, Session, State};
+use fence_model::{End, Labels, Session, Time};
 use std::sync::Arc;
 
 /// Stands for the path of a cgroup that was removed before the daemon found it.
@@ -26,13 +25,29 @@ impl Registry {
         cgroups.retain(|it| self.is_candidate(&rules, it) && self.overlapping(it).is_none());
         for cgroup in cgroups {
             self.wait_for_engine(&cgroup, tags::PATIENCE);
-            if let Err(error) = self.attach_match(&rules, &cgroup) {
-                log::error!("cannot watch {}: {error:#}", cgroup.0.display());
-            }
+            self.attach_match(&rules, &cgroup, None);
         }
     }
 
-    fn attach_match(self: &Arc<Self>, rules: &[Rule], cgroup: &Cgroup) -> Result<()> {
+    pub(super) fn attach_match(
+        self: &Arc<Self>,
+        rules: &[Rule],
+        cgroup: &Cgroup,
+        trusted_until: Option<Time>,
+    ) {
+        let manner = Manner { is_late: true, trusted_until, ..Manner::default() };
+        if let Err(error) = self.try_attach_match(rules, cgroup, manner) {
+            log::error!("cannot watch {}: {error:#}", cgroup.0.display());
+            self.mark_unwatched(rules, Some(cgroup));
+        }
+    }
+
+    fn try_attach_match(
+        self: &Arc<Self>,
+        rules: &[Rule],
+        cgroup: &Cgroup,
+        manner: Manner,
+    ) -> Result<()> {
         let key = match cgroup.id() {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
             key => key?,
@@ -42,8 +57,7 @@ impl Registry {
             return Ok(());
         }
         let Some(choice) = self.choose(rules, cgroup) else { return Ok(()) };
-        let (installed, manner) =
-            (choice.installed.clone(), Manner { is_late: true, ..Manner::default() });
+        let installed = choice.installed.clone();
         self.pipeline.watch(self.register_match(key, cgroup, choice, manner)?);
         // It ends the session as broken, which is the report.
         let _ = self.confirm(key, cgroup, self.enforce(key, &installed));
@@ -51,43 +65,6 @@ impl Registry {
             self.survey(key);
         }
         Ok(())
-    }
-
-    /// The engine has answered at last, so a session may turn out to be under the wrong rule.
-    pub(super) fn select_late(self: &Arc<Self>, live: &Live) -> Result<()> {
-        let (rules, session) = (self.rules.lock().clone(), live.snapshot());
-        if !is_provisional(&session) || live.agent.is_gone(live.key) {
-            return Ok(());
-        }
-        let terms =
-            |it: &Session| (it.policy_digest.clone(), it.mode, it.workdir.clone(), it.home.clone());
-        let is_its = |choice: &mut Choice| {
-            super::start::describe(
-                &mut choice.session,
-                choice.installed.policy.bound(),
-                &live.agent.0,
-            );
-            terms(&choice.session) == terms(&session)
-                && choice.session.labels.iter().all(|(key, it)| session.labels.get(key) == Some(it))
-        };
-        if self.choose(&rules, &live.agent).as_mut().is_some_and(is_its) {
-            self.pipeline.update(live.key, |session| {
-                session.warnings.retain(|warning| warning != PROVISIONAL);
-                Vec::new()
-            });
-            return Ok(());
-        }
-        // Nothing may run between the two sessions.
-        let was_frozen = live.agent.is_frozen();
-        self.pipeline.set_state(live.key, State::Running);
-        let moved = live.agent.set_frozen(true).and_then(|()| self.end(live, End::Stopped));
-        let moved = moved.and_then(|()| self.attach_match(&rules, &live.agent));
-        let _ = self.survey(live.key).recv();
-        if !was_frozen {
-            live.agent.set_frozen(false)?;
-            self.pipeline.set_state(live.key, State::Running);
-        }
-        moved
     }
 
     /// `path` is from the root of the hierarchy.
@@ -122,19 +99,23 @@ impl Registry {
         let rules = self.rules.lock().clone();
         let adopted = self.try_adopt(&rules, key, cgroup.as_ref()).unwrap_or_else(|error| {
             log::error!("cannot watch cgroup {key}, which matched an attach rule: {error:#}");
-            let chosen = cgroup.as_ref().and_then(|cgroup| self.choose(&rules, cgroup));
-            let nameless = || new_session(Caller::ROOT, None, Labels::new(), "");
-            self.mark_broken(Session {
-                attached: true,
-                cgroup: cgroup.map_or(NO_PATH.into(), |it| it.0.to_string_lossy().into()),
-                ..chosen.map_or_else(nameless, |choice| choice.session)
-            });
+            self.mark_unwatched(&rules, cgroup.as_ref());
             None
         });
         if adopted.is_none() {
             self.kernel.remove_session(key);
         }
         adopted
+    }
+
+    fn mark_unwatched(self: &Arc<Self>, rules: &[Rule], cgroup: Option<&Cgroup>) {
+        let chosen = cgroup.and_then(|cgroup| self.choose(rules, cgroup));
+        let nameless = || new_session(Caller::ROOT, None, Labels::new(), "");
+        self.mark_broken(Session {
+            attached: true,
+            cgroup: cgroup.map_or(NO_PATH.into(), |it| it.0.to_string_lossy().into()),
+            ..chosen.map_or_else(nameless, |choice| choice.session)
+        });
     }
 
     /// `cgroup` is `None` if it was removed before its path was known.
@@ -158,7 +139,7 @@ impl Registry {
             },
             None => {
                 let rule = held.and_then(|held| rule_behind(rules, &held));
-                rule.map(|rule| Choice::of(rule, rule.labels.clone()))
+                rule.map(|rule| Choice::of(rule, rule.written.labels.clone()))
                     .context("its rule is unknown")?
             }
         };
@@ -204,7 +185,7 @@ impl Registry {
         {
             return Err(error);
         }
-        let Choice { session, installed, timeout } = choice;
+        let Choice { session, installed, timeout, .. } = choice;
         self.register(key, cgroup, &installed, session, Manner { timeout, ..manner })
     }
 

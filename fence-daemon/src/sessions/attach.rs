@@ -30,6 +30,8 @@ pub(super) struct Manner<'a> {
     pub lacks_lsm: bool,
     /// It may have processes already.
     pub is_late: bool,
+    /// When its agent first ran, if that was in an earlier session.
+    pub trusted_until: Option<Time>,
     /// As [`Attached::filtered`].
     pub filtered: Option<&'a [String]>,
 }
@@ -50,9 +52,6 @@ impl Registry {
         // A rule may have matched it a moment ago.
         self.pipeline.sync_session(key);
         if let (Kind::Created(_), Some(by_rule)) = (&kind, self.by_key(key)) {
-            if request.policy.is_none() && request.mode.is_none() {
-                return Ok(by_rule.snapshot());
-            }
             session.labels = by_rule.snapshot().labels.into_iter().chain(session.labels).collect();
             self.end(&by_rule, End::Stopped).map_err(unavailable)?;
         }
@@ -96,8 +95,10 @@ impl Registry {
 
     /// Puts the rules in force on a cgroup that may have processes, all of which are the agent's.
     pub(super) fn enforce(&self, key: u64, installed: &InstalledPolicy) -> Result<()> {
-        self.kernel.attachments.update(key, |attachment| attachment.since = clock::now())?;
+        // Until the kernel has the session, the agent's own programs can be marked as a runtime's.
+        self.kernel.attachments.update(key, |attachment| attachment.since = u64::MAX)?;
         self.kernel.put_session(key, rules_of(&installed.policy, &installed.lease, 0))?;
+        self.kernel.attachments.update(key, |attachment| attachment.since = clock::now())?;
         self.kernel.wake().map(drop)
     }
 
@@ -173,7 +174,11 @@ impl Registry {
         let unsaved = saved.write(&self.folder_of(&session.id))?;
         let live = self.new_live(key, session, deadline)?;
         live.save_later(unsaved);
-        self.keep(&live, None, Some(Sidecars::new(policy.clone(), filtered.is_some())))?;
+        self.keep(
+            &live,
+            None,
+            Some(Sidecars::new(policy.clone(), filtered.is_some(), manner.trusted_until)),
+        )?;
         let root = if manner.is_late { self.root_of(&live) } else { Root::of_attached() };
         Ok(self.watched(&live, policy.clone(), root, 0, true))
     }

@@ -5,6 +5,7 @@ use super::policy_cache::InstalledPolicy;
 use super::rules::Rule;
 use super::tags::{self, Answer};
 use super::{Registry, new_session};
+use crate::config::AttachRule;
 use crate::service::Caller;
 use fence_model::{Labels, Session};
 use std::sync::Arc;
@@ -17,13 +18,19 @@ pub struct Choice {
     pub session: Session,
     pub installed: InstalledPolicy,
     pub timeout: Option<Duration>,
+    pub rule: Option<AttachRule>,
 }
 
 impl Choice {
     pub fn of(rule: &Rule, labels: Labels) -> Self {
         let mut session = new_session(Caller::ROOT, None, labels, &rule.policy);
         session.policy_digest.clone_from(&rule.digest);
-        Self { session, installed: rule.installed.clone(), timeout: None }
+        Self {
+            session,
+            installed: rule.installed.clone(),
+            timeout: None,
+            rule: Some(rule.written.clone()),
+        }
     }
 }
 
@@ -46,7 +53,7 @@ impl Registry {
             let session =
                 Session { policy_digest, ..new_session(Caller::ROOT, name, labels, &policy) };
             let (installed, timeout) = (followed.installed.clone(), followed.terms.timeout);
-            return Some(Choice { session, installed, timeout });
+            return Some(Choice { session, installed, timeout, rule: None });
         }
         let (path, answer) = (self.path_from_root(&cgroup.0), self.answer_about(cgroup));
         let engines = match &answer {
@@ -60,14 +67,17 @@ impl Registry {
         let is_selected = |(rule, own): &(&Rule, Labels)| {
             let Some(engines) = &engines else { return true };
             let value = |key| own.get(key).or(engines.get(key));
-            rule.select.iter().all(|(key, wanted)| value(key).is_some_and(|it| wanted.matches(it)))
+            rule.written
+                .select
+                .iter()
+                .all(|(key, wanted)| value(key).is_some_and(|it| wanted.matches(it)))
         };
         let mut matches = rules.iter().filter_map(|rule| Some((rule, rule.labels_for(&path)?)));
         let (rule, labels) = matches.find(is_selected)?;
         let mut choice = Choice::of(rule, labels);
         match &answer {
             Answer::Found(container) => self.tagger.add(container, &mut choice.session.labels),
-            _ if engines.is_none() && !rule.select.is_empty() => {
+            _ if engines.is_none() && !rule.written.select.is_empty() => {
                 choice.session.warnings.push(PROVISIONAL.into())
             }
             _ => {}

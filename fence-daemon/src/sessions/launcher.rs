@@ -11,7 +11,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
 /// A process that waits for the session that it is to confine.
-pub struct Launcher(Option<Child>);
+pub struct Launcher(Option<Child>, &'static str);
 
 #[derive(Clone, Copy)]
 pub enum Role<'a> {
@@ -23,13 +23,14 @@ pub enum Role<'a> {
 impl Launcher {
     /// Called early, so that the program loads while the daemon prepares the session.
     pub fn spawn(role: Role, through_systemd: bool) -> Result<Self> {
-        let (argument, unit) = match role {
-            Role::Supervisor(id) => ("supervise", format!("fence-supervisor-{id}")),
-            Role::Sidecar => ("sidecar", format!("fence-sidecar-{}", ulid::Ulid::generate())),
+        let (argument, name, id) = match role {
+            Role::Supervisor(id) => ("supervise", "supervisor", id.to_owned()),
+            Role::Sidecar => ("sidecar", "sidecar", ulid::Ulid::generate().to_string()),
         };
+        let unit = format!("fence-{name}-{id}");
         let mut command = if through_systemd { as_service(&unit) } else { as_child() };
         command.arg(argument).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Ok(Self(Some(command.spawn().context("cannot start a supervisor")?)))
+        Ok(Self(Some(command.spawn().with_context(|| format!("cannot start a {name}"))?), name))
     }
 
     /// Returns once the session is confined and its supervisor listens. `meanwhile` runs as it does so.
@@ -52,13 +53,15 @@ impl Launcher {
             fence_sandbox::process::poll_until(&mut answer, Some(deadline))?;
         }
         let mut line = String::new();
-        BufReader::new(stdout).read_line(&mut line).context("cannot hear from the supervisor")?;
+        BufReader::new(stdout)
+            .read_line(&mut line)
+            .with_context(|| format!("cannot hear from the {}", self.1))?;
         if let Ok(answer) = serde_json::from_str::<Result<Ready, String>>(&line) {
             return answer.map_err(|why| anyhow!(why));
         }
         let output = self.0.take().context("the launcher has gone")?.wait_with_output()?;
         let complaint = String::from_utf8_lossy(&output.stderr);
-        bail!("the supervisor did not start ({}): {}", output.status, complaint.trim())
+        bail!("the {} did not start ({}): {}", self.1, output.status, complaint.trim())
     }
 }
 

@@ -16,6 +16,7 @@ mod own_cgroups;
 mod policy_cache;
 mod recover;
 mod request;
+mod reselect;
 mod rules;
 mod saved;
 mod sidecars;
@@ -267,7 +268,7 @@ impl Sessions for Arc<Registry> {
         &self,
         caller: Caller,
         groups: &[u32],
-        request: NewSession,
+        mut request: NewSession,
     ) -> Result<Session, Refusal> {
         let attaches =
             request.cgroup.is_some() || request.container.is_some() || request.created.is_some();
@@ -290,6 +291,7 @@ impl Sessions for Arc<Registry> {
             return Err(Refusal::Invalid(why.into()));
         }
         request::check_labels(&request.labels).map_err(invalid)?;
+        self.fill_in_from_rule(&mut request).map_err(invalid)?;
         let policy_dir = self.site.policy_dir.lock().clone();
         let named = request::policy(&request, caller, &policy_dir).map_err(invalid)?;
         let session =

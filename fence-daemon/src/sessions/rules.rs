@@ -7,7 +7,7 @@ use super::Registry;
 use super::container;
 use super::policy_cache::InstalledPolicy;
 use super::request::{self, User};
-use crate::config::{AttachRule, Wildcard};
+use crate::config::AttachRule;
 use crate::kernel::rules_of;
 use crate::service::Caller;
 use anyhow::{Context, Result, ensure};
@@ -15,14 +15,12 @@ use fence_common::maps::{AttachMatcher, MAX_ATTACH_RULES, template_key};
 use fence_model::{Labels, NewSession};
 use fence_policy::{Compiled, Limits};
 use regex::Regex;
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::LazyLock;
 
 pub struct Rule {
     pattern: Pattern,
-    pub(super) labels: Labels,
-    pub(super) select: BTreeMap<String, Wildcard>,
+    pub(super) written: AttachRule,
     pub(super) policy: String,
     pub(super) installed: InstalledPolicy,
     pub(super) digest: String,
@@ -34,7 +32,7 @@ impl Rule {
     pub(super) fn labels_for(&self, path: &str) -> Option<Labels> {
         let captured = self.pattern.labels(path).filter(|_| !container::is_monitor(path))?;
         let ids = container::labels_in(path.as_ref()).into_iter();
-        Some(ids.chain(self.labels.clone()).chain(captured).collect())
+        Some(ids.chain(self.written.labels.clone()).chain(captured).collect())
     }
 
     /// How deep a match can lie.
@@ -125,8 +123,8 @@ impl Registry {
         let lease = self.kernel.write_dfa_table(&[policy.dfa_table(), &matching].concat())?;
         let matcher = AttachMatcher { table: lease.start + policy.dfa_table().len() as u32, root };
         let installed = InstalledPolicy { policy: policy.into(), lease };
-        let (labels, select, digest) = (rule.labels.clone(), rule.select.clone(), named.digest());
-        Ok(Rule { pattern, labels, select, policy: named.name, digest, installed, matcher })
+        let (written, digest) = (rule.clone(), named.digest());
+        Ok(Rule { pattern, written, policy: named.name, digest, installed, matcher })
     }
 
     pub fn set_rules(&self, rules: Vec<Rule>) -> Result<()> {

@@ -105,22 +105,42 @@ impl Registry {
         request: &NewSession,
         named: &Named,
     ) -> Result<Subject> {
-        let CreatedContainer { id, pid, rootfs, .. } = created;
-        let cgroup = self.cgroup_of_container(id, *pid).or_else(|_| {
-            let own = cgroup::of_process(*pid).context("its first process is gone")?;
+        let (CreatedContainer { pid, rootfs, .. }, cgroup) =
+            (created, self.cgroup_of_created(created)?);
+        let folders = [request.workdir.clone(), request.home.clone()];
+        let bound =
+            self.bind_in_container(named, request.mode, folders, Links::of(*pid, rootfs)?)?;
+        Ok(Subject { cgroup, bound, kind: Kind::Created(created.clone()) })
+    }
+
+    fn cgroup_of_created(
+        &self,
+        &CreatedContainer { ref id, pid, .. }: &CreatedContainer,
+    ) -> Result<Cgroup> {
+        let cgroup = self.cgroup_of_container(id, pid).or_else(|_| {
+            let own = cgroup::of_process(pid).context("its first process is gone")?;
             let own = self.cgroup_root.child(own);
             anyhow::ensure!(
-                own.processes() == [*pid],
+                own.processes() == [pid],
                 "the container has no cgroup of its own in cgroup v2"
             );
             Ok(own)
         })?;
-        let cgroup = self.foreign_cgroup(&cgroup.0.to_string_lossy())?;
-        let folders = [request.workdir.clone(), request.home.clone()];
-        let bound =
-            self.bind_in_container(named, request.mode, folders, Links::of(*pid, rootfs)?)?;
+        self.foreign_cgroup(&cgroup.0.to_string_lossy())
+    }
+
+    /// A container of the shim's that names no policy gets the terms of its attach rule.
+    pub(super) fn fill_in_from_rule(self: &Arc<Self>, request: &mut NewSession) -> Result<()> {
+        let Some(created) = &request.created else { return Ok(()) };
+        let (cgroup, rules) = (self.cgroup_of_created(created)?, self.rules.lock().clone());
         self.wait_for_engine(&cgroup, PATIENCE_IN_A_RUNTIME);
-        Ok(Subject { cgroup, bound, kind: Kind::Created(created.clone()) })
+        let rule = self.choose(&rules, &cgroup).and_then(|choice| choice.rule);
+        if let Some(rule) = rule.filter(|_| request.policy.is_none()) {
+            (request.policy, request.mode) = (Some(rule.policy), request.mode.or(rule.mode));
+            request.workdir = rule.workdir.or(request.workdir.take());
+            request.home = rule.home.or(request.home.take());
+        }
+        Ok(())
     }
 
     pub(super) fn bind_attached(

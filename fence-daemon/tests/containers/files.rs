@@ -105,3 +105,38 @@ fn a_host_folder_is_guarded_by_the_path_that_the_container_has_for_it() {
         ["decoy", "decoy", "new\n"]
     );
 }
+
+#[test]
+fn each_container_of_one_session_has_its_masks() {
+    let host = Host::with_docker("");
+    host.fence.write("~/.aws/credentials", "decoy");
+    host.start_daemon(&format!(
+        "[[attach]]\ncgroup = '{}/docker'\npolicy = 'container'",
+        host.cgroups.name()
+    ));
+    for _ in 0..4 {
+        let read = format!(
+            "docker run --rm --net host -v {}:/root box cat /root/.aws/credentials",
+            host.fence.home
+        );
+        host.sh(&read).assert_status(1).assert_stderr_has("Permission denied");
+    }
+    assert_eq!((host.sessions().len(), host.fence.violated(&host.newest()).len()), (1, 4));
+}
+
+#[test]
+fn no_mount_or_unmount_of_fences_reaches_the_host_through_a_shared_volume() {
+    let host = Host::with_docker("");
+    let volume = host.fence.mkdir("volume");
+    host.ok(&format!("mount -t tmpfs none {volume} && mount --make-shared {volume} && cd {volume} && mkdir below && mount -t tmpfs none below && echo decoy | tee key > below/file"));
+    let policy = host.policy("[[deny]]\nid = 'volume'\nread = '/app/volume/key'\nwrite = '/app'");
+    host.watch(&format!("policy = '{policy}'"));
+    host.ok(&format!("docker run -d --name long -v {volume}:/app/volume:rshared box sleep 600 && docker exec long true"));
+    assert!(host.sessions()[0]["warnings"][0].as_str().unwrap().contains("shared propagation"));
+    assert_eq!(host.ok(&format!("cat {volume}/key")), "decoy");
+    host.fence.fencectl(&["detach", &host.newest()]).assert_status(0);
+    assert_eq!(
+        host.ok(&format!("docker exec long touch /app/made && cat {volume}/below/file")),
+        "decoy"
+    );
+}

@@ -70,7 +70,7 @@ fn a_resolver_outlives_the_daemon_and_its_death_is_a_loss() {
     let resolver = Resolver::start(&NAMES);
     watch_names(&host, &format!("resolver = '{}'", resolver.address));
     let mut shell = host.shell("docker run -i --rm --net none box");
-    let (id, look_up) = (host.newest(), "nslookup -type=a good.test");
+    let (id, look_up) = (host.newest(), "nslookup -type=a good.test | grep -q 127.0.0.7");
     host.fence.kill_daemon();
     assert_eq!(shell.obey(look_up), 0);
     host.fence.restart();
@@ -85,6 +85,22 @@ fn a_resolver_outlives_the_daemon_and_its_death_is_a_loss() {
     wait_until("the loss", || host.fence.describe(&id)["lost"] == 1);
     assert_eq!(shell.obey(look_up), 0);
     host.fence.assert_lost(&id, "resolver", "died");
+}
+
+#[test]
+fn the_hosts_name_server_is_not_asked_where_the_agent_could_answer() {
+    let host = Host::with_docker("");
+    let resolver = Resolver::start_at("127.0.0.2:53", &NAMES);
+    crate::common::isolate_mounts();
+    let resolv_conf = host.fence.write("resolv.conf", "nameserver 127.0.0.2");
+    rustix::mount::mount_bind(resolv_conf, "/etc/resolv.conf").unwrap();
+    watch_names(&host, "");
+    host.fence.kill_daemon();
+    let mut shell = host.shell("docker run -i --rm --net none box");
+    assert_eq!(shell.obey("echo nameserver 127.0.0.3 > /etc/resolv.conf"), 0);
+    host.fence.restart();
+    assert_eq!(shell.obey("nslookup -type=a good.test | grep -q 127.0.0.7"), 0);
+    assert!(resolver.was_asked("good.test"));
 }
 
 #[test]

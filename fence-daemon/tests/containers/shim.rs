@@ -83,7 +83,7 @@ fn podman_runs_a_container_behind_the_wall() {
 }
 
 #[test]
-fn its_policy_replaces_a_rules_and_without_one_the_rule_stands() {
+fn its_policy_replaces_a_rules_and_without_one_it_takes_the_rules() {
     let host = Host::new();
     host.watch("labels = { by = 'rule' }\npolicy = 'default'");
     let policy = host.policy("[[deny]]\nid = 'no-links'\nsyscall = ['symlink', 'symlinkat']");
@@ -92,8 +92,13 @@ fn its_policy_replaces_a_rules_and_without_one_the_rule_stands() {
         &["sh", "-c", "ln -s a /tmp/$(cat /proc/sys/kernel/random/uuid)"],
         |_| {},
     );
-    host.ok(&format!("{} run -b {bundle} links", shim(&host, "")));
-    assert_eq!((host.assert_all_clean(), &host.sessions()[0]["policy"]), (1, &json!("default")));
+    host.ok(&format!("{} run -b {bundle} links", shim(&host, "--fence-mode kill")));
+    let session = &host.sessions()[0];
+    assert_eq!(
+        [&session["policy"], &session["mode"], &session["coverage"]["dangerous-syscalls"]],
+        ["default", "kill", "prevented"]
+    );
+    host.assert_all_clean();
 
     host.sh(&format!("{} run -b {bundle} links", shim(&host, &format!("--fence-policy {policy}"))))
         .assert_status(1);

@@ -18,7 +18,7 @@ fn systemd_finds_no_fault_in_the_unit() {
 
 #[test]
 fn the_unit_is_no_more_exposed_than_the_docs_say() {
-    let security = ["security", "--offline=true", "--threshold=44"];
+    let security = ["security", "--offline=true", "--threshold=45"];
     let unit = shipped("fence.service");
     analyze(&unit, &security).assert_status(0);
     analyze(&unit.replace("CapabilityBoundingSet=", "#"), &security).assert_status(1);

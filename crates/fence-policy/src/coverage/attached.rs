@@ -21,6 +21,8 @@ const EARLIER_DATAGRAMS: &str =
 const OPEN_FILES: &str = "A file that was open before the attach can still be read and written.";
 const SYSCALLS: &str = "The session has no filter of fence's, so these calls are only recorded. A \
     process that may mount or chroot can give a forbidden file an allowed name.";
+const EXCUSES: &str = "The session can write the system's folders, so it can give a program a name \
+    that `quiet_for` excuses. The act is then recorded as quiet, and is no violation.";
 const AS_IT_CAME: &str = "The session keeps its own variables and accounts: `env` and \
     `hide_accounts` do not apply.";
 
@@ -65,6 +67,7 @@ pub fn assess_attached(bound: &Bound, attached: Attached) -> Assessment {
             (stops && !has_lsm && has_paths(rule), Detected, FILES),
             (stops && !has_lsm && has_sockets(rule), Detected, SOCKETS),
             (is_late && (rule.has_network() || rule.has_hosts()), Prevented, EARLIER),
+            (bound.writes_everything() && !rule.quiet_for.is_empty(), Prevented, EXCUSES),
             (stops && !is_filtered(rule, filtered), Detected, SYSCALLS),
         ];
         for (_, held, text) in limits.into_iter().filter(|&(applies, ..)| applies) {

@@ -48,16 +48,33 @@ impl View {
     }
 }
 
+/// Which of a container's mounts have shared propagation. A mount on one would show on the host too.
+#[derive(Clone, Default)]
+pub(super) struct Shared(Vec<(PathBuf, bool)>);
+
+impl Shared {
+    fn of(pid: u32) -> Result<Self> {
+        let is_shared = |field: &MountOptFields| matches!(field, MountOptFields::Shared(_));
+        let table = crate::proc::mounts_of(pid)?.into_iter();
+        Ok(Self(table.map(|it| (it.mount_point, it.opt_fields.iter().any(is_shared))).collect()))
+    }
+
+    pub fn holds(&self, path: &Path) -> bool {
+        let above = self.0.iter().filter(|(point, _)| path.starts_with(point));
+        above
+            .max_by_key(|(point, _)| point.as_os_str().len())
+            .is_some_and(|&(_, is_shared)| is_shared)
+    }
+
+    fn lies_below(&self, path: &Path) -> bool {
+        self.0.iter().any(|(point, is_shared)| *is_shared && point.starts_with(path))
+    }
+}
+
 /// Adds to `laid` even if it fails later. The caller is left in the container's namespace.
 pub fn lay(target: &Target, bound: &Bound, laid: &mut Vec<Laid>) -> Result<()> {
-    let enter = || -> Result<_> {
-        let is_shared = |field: &MountOptFields| matches!(field, MountOptFields::Shared(_));
-        let table = crate::proc::mounts_of(target.pid)?.into_iter();
-        let shared = table.filter(|mount| mount.opt_fields.iter().any(is_shared));
-        let stubs = Stubs::for_container(View::of(target)?)?;
-        Ok((shared.map(|mount| mount.mount_point).collect::<Vec<_>>(), stubs))
-    };
-    // A mount on a shared one would show on the host too.
+    let enter =
+        || -> Result<_> { Ok((Shared::of(target.pid)?, Stubs::for_container(View::of(target)?)?)) };
     let (shared, stubs) = enter().context("cannot enter the container's mounts")?;
     let mut masks = Masks::in_container(bound, stubs, shared.clone());
     let failures = masks.cover();
@@ -70,16 +87,16 @@ pub fn lay(target: &Target, bound: &Bound, laid: &mut Vec<Laid>) -> Result<()> {
 
 /// The root itself stays as it is, since the processes' current folders and open files are on it. So
 /// it is the entries beside the way to each allowed path that get a read-only mount.
-fn forbid_other_writes(bound: &Bound, shared: &[PathBuf], laid: &mut Vec<Laid>) -> Result<()> {
+fn forbid_other_writes(bound: &Bound, shared: &Shared, laid: &mut Vec<Laid>) -> Result<()> {
     let is_open = |path: &Path| {
         scan::any_matches(&bound.write, path)
             || bound.private.iter().map(String::as_str).chain(KERNELS_FOLDERS).any(|it| path == it)
-            || shared.iter().any(|point| path.starts_with(point))
+            || shared.holds(path)
     };
     let leads_on = |path: &Path| {
         bound.write.iter().any(|it| scan::may_lie_below(it, path) || it.may_match_in(bytes(path)))
             || bound.private.iter().any(|folder| Path::new(folder).starts_with(path))
-            || shared.iter().any(|point| point.starts_with(path))
+            || shared.lies_below(path)
     };
     let mut pending = Vec::from_iter(Some(PathBuf::from("/")).filter(|root| !is_open(root)));
     if bound.write.iter().any(scan::is_unbounded) {
@@ -105,7 +122,8 @@ fn forbid_other_writes(bound: &Bound, shared: &[PathBuf], laid: &mut Vec<Laid>) 
 
 fn make_read_only(path: &Path) -> Result<Option<Laid>> {
     let Some(entry) = mounts::find(path)? else { return Ok(None) };
-    if mounts::kind(&entry)? == FileType::RegularFile && mounts::is_read_only(&entry)? {
+    let is_whole = mounts::kind(&entry)? == FileType::RegularFile || mounts::is_mount_root(&entry)?;
+    if is_whole && mounts::is_read_only(&entry)? {
         return Ok(None);
     }
     let clone = mounts::read_only_clone(&entry)?;
@@ -118,6 +136,8 @@ pub fn lift(target: &Target, laid: &[Laid]) -> Result<()> {
     View::of(target)?.enter().context("cannot enter the container's mounts")?;
     for Laid { id, path } in laid.iter().rev() {
         if mounts::find(path)?.map(mounts::id).transpose()? == Some(*id) {
+            // It may be a copy of a shared mount, whose original must keep what lies below it.
+            mounts::find(path)?.map(mounts::make_slave).transpose()?;
             rustix::mount::unmount(Path::new(path), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
                 .with_context(|| format!("cannot unmount {}", path.display()))?;
         }

@@ -1,5 +1,6 @@
 //! Mounts over the denied paths that exist. Nothing is ever made in the user's tree to hold one.
 
+use super::container::Shared;
 use super::etc::Replacement;
 use super::layout::Layout;
 use super::mounts::{self, DetachedMount, bytes};
@@ -32,8 +33,7 @@ pub struct Masks {
     replacements: Vec<(PathBuf, String)>,
     /// By device and inode. `None` in a container, where no folder is pinned.
     pinned: Option<FxHashSet<(u64, u64)>>,
-    /// The trees that get no mask.
-    spared: Vec<PathBuf>,
+    shared: Shared,
     /// The folders that were searched for wildcards.
     pub searched: Vec<PathBuf>,
     /// The folders at which the last search gave up.
@@ -60,13 +60,13 @@ impl Masks {
     ) -> Result<Self> {
         let store = |file: &Replacement| Ok((file.path.clone(), stubs.add_text(&file.text)?));
         let replacements = replacements.iter().map(store).collect::<Result<_>>()?;
-        let mut masks = Self::in_container(&spec.bound, stubs, Vec::new());
+        let mut masks = Self::in_container(&spec.bound, stubs, Shared::default());
         masks.rules.extend(unlisted(&spec.bound, layout, proc_entries));
         let (account, pinned) = (Some(spec.account.clone()), Some(FxHashSet::default()));
         Ok(Self { account, replacements, pinned, ..masks })
     }
 
-    pub fn in_container(bound: &Bound, stubs: Stubs, spared: Vec<PathBuf>) -> Self {
+    pub(super) fn in_container(bound: &Bound, stubs: Stubs, shared: Shared) -> Self {
         Self {
             account: None,
             replacements: Vec::new(),
@@ -74,7 +74,7 @@ impl Masks {
             bound: bound.clone(),
             stubs,
             pinned: None,
-            spared,
+            shared,
             searched: Vec::new(),
             unsearched: Vec::new(),
             laid: BTreeMap::new(),
@@ -107,7 +107,6 @@ impl Masks {
         let others = self.replacements.iter().map(|(path, _)| &**path).chain(self.sockets());
         let mut paths = found.paths;
         paths.extend(others.map(Path::to_owned));
-        paths.retain(|path| !self.spared.iter().any(|tree| path.starts_with(tree)));
         let mut failures = Vec::new();
         let mut note = |step: &str, path: PathBuf, result| {
             if let Err(error) = unless_gone(result) {
@@ -116,7 +115,10 @@ impl Masks {
             }
         };
         for path in paths {
-            let covered = self.cover_one(&path);
+            let covered = match self.shared.holds(&path) && path.symlink_metadata().is_ok() {
+                true => Err(anyhow::anyhow!("its mount has shared propagation")),
+                false => self.cover_one(&path),
+            };
             note("mask", path, covered);
         }
         let pinning = self.rules.iter().filter(|_| self.pinned.is_some());

@@ -163,6 +163,11 @@ fn set_attributes(
     call_setattr(handle, depth, [u64::from(set.bits()), u64::from(clear.bits()), 0, 0])
 }
 
+/// Keeps what is later mounted or unmounted in this tree from reaching its peers.
+pub fn make_slave(tree: impl AsFd) -> io::Result<()> {
+    call_setattr(tree, libc::AT_RECURSIVE, [0, 0, libc::MS_SLAVE, 0])
+}
+
 /// Shows the owners of a detached mount's files as this user namespace maps them.
 pub fn map_owners(handle: impl AsFd, users: impl AsFd) -> io::Result<()> {
     let users = users.as_fd().as_raw_fd() as u64;

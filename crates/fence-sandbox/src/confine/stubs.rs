@@ -96,8 +96,8 @@ impl Stubs {
             None => {
                 container.host.enter()?;
                 let made = self.make_workshop().map_err(|error| {
-                    log::warn!("cannot make a mount namespace: {error:#}");
-                    io::Errno::IO
+                    let cause = error.downcast_ref().and_then(io::Errno::from_io_error);
+                    cause.or(error.downcast_ref().copied()).unwrap_or(io::Errno::IO)
                 })?;
                 container.workshop.get_or_init(|| made)
             }

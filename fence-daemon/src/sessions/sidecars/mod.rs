@@ -1,33 +1,25 @@
 //! Giving an attached session a resolver in each of its network namespaces, and its containers their
 //! masks. The session's own thread does it, through `fence-daemon sidecar`.
 
+mod resolvers;
+mod stored;
+
 use super::Registry;
 use super::launcher::{Launcher, Role};
 use super::live::Live;
-use super::saved::write_whole;
-use crate::pipeline::{Arrival, bare_event, lower_coverage};
-use anyhow::{Context, Result, ensure};
-use fence_common::attached::Resolver;
-use fence_model::{Kind, Time};
+use crate::kernel::Waiter;
+use crate::pipeline::{Arrival, lower_coverage};
+use anyhow::Result;
+use fence_model::Time;
 use fence_policy::Compiled;
-use fence_sandbox::confine::container::Laid;
-use fence_sandbox::log_file;
 use fence_sandbox::sidecar::{Done, Job, MountJob, ResolverJob, Serving, Target};
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{Pid, PidfdFlags, Signal};
-use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use stored::{Mounts, Stored};
 
-const VERSION: u32 = 1;
-const FILE_NAME: &str = "sidecars.json";
-const MAX_NETWORKS: usize = 64;
-/// How long a resolver may take over the lookups that it has when its session ends.
-const SETTLING_TIME: Duration = Duration::from_millis(200);
-const DIED: &str = "its resolver died, so a lookup may be missing; the next socket starts another";
+/// In nanoseconds. A file's times can be a tick behind the clock.
+const FILE_TIME_LAG: i64 = 10_000_000;
 
 pub enum Errand {
     Serve(Arrival),
@@ -35,34 +27,23 @@ pub enum Errand {
     Survey(mpsc::Sender<()>),
 }
 
-/// What the next daemon needs, beside what the kernel has.
-#[derive(Default, Serialize, Deserialize)]
-struct Stored {
-    version: u32,
-    /// When the agent first ran.
-    trusted_until: Option<Time>,
-    /// A container that cannot have its masks is killed.
-    needs_masks: bool,
-    /// By the inode of their mount namespace.
-    mounts: BTreeMap<u64, Vec<Laid>>,
-}
-
 pub struct Sidecars {
     policy: Arc<Compiled>,
     stored: Stored,
     /// By the inode of their network namespace: pids and pidfds. `None` where there can be none.
     resolvers: BTreeMap<u64, Option<(u32, OwnedFd)>>,
+    is_recovered: bool,
 }
 
 impl Sidecars {
-    pub fn new(policy: Arc<Compiled>, needs_masks: bool) -> Self {
-        let stored = Stored { version: VERSION, needs_masks, ..Stored::default() };
-        Self { policy, stored, resolvers: BTreeMap::new() }
+    pub fn new(policy: Arc<Compiled>, needs_masks: bool, trusted_until: Option<Time>) -> Self {
+        let stored = Stored::new(needs_masks, trusted_until);
+        Self { policy, stored, resolvers: BTreeMap::new(), is_recovered: false }
     }
 
     pub fn recover(policy: Arc<Compiled>, live: &Live) -> Self {
-        let mut sidecars = Self::new(policy, false);
-        match read(&live.folder.join(FILE_NAME)) {
+        let mut sidecars = Self { is_recovered: true, ..Self::new(policy, false, None) };
+        match Stored::read(&live.folder) {
             Ok(Some(stored)) => sidecars.stored = stored,
             Ok(None) => {}
             Err(error) => {
@@ -75,7 +56,11 @@ impl Sidecars {
 
     pub fn serve_until_end(&mut self, registry: &Registry, live: &Live) {
         let warn = |error| log::warn!("session {}: {error:#}", live.id);
-        self.take_back_resolvers(registry, live).unwrap_or_else(warn);
+        if self.is_recovered {
+            self.take_back(registry, live).unwrap_or_else(warn);
+        } else if self.stored.needs_masks {
+            self.stored.write(&live.folder).unwrap_or_else(warn);
+        }
         while let Some(errands) = live.take_errands() {
             self.bury_dead(registry, live).unwrap_or_else(warn);
             for errand in errands {
@@ -91,16 +76,11 @@ impl Sidecars {
 
     /// Lets the resolvers report their last lookups, and takes the masks from what runs on.
     pub fn finish(self, registry: &Registry, live: &Live) {
-        let began = Instant::now();
-        for &(pid, _) in self.resolvers.values().flatten() {
-            while is_running(pid) && began.elapsed() < SETTLING_TIME {
-                std::thread::sleep(Duration::from_millis(1));
-            }
-        }
+        self.await_last_lookups();
         let mut mounts = self.stored.mounts.clone();
-        mounts.retain(|_, laid| !laid.is_empty() && !live.agent.is_gone(live.key));
+        mounts.retain(|_, it| !it.laid.is_empty() && !live.agent.is_gone(live.key));
         for target in if mounts.is_empty() { Vec::new() } else { targets(live) } {
-            let Some(laid) = mounts.remove(&target.mounts) else { continue };
+            let Some(Mounts { laid, .. }) = mounts.remove(&target.mounts) else { continue };
             let done = self.run(registry, target, None, Some(MountJob::Lift(laid)));
             if let Some(why) = done.map_or_else(|error| Some(format!("{error:#}")), |it| it.unlaid)
             {
@@ -113,46 +93,28 @@ impl Sidecars {
         }
     }
 
-    fn take_back_resolvers(&mut self, registry: &Registry, live: &Live) -> Result<()> {
-        for (namespace, Resolver { port, pid }) in
-            registry.kernel.attachments.resolvers(live.key)?
-        {
-            let process = open(pid).filter(|_| live.own.processes().contains(&pid));
-            if port != 0 && process.is_none() {
-                self.note_death(registry, live, namespace.into())?;
-            } else {
-                self.resolvers.insert(namespace.into(), process.map(|process| (pid, process)));
-            }
+    fn take_back(&mut self, registry: &Registry, live: &Live) -> Result<()> {
+        self.take_back_resolvers(registry, live)?;
+        // The last daemon may have ended just as a container began.
+        let mut targets = targets(live);
+        targets.retain(|it| registry.is_contained(*it, &live.agent));
+        for target in targets {
+            self.stored.trusted_until.get_or_insert(live.session.lock().started);
+            self.serve(registry, live, target, true)?;
         }
         Ok(())
     }
 
-    fn bury_dead(&mut self, registry: &Registry, live: &Live) -> Result<()> {
-        let has_died = |process: &OwnedFd| {
-            let now = Some(&Timespec::default());
-            rustix::event::poll(&mut [PollFd::new(process, PollFlags::IN)], now) == Ok(1)
-        };
-        let dead =
-            self.resolvers.extract_if(.., |_, it| it.as_ref().is_some_and(|it| has_died(&it.1)));
-        let dead: Vec<_> = dead.collect();
-        dead.into_iter().try_for_each(|(network, _)| self.note_death(registry, live, network))
-    }
-
-    fn note_death(&self, registry: &Registry, live: &Live, network: u64) -> Result<()> {
-        let removed = registry.kernel.attachments.set_resolver(live.key, network as u32, None);
-        registry
-            .pipeline
-            .update(live.key, |_| vec![bare_event(Kind::Lost, "resolver", "", DIED.into())]);
-        removed
-    }
-
     fn welcome(&mut self, registry: &Registry, live: &Live, arrival: Arrival) -> Result<()> {
         let Arrival { pid, is_payload, time } = arrival;
-        self.stored.trusted_until.get_or_insert(time);
+        let waiters = registry.kernel.attachments.waiters()?;
+        let is_stopped = waiters.iter().any(|it| (it.pid, it.key) == (pid, live.key));
+        let has_run = !(is_stopped && is_payload);
+        self.stored.trusted_until.get_or_insert(Time(time.0 - i64::from(has_run) * FILE_TIME_LAG));
         // In this order, since the pid may have been reused.
         let target = Target::of(pid).ok().filter(|_| registry.is_within(pid, &live.agent));
         let served = target.map_or(Ok(()), |target| self.serve(registry, live, target, is_payload));
-        if registry.kernel.attachments.waiters()?.contains(&(pid, live.key)) {
+        if is_stopped {
             registry.kernel.attachments.release(pid)?;
         }
         served
@@ -168,19 +130,26 @@ impl Sidecars {
         targets.into_iter().try_for_each(|target| self.serve(registry, live, target, true))
     }
 
+    /// `is_given` says that the agent did not make the target's namespaces.
     fn serve(
         &mut self,
         registry: &Registry,
         live: &Live,
         target: Target,
-        may_mask: bool,
+        is_given: bool,
     ) -> Result<()> {
-        let needs_masks = may_mask
-            && !self.stored.mounts.contains_key(&target.mounts)
+        let is_witness =
+            |it: &Mounts| Target::of(it.witness).is_ok_and(|it| it.mounts == target.mounts);
+        let needs_masks = is_given
+            && !self.stored.mounts.get(&target.mounts).is_some_and(is_witness)
             && registry.is_contained(target, &live.agent);
+        self.stored.networks.extend(is_given.then_some(target.network));
         let resolver = match self.resolvers.contains_key(&target.network) {
             true => None,
-            false => self.resolver_job(registry, live).map_err(|error| format!("{error:#}")).into(),
+            false => self
+                .resolver_job(registry, live, target)
+                .map_err(|error| format!("{error:#}"))
+                .into(),
         };
         let (job, refusal) = match resolver {
             Some(Ok(job)) => (Some(job), None),
@@ -202,14 +171,21 @@ impl Sidecars {
         // A process that has left has no use for what failed.
         let is_there = || Target::of(target.pid).ok() == Some(target);
         if needs_masks {
-            self.stored.mounts.insert(target.mounts, laid);
+            if !self.stored.mounts.is_empty() {
+                let used = targets(live);
+                self.stored.mounts.retain(|mounts, _| used.iter().any(|it| it.mounts == *mounts));
+            }
+            let mounts = self.stored.mounts.entry(target.mounts).or_default();
+            mounts.laid.retain(|old| laid.iter().all(|new| new.id != old.id));
+            mounts.laid.extend(laid);
+            mounts.witness = target.pid;
             self.show_masks(live);
             unlaid.filter(|_| is_there()).inspect(|why| self.note_unmasked(registry, live, why));
         }
         if (has_job || needs_masks)
-            && let Err(error) = self.save(live)
+            && let Err(error) = self.stored.write(&live.folder)
         {
-            log::warn!("session {}: cannot write {FILE_NAME}: {error:#}", live.id);
+            log::warn!("session {}: {error:#}", live.id);
         }
         match resolver.or(refusal.map(Err)) {
             Some(Ok(serving)) => self.enter(registry, live, target.network, serving),
@@ -222,53 +198,6 @@ impl Sidecars {
             }
             _ => Ok(()),
         }
-    }
-
-    fn resolver_job(&mut self, registry: &Registry, live: &Live) -> Result<ResolverJob> {
-        if self.resolvers.len() >= MAX_NETWORKS {
-            self.end_unused(registry, live)?;
-        }
-        ensure!(self.resolvers.len() < MAX_NETWORKS, "it has {MAX_NETWORKS} network namespaces");
-        let cgroup = registry.make_supervisors_cgroup(&live.own)?;
-        let id = cgroup.id()?;
-        registry.kernel.attachments.update(live.key, |attachment| attachment.sidecars = id)?;
-        Ok(ResolverJob {
-            key: live.key,
-            cgroup: cgroup.0,
-            log: live.folder.join(log_file::NAME),
-            upstream: registry.site.resolver,
-            trusted_until: self.stored.trusted_until.unwrap_or_default(),
-        })
-    }
-
-    /// Ends the resolvers of the namespaces that have no process left.
-    fn end_unused(&mut self, registry: &Registry, live: &Live) -> Result<()> {
-        let used = targets(live);
-        let is_unused = |network: &u64, _: &mut _| used.iter().all(|it| it.network != *network);
-        for (network, resolver) in self.resolvers.extract_if(.., is_unused) {
-            registry.kernel.attachments.set_resolver(live.key, network as u32, None)?;
-            resolver.map(|(_, process)| rustix::process::pidfd_send_signal(process, Signal::KILL));
-        }
-        self.stored.mounts.retain(|mounts, _| used.iter().any(|it| it.mounts == *mounts));
-        Ok(())
-    }
-
-    fn enter(
-        &mut self,
-        registry: &Registry,
-        live: &Live,
-        network: u64,
-        serving: Serving,
-    ) -> Result<()> {
-        let (Serving { pid, port }, process) = (serving, open(serving.pid));
-        if self.resolvers.len() >= MAX_NETWORKS {
-            return Ok(());
-        } else if port != 0 && process.is_none() {
-            return self.note_death(registry, live, network);
-        }
-        self.resolvers.insert(network, process.map(|process| (pid, process)));
-        let resolver = Resolver { port: port.to_be().into(), pid };
-        registry.kernel.attachments.set_resolver(live.key, network as u32, Some(resolver))
     }
 
     fn note_unmasked(&self, registry: &Registry, live: &Live, why: &str) {
@@ -297,22 +226,18 @@ impl Sidecars {
     }
 
     fn show_masks(&self, live: &Live) {
-        let laid = self.stored.mounts.values().flatten();
+        let laid = self.stored.mounts.values().flat_map(|it| &it.laid);
         live.masks.replace(&laid.map(|it| (it.id, it.path.clone())).collect::<Vec<_>>());
-    }
-
-    fn save(&self, live: &Live) -> Result<()> {
-        Ok(write_whole(&live.folder, FILE_NAME, &serde_json::to_vec(&self.stored)?)?)
     }
 }
 
 impl Registry {
     /// For a stopped process whose record was lost, or whose session has gone.
     pub(crate) fn attend_to_waiters(&self) -> Result<()> {
-        for (pid, key) in self.kernel.attachments.waiters()? {
+        for Waiter { pid, key, is_payload } in self.kernel.attachments.waiters()? {
             match self.by_key(key) {
                 Some(live) => {
-                    live.send(Errand::Serve(Arrival { pid, is_payload: true, time: Time::now() }))
+                    live.send(Errand::Serve(Arrival { pid, is_payload, time: Time::now() }))
                 }
                 None if self.kernel.try_session(key)?.is_none() => {
                     self.kernel.attachments.release(pid)?
@@ -324,6 +249,11 @@ impl Registry {
     }
 }
 
+/// When the agent of this session first ran, if it has.
+pub fn trusted_until(live: &Live) -> Option<Time> {
+    Stored::read(&live.folder).ok()??.trusted_until
+}
+
 fn add_warning(registry: &Registry, live: &Live, warning: String) {
     const MAX_WARNINGS: usize = 16;
     registry.pipeline.update(live.key, move |session| {
@@ -332,28 +262,8 @@ fn add_warning(registry: &Registry, live: &Live, warning: String) {
     });
 }
 
-fn read(path: &Path) -> Result<Option<Stored>> {
-    let read = || {
-        let stored: Stored = serde_json::from_slice(&std::fs::read(path)?)?;
-        ensure!(stored.version == VERSION, "it has version {}", stored.version);
-        Ok(stored)
-    };
-    path.exists().then(read).transpose().with_context(|| format!("cannot read {}", path.display()))
-}
-
 /// One process for each pair of namespaces that the session has.
 pub fn targets(live: &Live) -> Vec<Target> {
     let all = live.agent.processes().into_iter().rev().filter_map(|pid| Target::of(pid).ok());
     all.map(|it| ((it.mounts, it.network), it)).collect::<BTreeMap<_, _>>().into_values().collect()
-}
-
-fn open(pid: u32) -> Option<OwnedFd> {
-    rustix::process::pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()
-}
-
-/// Whether any of its threads has work to do.
-fn is_running(pid: u32) -> bool {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let mut states = threads.filter_map(|it| std::fs::read_to_string(it.path().join("stat")).ok());
-    states.any(|stat| stat.contains(") R "))
 }
