@@ -30,7 +30,7 @@ impl Config {
                 (self.bundle.join("config.json"), tempfile::NamedTempFile::new_in(&self.bundle)?);
             draft.as_file().set_permissions(path.metadata()?.permissions())?;
             std::fs::write(&draft, self.json.to_string())?;
-            anyhow::Ok(drop(draft.persist(path)?))
+            draft.persist(path).map(drop).map_err(anyhow::Error::from)
         };
         write()
             .with_context(|| format!("cannot write the config.json in {}", self.bundle.display()))
