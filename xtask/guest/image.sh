@@ -11,7 +11,7 @@ cd "$work"
 root=$work/root
 packages=systemd,systemd-sysv,dbus,kmod,procps,iproute2,curl,jq,python3,git
 case $arch in
-amd64) qemu=qemu-system-x86 port=ttyS1 packages+=,docker.io,busybox-static ;;
+amd64) qemu=qemu-system-x86 port=ttyS1 packages+=,apparmor,docker.io,busybox-static ;;
 arm64) qemu=qemu-system-arm port=ttyS0 ;;
 esac
 

@@ -166,6 +166,7 @@ newest() { fencectl sessions --json --label "$1" | jq -er '.[0].id'; }
 
 the_sessions_are_in_a_delegated_unit_or_below_the_callers_slice() {
     local own
+    cd /root
     own=$(fencectl run --quiet -- cut -d/ -f3 /proc/self/cgroup)
     same "$(systemctl show --value -p Delegate "$own")" yes
     recipe '## A session in your own slice'
@@ -344,7 +345,7 @@ for check in "${checks[@]}"; do
     verdict=failed
     echo "FAILED $check"
     cat $test/output
-    journalctl --quiet --no-pager --no-hostname --since="$since" --lines=40
+    journalctl --quiet --no-pager --no-hostname --since="$since" --lines=40 | cut -c -300
     [ "$check" != "${checks[0]}" ] || break
 done
 echo "guest: $verdict"
