@@ -203,6 +203,9 @@ fn with_nearest_key(message: &str) -> String {
         && let Some(unknown) = quoted.next()
         && let Some(nearest) = quoted.min_by_key(|key| strsim::damerau_levenshtein(unknown, key))
     {
+        if unknown.starts_with("container") && !message.contains("`socket`") {
+            return format!("`{unknown}` belongs at the top of the file, before any table");
+        }
         return format!("unknown key `{unknown}`; the nearest is `{nearest}`");
     }
     message.to_owned()

@@ -186,9 +186,7 @@ fn reach<const IS_V6: bool>(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
     let mut attempt =
         Attempt { peer: *peer, subject: Subject::CONNECT, flags: RecordFlags::NONE, notable: 0 };
     let is_datagram = hook.is_datagram();
-    if peer.is_loopback() {
-        attempt.flags = listener(hook, &session, peer);
-    }
+    attempt.flags = listener(hook, &session, peer);
     // SAFETY: nothing below looks a socket up.
     let Some(state) = (unsafe { hook.state(true) }) else { return refuse_stateless(&session) };
     let (action, by_default) = action_on(&session, &mut attempt);
@@ -262,7 +260,7 @@ fn action_on(session: &Session, attempt: &mut Attempt) -> (KernelAction, bool) {
     }
 }
 
-/// Who listens at a loopback address: `OWN`, `NOBODY`, or neither for another's socket.
+/// Who listens at an address: `OWN`, `NOBODY` if it is loopback, or neither for another's socket.
 #[inline(never)]
 fn listener(hook: Hook, session: &Session, peer: &Peer) -> RecordFlags {
     const CURRENT_NAMESPACE: u64 = u64::MAX;
@@ -272,6 +270,7 @@ fn listener(hook: Hook, session: &Session, peer: &Peer) -> RecordFlags {
         (tuple[1], tuple[2]) = (peer.words[3], peer.port << 16);
         12
     } else {
+        (tuple[4], tuple[5], tuple[6]) = (peer.words[0], peer.words[1], peer.words[2]);
         (tuple[7], tuple[8]) = (peer.words[3], peer.port << 16);
         36
     };
@@ -284,17 +283,23 @@ fn listener(hook: Hook, session: &Session, peer: &Peer) -> RecordFlags {
         unsafe { helper::bpf_sk_lookup_tcp(context, tuple, size, CURRENT_NAMESPACE, 0) }
     };
     if socket.is_null() {
-        return RecordFlags::NOBODY;
+        return if peer.is_loopback() { RecordFlags::NOBODY } else { RecordFlags::NONE };
     }
+    let sock = Sock(kernel::address_of(socket));
     // SAFETY: the caller has no reference in use.
     let is_own = match unsafe { socket_state(socket.cast(), false) } {
         Some(state) if state.session == session.key => true,
         // It may be from before the attach.
-        _ => Sock(kernel::address_of(socket)).cgroup().is_within(session.key),
+        _ => sock.cgroup().is_within(session.key),
     };
     // SAFETY: the lookup took this reference.
     unsafe { helper::bpf_sk_release(socket.cast()) };
-    if is_own { RecordFlags::OWN } else { RecordFlags::NONE }
+    // A socket that is bound to every address is found for another machine's too.
+    let is_here = || {
+        peer.is_loopback()
+            || Scratch::claim().is_some_and(|mut it| sock.is_beside(peer, &mut it.arguments))
+    };
+    if is_own && is_here() { RecordFlags::OWN } else { RecordFlags::NONE }
 }
 
 #[inline(always)]

@@ -122,6 +122,12 @@ pub(super) fn rules(
     let dangerous = "This call could undo the confinement, so sudo and nested sandboxes such as \
                      bubblewrap cannot work here. Do privileged steps before the session, and \
                      turn the tool's own sandbox off (for Chromium, --no-sandbox).";
+    let dangerous = match attached {
+        true => {
+            "This call could undo the confinement. Turn a tool's own sandbox off (for Chromium, --no-sandbox)."
+        }
+        false => dangerous,
+    };
     [
         Rule { read: hidden, write: read_only, connect: sockets, ..rule(PROTECTED, protected) },
         Rule { syscall: owned(DANGEROUS_SYSCALLS), ..rule(SYSCALLS, dangerous) },

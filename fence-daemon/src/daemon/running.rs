@@ -123,6 +123,7 @@ impl Running {
                     }
                     registry.save_unsaved();
                     registry.watch_for_removals();
+                    registry.notice_thaws();
                     if let Err(error) = registry.attend_to_waiters() {
                         log::error!("{error:#}");
                     }

@@ -5,6 +5,7 @@ use super::dispatch::{Dispatcher, Output, Progress};
 use super::losses::Losses;
 use super::session_events::ending_event;
 use super::tracker::{SessionTracker, Watched};
+use super::translator::Profile;
 use super::{Owner, ReaderCommand};
 use crate::journal::Batch;
 use crate::kernel::Kernel;
@@ -118,6 +119,13 @@ impl BatchBuilder {
             ReaderCommand::AddLabels(key, added) => {
                 let tracker = self.change(key)?;
                 tracker.relabel(added.into_iter().chain(tracker.session.labels.clone()).collect());
+            }
+            ReaderCommand::SetPolicy(key, policy) => {
+                let tracker = self.change(key)?;
+                tracker.session.home.clone_from(&policy.bound().home);
+                tracker.profile = Arc::new(Profile { policy, ..Profile::clone(&tracker.profile) });
+                let profile = tracker.profile.clone();
+                self.dispatcher.lock().set_profile(key, profile);
             }
             ReaderCommand::SetState(key, state) => {
                 let tracker = self.change(key).filter(|tracker| tracker.session.state != state)?;

@@ -40,6 +40,7 @@ use crate::kernel::Kernel;
 use crate::metrics::Metrics;
 use anyhow::Result;
 use fence_model::{End, Event, Labels, Session, State, Time};
+use fence_policy::Compiled;
 use parking_lot::Mutex;
 use rustix::event::EventfdFlags;
 use std::collections::VecDeque;
@@ -93,6 +94,7 @@ enum ReaderCommand {
     Relabel(u64, Labels),
     AddLabels(u64, Labels),
     SetState(u64, State),
+    SetPolicy(u64, Arc<Compiled>),
     Update(u64, Update),
     Close(u64, mpsc::Sender<Arc<Mutex<Session>>>),
     /// With how many of its events the store could not take.
@@ -168,6 +170,11 @@ impl Pipeline {
 
     pub fn relabel(&self, key: u64, labels: Labels) {
         self.command(ReaderCommand::Relabel(key, labels));
+    }
+
+    /// For a session whose policy has been bound anew. Its later records are judged by this one.
+    pub(crate) fn set_policy(&self, key: u64, policy: Arc<Compiled>) {
+        self.command(ReaderCommand::SetPolicy(key, policy));
     }
 
     pub fn set_state(&self, key: u64, state: State) {

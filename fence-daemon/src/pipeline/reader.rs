@@ -205,6 +205,7 @@ fn is_due(command: &ReaderCommand, ends: [u64; 2], lanes: &Lanes) -> bool {
         | Relabel(key, _)
         | AddLabels(key, _)
         | SetState(key, _)
+        | SetPolicy(key, _)
         | Update(key, _)
         | Close(key, _) => lanes.has_passed(Some(key), ends),
     }

@@ -45,7 +45,7 @@ impl SessionTracker {
             id: session.id.as_str().into(),
             mode: session.mode,
             is_attached: session.attached,
-            feedback: Mutex::new(Feedback::of(&session)),
+            feedback: Arc::new(Mutex::new(Feedback::of(&session))),
             policy,
             masks,
             uid,

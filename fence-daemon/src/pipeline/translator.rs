@@ -22,6 +22,7 @@ use std::sync::Arc;
 const MAX_KNOWN_PROGRAMS: usize = 256;
 
 /// What outlasts a translator that is stuck.
+#[derive(Clone)]
 pub struct Profile {
     pub id: Arc<str>,
     pub mode: Mode,
@@ -30,7 +31,7 @@ pub struct Profile {
     pub masks: MaskTable,
     pub uid: u32,
     /// It is only ever taken if a stuck worker has it.
-    pub feedback: Mutex<Feedback>,
+    pub feedback: Arc<Mutex<Feedback>>,
 }
 
 /// Its events have no labels yet.

@@ -139,7 +139,7 @@ impl Registry {
             },
             None => {
                 let rule = held.and_then(|held| rule_behind(rules, &held));
-                rule.map(|rule| Choice::of(rule, rule.written.labels.clone()))
+                rule.map(|rule| Choice::of(rule, rule.origin.rule.labels.clone()))
                     .context("its rule is unknown")?
             }
         };
@@ -185,8 +185,8 @@ impl Registry {
         {
             return Err(error);
         }
-        let Choice { session, installed, timeout, .. } = choice;
-        self.register(key, cgroup, &installed, session, Manner { timeout, ..manner })
+        let Choice { session, installed, timeout, origin } = choice;
+        self.register(key, cgroup, &installed, session, Manner { timeout, origin, ..manner })
     }
 
     /// The cgroups that lie no deeper than a rule can match, and those of followed containers.

@@ -5,6 +5,7 @@ use super::followed::Terms;
 use super::live::Live;
 use super::policy_cache::InstalledPolicy;
 use super::request::{self, Named};
+use super::rules::Origin;
 use super::saved::Saved;
 use super::sidecars::{self, Errand, Sidecars};
 use super::start::describe;
@@ -23,9 +24,11 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 /// How a cgroup becomes a session.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(super) struct Manner<'a> {
     pub timeout: Option<Duration>,
+    /// The rule that has matched it.
+    pub origin: Option<Arc<Origin>>,
     /// It has run under rules that had no BPF LSM layer.
     pub lacks_lsm: bool,
     /// It may have processes already.
@@ -53,13 +56,25 @@ impl Registry {
         self.pipeline.sync_session(key);
         if let (Kind::Created(_), Some(by_rule)) = (&kind, self.by_key(key)) {
             session.labels = by_rule.snapshot().labels.into_iter().chain(session.labels).collect();
+            let why = format!(
+                "session {}, of fence-runtime's, took its place before the container started",
+                session.id
+            );
+            self.pipeline.update(key, |replaced| {
+                replaced.warnings = vec![why];
+                Vec::new()
+            });
             self.end(&by_rule, End::Stopped).map_err(unavailable)?;
+            session.started = Time::now();
         }
 
         let alone = self.attaching.lock();
         if let Some(other) = self.overlapping(&cgroup) {
             let (own, id, theirs) = (cgroup.0.display(), &other.id, other.agent.0.display());
-            return Err(Refusal::Conflict(format!("{own} overlaps session {id}, in {theirs}")));
+            return Err(Refusal::Conflict(match other.agent == cgroup {
+                true => format!("{own} is attached already, as session {id}"),
+                false => format!("{own} overlaps session {id}, in {theirs}"),
+            }));
         }
         cgroup.limit(&named.policy.limits, &[]).map_err(invalid)?;
         session.labels =
@@ -161,7 +176,7 @@ impl Registry {
         mut session: Session,
         manner: Manner,
     ) -> Result<Watched> {
-        let (policy, Manner { timeout, filtered, .. }) = (&installed.policy, manner);
+        let (policy, timeout, filtered) = (&installed.policy, manner.timeout, manner.filtered);
         let deadline = timeout.map(|timeout| Time(Time::now().0 + timeout.as_nanos() as i64));
         describe(&mut session, policy.bound(), &cgroup.0);
         session.attached = true;
@@ -177,10 +192,28 @@ impl Registry {
         self.keep(
             &live,
             None,
-            Some(Sidecars::new(policy.clone(), filtered.is_some(), manner.trusted_until)),
+            Some(Sidecars::new(
+                policy.clone(),
+                filtered.is_some(),
+                manner.trusted_until,
+                manner.origin,
+            )),
         )?;
         let root = if manner.is_late { self.root_of(&live) } else { Root::of_attached() };
         Ok(self.watched(&live, policy.clone(), root, 0, true))
+    }
+
+    /// Whoever made a cgroup may thaw it.
+    pub(crate) fn notice_thaws(&self) {
+        let is_thawed = |live: &&Arc<Live>| {
+            live.is_attached
+                && live.session.lock().state == State::Frozen
+                && !live.agent.is_frozen()
+        };
+        self.all()
+            .iter()
+            .filter(is_thawed)
+            .for_each(|live| self.pipeline.set_state(live.key, State::Running));
     }
 
     /// That of the session's container, if it has one.

@@ -2,10 +2,9 @@
 
 use super::cgroup::Cgroup;
 use super::policy_cache::InstalledPolicy;
-use super::rules::Rule;
+use super::rules::{Origin, Rule};
 use super::tags::{self, Answer};
 use super::{Registry, new_session};
-use crate::config::AttachRule;
 use crate::service::Caller;
 use fence_model::{Labels, Session};
 use std::sync::Arc;
@@ -14,11 +13,11 @@ use std::time::Duration;
 pub const PROVISIONAL: &str = "no engine has said which container this is, so it is under the first \
     attach rule whose `cgroup` matches, whatever that selects";
 
-pub struct Choice {
+pub(super) struct Choice {
     pub session: Session,
     pub installed: InstalledPolicy,
     pub timeout: Option<Duration>,
-    pub rule: Option<AttachRule>,
+    pub origin: Option<Arc<Origin>>,
 }
 
 impl Choice {
@@ -29,7 +28,7 @@ impl Choice {
             session,
             installed: rule.installed.clone(),
             timeout: None,
-            rule: Some(rule.written.clone()),
+            origin: Some(rule.origin.clone()),
         }
     }
 }
@@ -53,7 +52,7 @@ impl Registry {
             let session =
                 Session { policy_digest, ..new_session(Caller::ROOT, name, labels, &policy) };
             let (installed, timeout) = (followed.installed.clone(), followed.terms.timeout);
-            return Some(Choice { session, installed, timeout, rule: None });
+            return Some(Choice { session, installed, timeout, origin: None });
         }
         let (path, answer) = (self.path_from_root(&cgroup.0), self.answer_about(cgroup));
         let engines = match &answer {
@@ -67,7 +66,8 @@ impl Registry {
         let is_selected = |(rule, own): &(&Rule, Labels)| {
             let Some(engines) = &engines else { return true };
             let value = |key| own.get(key).or(engines.get(key));
-            rule.written
+            rule.origin
+                .rule
                 .select
                 .iter()
                 .all(|(key, wanted)| value(key).is_some_and(|it| wanted.matches(it)))
@@ -77,7 +77,7 @@ impl Registry {
         let mut choice = Choice::of(rule, labels);
         match &answer {
             Answer::Found(container) => self.tagger.add(container, &mut choice.session.labels),
-            _ if engines.is_none() && !rule.written.select.is_empty() => {
+            _ if engines.is_none() && !rule.origin.rule.select.is_empty() => {
                 choice.session.warnings.push(PROVISIONAL.into())
             }
             _ => {}

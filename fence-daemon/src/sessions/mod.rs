@@ -14,6 +14,7 @@ mod litter;
 mod live;
 mod own_cgroups;
 mod policy_cache;
+mod rebind;
 mod recover;
 mod request;
 mod reselect;

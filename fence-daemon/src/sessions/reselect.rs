@@ -20,11 +20,12 @@ impl Registry {
         if !is_provisional(&session) || live.agent.is_gone(live.key) {
             return Ok(());
         }
-        let terms =
-            |it: &Session| (it.policy_digest.clone(), it.mode, it.workdir.clone(), it.home.clone());
+        let terms = |it: &Session| (it.policy_digest.clone(), it.mode, it.workdir.clone());
         let is_its = |choice: &mut Choice| {
             describe(&mut choice.session, choice.installed.policy.bound(), &live.agent.0);
+            let home = choice.origin.as_ref().and_then(|origin| origin.rule.home.as_ref());
             terms(&choice.session) == terms(&session)
+                && home.is_none_or(|home| *home == session.home)
                 && choice.session.labels.iter().all(|(key, it)| session.labels.get(key) == Some(it))
         };
         if self.choose(&rules, &live.agent).as_mut().is_some_and(is_its) {

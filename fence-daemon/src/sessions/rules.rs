@@ -6,7 +6,7 @@
 use super::Registry;
 use super::container;
 use super::policy_cache::InstalledPolicy;
-use super::request::{self, User};
+use super::request::{self, Named, User};
 use crate::config::AttachRule;
 use crate::kernel::rules_of;
 use crate::service::Caller;
@@ -16,15 +16,21 @@ use fence_model::{Labels, NewSession};
 use fence_policy::{Compiled, Limits};
 use regex::Regex;
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 pub struct Rule {
     pattern: Pattern,
-    pub(super) written: AttachRule,
+    pub(super) origin: Arc<Origin>,
     pub(super) policy: String,
     pub(super) installed: InstalledPolicy,
     pub(super) digest: String,
     matcher: AttachMatcher,
+}
+
+/// A rule as it is written.
+pub(super) struct Origin {
+    pub rule: AttachRule,
+    pub named: Named,
 }
 
 impl Rule {
@@ -32,7 +38,7 @@ impl Rule {
     pub(super) fn labels_for(&self, path: &str) -> Option<Labels> {
         let captured = self.pattern.labels(path).filter(|_| !container::is_monitor(path))?;
         let ids = container::labels_in(path.as_ref()).into_iter();
-        Some(ids.chain(self.written.labels.clone()).chain(captured).collect())
+        Some(ids.chain(self.origin.rule.labels.clone()).chain(captured).collect())
     }
 
     /// How deep a match can lie.
@@ -123,8 +129,9 @@ impl Registry {
         let lease = self.kernel.write_dfa_table(&[policy.dfa_table(), &matching].concat())?;
         let matcher = AttachMatcher { table: lease.start + policy.dfa_table().len() as u32, root };
         let installed = InstalledPolicy { policy: policy.into(), lease };
-        let (written, digest) = (rule.clone(), named.digest());
-        Ok(Rule { pattern, written, policy: named.name, digest, installed, matcher })
+        let (policy, digest) = (named.name.clone(), named.digest());
+        let origin = Arc::new(Origin { rule: rule.clone(), named });
+        Ok(Rule { pattern, origin, policy, digest, installed, matcher })
     }
 
     pub fn set_rules(&self, rules: Vec<Rule>) -> Result<()> {

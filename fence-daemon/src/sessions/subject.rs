@@ -134,7 +134,8 @@ impl Registry {
         let Some(created) = &request.created else { return Ok(()) };
         let (cgroup, rules) = (self.cgroup_of_created(created)?, self.rules.lock().clone());
         self.wait_for_engine(&cgroup, PATIENCE_IN_A_RUNTIME);
-        let rule = self.choose(&rules, &cgroup).and_then(|choice| choice.rule);
+        let rule =
+            self.choose(&rules, &cgroup).and_then(|choice| Some(choice.origin?.rule.clone()));
         if let Some(rule) = rule.filter(|_| request.policy.is_none()) {
             (request.policy, request.mode) = (Some(rule.policy), request.mode.or(rule.mode));
             request.workdir = rule.workdir.or(request.workdir.take());
@@ -155,7 +156,7 @@ impl Registry {
         named.policy.bind(&context, &HostSymlinks)
     }
 
-    fn bind_in_container(
+    pub(super) fn bind_in_container(
         &self,
         named: &Named,
         mode: Option<Mode>,

@@ -114,8 +114,19 @@ fn what_cannot_be_attached_is_refused_with_its_cause() {
     }
     assert_eq!(host.sessions().len(), 0);
     attach(&host, &[]);
-    host.fence.try_create(json!({"container": "long"})).assert_problem(409, "overlaps");
+    host.fence.try_create(json!({"container": "long"})).assert_problem(409, "attached already");
     host.fence.stop_daemon();
     host.start_daemon(&format!("containers = ['unix:{}']", host.socket("absent")));
     host.fence.try_create(json!({"container": "long"})).assert_problem(503, "absent.sock");
+}
+
+#[test]
+fn a_container_that_its_engine_thaws_is_running() {
+    let host = Host::with_docker("");
+    host.ok("docker run -d --name long box sleep 600 && docker pause long");
+    host.start_daemon(&host.engines());
+    let id = attach(&host, &[]);
+    assert_eq!(host.fence.describe(&id)["state"], "frozen");
+    host.ok("docker unpause long");
+    wait_until("the thaw to be noticed", || host.fence.describe(&id)["state"] == "running");
 }

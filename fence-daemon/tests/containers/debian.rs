@@ -9,7 +9,7 @@ const PACKAGE: &str =
 const WORK: &str = r#"
 set -e
 apt-get -qq update && apt-get -qq install hello && hello
-useradd -m builder && echo builder:made-up | chpasswd && su builder -c 'touch ~/own'
+useradd -m builder && echo builder:made-up | chpasswd && su - builder -c 'touch ~/own'
 git config --global user.name a && git config --global user.email a@example.com
 git init -q /app/project && cd /app/project
 echo 'int puts(const char *); int main(void) { return puts("built") < 0; }' > main.c

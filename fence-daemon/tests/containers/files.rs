@@ -140,3 +140,23 @@ fn no_mount_or_unmount_of_fences_reaches_the_host_through_a_shared_volume() {
         "decoy"
     );
 }
+
+#[test]
+fn a_rule_follows_the_containers_own_home_and_symlinks_across_a_restart() {
+    let host = Host::with_docker("");
+    let _ = ["~/.claude/.credentials.json", "~/dot/aws/credentials"]
+        .map(|file| host.fence.write(file, "decoy"));
+    std::os::unix::fs::symlink("dot/aws", host.fence.path("~/.aws")).unwrap();
+    let docker = format!("docker run -i --rm -u agent -v {}:/home/agent box", host.fence.home);
+    let read = "cat ~/.claude/.credentials.json || cat ~/.aws/credentials";
+    assert_eq!(host.shell(&docker).obey(&read.replace("||", "&&")), 0);
+    host.watch("");
+    let (mut shell, id) = (host.shell(&docker), host.newest());
+    assert_eq!(shell.obey(read), 1);
+    host.fence.restart();
+    assert_eq!(shell.obey(read), 1);
+    let twice =
+        ["/home/agent/.claude/.credentials.json", "/home/agent/dot/aws/credentials"].repeat(2);
+    assert_eq!(host.fence.violated(&id), twice);
+    assert_eq!(host.fence.describe(&id)["home"], "/home/agent");
+}

@@ -104,6 +104,22 @@ fn the_hosts_name_server_is_not_asked_where_the_agent_could_answer() {
 }
 
 #[test]
+fn a_server_is_self_at_each_of_the_containers_addresses_and_at_no_other() {
+    let host = Host::with_docker("");
+    host.watch("");
+    let set_up = "ip address add 192.0.2.7/32 dev lo; ip address add 2001:db8::7/128 dev lo; \
+                  ip route add 192.0.2.0/24 dev lo; echo own > /app/index.html; httpd -p 8000 -h /app";
+    let get = "for host in 192.0.2.7 [2001:db8::7] 192.0.2.8 [2001:db8::8]; do wget -qO- http://$host:8000; done";
+    let run = host.run(
+        "docker run --net none --cap-add NET_ADMIN --sysctl net.ipv6.conf.all.disable_ipv6=0",
+        &format!("{set_up}; {get}"),
+    );
+    let refused = |target| json!({"rule": "default-connect", "target": target});
+    run.assert_stdout("own\nown\n")
+        .assert_violations(&[refused("192.0.2.8:8000"), refused("[2001:db8::8]:8000")]);
+}
+
+#[test]
 fn a_packet_socket_is_a_violation() {
     let host = Host::with_docker("");
     let (docker, listen) = ("docker run --net none", "arping -c 1 -w 1 -I lo 127.0.0.1");

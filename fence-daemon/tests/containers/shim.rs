@@ -98,7 +98,7 @@ fn its_policy_replaces_a_rules_and_without_one_it_takes_the_rules() {
         [&session["policy"], &session["mode"], &session["coverage"]["dangerous-syscalls"]],
         ["default", "kill", "prevented"]
     );
-    host.assert_all_clean();
+    assert!(host.sessions()[1]["warnings"][0].as_str().unwrap().contains("took its place"));
 
     host.sh(&format!("{} run -b {bundle} links", shim(&host, &format!("--fence-policy {policy}"))))
         .assert_status(1);

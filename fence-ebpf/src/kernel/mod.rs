@@ -18,6 +18,7 @@ macro_rules! offset {
 }
 
 // After the macro, which they use.
+mod addresses;
 mod files;
 mod sockets;
 mod tasks;

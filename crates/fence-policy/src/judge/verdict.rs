@@ -61,7 +61,8 @@ fn add_hits<'a>(
 ) {
     let (bound, question) = (policy.bound(), case.question);
     let is_excused = |rule: &BoundRule| {
-        rule.excuses(attempt.exe, question.path()) && is_installed(policy, attempt)
+        (rule.excuses(attempt.exe, question.path()) || is_login(policy, rule, attempt))
+            && is_installed(policy, attempt)
     };
     let action = |rule: &BoundRule| if is_excused(rule) { Action::Quiet } else { rule.action };
     // The recorded arguments may be cut short, so the kernel's finding counts as well.
@@ -111,6 +112,16 @@ fn add_hits<'a>(
             is_unnamed: false,
         });
     }
+}
+
+/// In a container these work, and PAM has each of them try to start a keyring.
+fn is_login(policy: &Compiled, rule: &BoundRule, attempt: &Attempt) -> bool {
+    const PROGRAMS: [&[u8]; 6] =
+        [b"/su", b"/sudo", b"/runuser", b"/login", b"/sshd", b"/sshd-session"];
+    matches!(attempt.act, Act::Syscall { name: "keyctl" })
+        && &*rule.id == crate::builtin::SYSCALLS
+        && PROGRAMS.iter().any(|name| attempt.exe.ends_with(name))
+        && policy.bound().writes_everything()
 }
 
 /// An agent could give any name to a program in a tree that it can write. Where it can write them

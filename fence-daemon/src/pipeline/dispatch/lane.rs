@@ -82,7 +82,7 @@ pub struct Lane {
     pub discarded: u64,
     pub allowance: Allowance,
     /// `None` until the session is known.
-    profile: Option<Arc<Profile>>,
+    pub profile: Option<Arc<Profile>>,
     /// A worker has it during a turn.
     translator: Option<Box<Translator>>,
     /// What a worker that was left behind has brought back.

@@ -17,7 +17,7 @@ pub use lane::Output;
 pub use progress::Progress;
 
 use super::stderr_capture::StderrCapture;
-use super::translator::Translator;
+use super::translator::{Profile, Translator};
 use crate::kernel::Ring;
 use anyhow::Result;
 use lane::Lane;
@@ -161,6 +161,10 @@ impl Lanes {
 
     pub fn set_has_unheld_files(&mut self, key: u64, has_unheld_files: bool) {
         self.all.entry(key).and_modify(|lane| lane.has_unheld_files = has_unheld_files);
+    }
+
+    pub fn set_profile(&mut self, key: u64, profile: Arc<Profile>) {
+        self.all.entry(key).and_modify(|lane| lane.profile = Some(profile));
     }
 
     /// The session takes no more records, and its last turn looks for late doubts.

@@ -13,6 +13,7 @@ use fence_common::record::Subject;
 use fence_model::Event;
 use parking_lot::MutexGuard;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// A turn is this short so that a violation never waits long behind one.
@@ -104,6 +105,11 @@ impl Turn<'_> {
             lane.allowance = Allowance::until(read);
         }
         self.translator.has_unheld_files = lane.has_unheld_files;
+        if let Some(new) =
+            lane.profile.as_ref().filter(|it| !Arc::ptr_eq(it, &self.translator.profile))
+        {
+            self.translator.profile = new.clone();
+        }
         if let Some(root) = lane.returned.take() {
             self.translator.root = root;
         }

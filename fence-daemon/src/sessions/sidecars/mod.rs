@@ -7,6 +7,7 @@ mod stored;
 use super::Registry;
 use super::launcher::{Launcher, Role};
 use super::live::Live;
+use super::rules::Origin;
 use crate::kernel::Waiter;
 use crate::pipeline::{Arrival, lower_coverage};
 use anyhow::Result;
@@ -32,17 +33,24 @@ pub struct Sidecars {
     stored: Stored,
     /// By the inode of their network namespace: pids and pidfds. `None` where there can be none.
     resolvers: BTreeMap<u64, Option<(u32, OwnedFd)>>,
+    /// The rule of a session whose policy has yet to be bound to a container.
+    origin: Option<Arc<Origin>>,
     is_recovered: bool,
 }
 
 impl Sidecars {
-    pub fn new(policy: Arc<Compiled>, needs_masks: bool, trusted_until: Option<Time>) -> Self {
+    pub(super) fn new(
+        policy: Arc<Compiled>,
+        needs_masks: bool,
+        trusted_until: Option<Time>,
+        origin: Option<Arc<Origin>>,
+    ) -> Self {
         let stored = Stored::new(needs_masks, trusted_until);
-        Self { policy, stored, resolvers: BTreeMap::new(), is_recovered: false }
+        Self { policy, stored, resolvers: BTreeMap::new(), origin, is_recovered: false }
     }
 
     pub fn recover(policy: Arc<Compiled>, live: &Live) -> Self {
-        let mut sidecars = Self { is_recovered: true, ..Self::new(policy, false, None) };
+        let mut sidecars = Self { is_recovered: true, ..Self::new(policy, false, None, None) };
         match Stored::read(&live.folder) {
             Ok(Some(stored)) => sidecars.stored = stored,
             Ok(None) => {}
@@ -143,6 +151,19 @@ impl Sidecars {
         let needs_masks = is_given
             && !self.stored.mounts.get(&target.mounts).is_some_and(is_witness)
             && registry.is_contained(target, &live.agent);
+        if let Some(origin) = self.origin.take_if(|_| needs_masks) {
+            match registry.rebind(live, &origin, &self.policy, target.pid) {
+                Ok(rebound) => self.policy = rebound.unwrap_or(self.policy.clone()),
+                Err(_) if Target::of(target.pid).is_err() => {}
+                Err(error) => add_warning(
+                    registry,
+                    live,
+                    format!(
+                        "the policy does not follow the container's home and symlinks: {error:#}"
+                    ),
+                ),
+            }
+        }
         self.stored.networks.extend(is_given.then_some(target.network));
         let resolver = match self.resolvers.contains_key(&target.network) {
             true => None,
