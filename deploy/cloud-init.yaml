@@ -25,11 +25,17 @@ write_files:
     content: |
       version = 1
       socket_group = "fence"
-      # For a Prometheus on another machine. There is no TLS, so let only that machine reach the
-      # port. /metrics needs no token; everything about sessions does.
-      listen = "0.0.0.0:9477"
+      listen = "127.0.0.1:9477"
 
-      # Keeps the record when the VM is gone.
+      # For a Prometheus on another machine. It needs no token, so let only that machine reach the port.
+      [metrics]
+      listen = "0.0.0.0:9478"
+      labels = ["team", "task"]
+      sessions = true
+
+      # Either keeps the record when the VM is gone.
+      #[otlp]
+      #endpoint = "https://collector.example.com:4318"
       #[nats]
       #url = "nats://nats.example.com:4222"
 

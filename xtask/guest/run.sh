@@ -73,7 +73,7 @@ an_agent_is_told_why_it_was_refused() {
 }
 
 a_violation_reaches_the_journal_and_the_metrics() {
-    eventually logged .bash_history FENCE_RULE=shell-history
+    eventually logged .bash_history FENCE_RULE=shell-history FENCE_POLICY=default FENCE_SESSION_NAME=first
     curl -sf http://127.0.0.1:9477/metrics | grep -x 'fence_violations_total.*shell-history.* 1'
 }
 

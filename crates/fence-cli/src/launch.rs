@@ -1,6 +1,6 @@
 //! Finding the daemon, or starting one that leaves when it is idle.
 
-use crate::client::{self, Client};
+use crate::client::{self, Address, Client};
 use anyhow::{Context, Result, bail, ensure};
 use fence_model::socket_owner::SocketOwner;
 use std::io::{ErrorKind, Read};
@@ -17,11 +17,19 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const RESTART_TIME: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
+/// Only a daemon on this machine is started.
+pub fn reach(daemon: &Address) -> Result<Client> {
+    match daemon {
+        Address::Socket(socket) => connect(socket),
+        Address::Remote(_) => Ok(Client::at(daemon.clone())),
+    }
+}
+
 pub fn connect(socket: &Path) -> Result<Client> {
     let name = socket.to_string_lossy();
     ensure!(
         !name.contains("://") && !name.starts_with("unix:"),
-        "`{name}` is a URL; --socket and FENCE_SOCKET take the path of a unix socket"
+        "`{name}` is a URL; --socket and FENCE_SOCKET take the path of a unix socket, and --url a URL"
     );
     let began = Instant::now();
     while is_absent(socket) {

@@ -38,3 +38,23 @@ pub struct Synced {
     /// The newest `seq` in the record.
     pub seq: u64,
 }
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ExportList {
+    pub exports: Vec<ExportState>,
+    /// These may yet add to the record.
+    pub live_sessions: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ExportState {
+    /// `nats` or `otlp`.
+    pub name: String,
+    /// Every event up to this `seq` is acknowledged, or is not for this export.
+    pub sent: u64,
+    /// How many events it has yet to pass.
+    pub lag: u64,
+    /// Why it is failing, if it is.
+    #[schema(required)]
+    pub error: Option<String>,
+}

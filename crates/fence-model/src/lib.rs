@@ -10,6 +10,7 @@ mod event;
 pub mod exit_status;
 mod filter;
 mod query;
+mod search;
 #[cfg(feature = "secrets")]
 pub mod secrets;
 mod session;
@@ -19,10 +20,11 @@ pub mod text;
 mod time;
 mod words;
 
-pub use api::{DEFAULT_SOCKET, DEFAULT_STATE_DIR, Page, SessionDetail, SessionList, Synced};
+pub use api::*;
 pub use conclusion::{CallTally, Conclusion};
 pub use event::*;
 pub use filter::{Filter, escape};
 pub use query::{MAX_PAGE_EVENTS, Query, kind_bit};
+pub use search::Search;
 pub use session::*;
 pub use time::Time;

@@ -12,6 +12,28 @@ impl Time {
     pub fn now() -> Self {
         Self(jiff::Timestamp::now().as_nanosecond() as i64)
     }
+
+    /// An instant in RFC 3339, or a span such as `15m` that ends now.
+    pub fn parse_past(text: &str) -> Result<Self, String> {
+        let ago = || {
+            jiff::Timestamp::now()
+                .checked_sub(
+                    text.parse::<jiff::Span>()
+                        .ok()?
+                        .abs()
+                        .to_duration(jiff::SpanRelativeTo::days_are_24_hours())
+                        .ok()?,
+                )
+                .ok()
+        };
+        // In a query string, a plus sign that was not escaped has become a space.
+        let instant = text.parse().or_else(|_| text.replace(' ', "+").parse()).ok().or_else(ago);
+        let why = || {
+            format!("`{text}` is not a time such as 2026-01-31T12:00:00Z, or a span such as 15m")
+        };
+        let instant: jiff::Timestamp = instant.ok_or_else(why)?;
+        Ok(Self(instant.as_nanosecond().clamp(0, i64::MAX.into()) as i64))
+    }
 }
 
 impl fmt::Display for Time {

@@ -5,6 +5,8 @@ const EVENTS_PER_PAGE = 1000;
 export class Api {
   #token;
   #onRefused;
+  /** Known after the first answer. */
+  isReadOnly = false;
 
   /**
    * @param {string} token
@@ -91,6 +93,7 @@ export class Api {
     const response = await request.catch((cause) => {
       throw new Error("The daemon does not answer.", { cause });
     });
+    this.isReadOnly ||= response.headers.get("fence-access") === "read";
     if (response.ok) return response;
     if (response.status === 401) this.#onRefused();
     const problem = await response.json().catch(() => ({}));

@@ -45,7 +45,7 @@ export async function followSession(api, id, parent, signal) {
       view.show(summary);
       loading.replaceWith(view.element);
       fill(staleness);
-      redraw(controls, session.state, () => sessionControls(session, act));
+      redraw(controls, session.state, () => (api.isReadOnly ? [] : sessionControls(session, act)));
       // A large summary is asked for less often, which leaves the daemon and the tab mostly idle.
       await pause(Math.max(LEAST_REST_MS, 2 * (performance.now() - began)), waiting);
       const patience = AbortSignal.any([waiting, AbortSignal.timeout(LONGEST_WAIT_MS)]);

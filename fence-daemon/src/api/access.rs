@@ -5,18 +5,19 @@ use super::{App, Problem};
 use crate::service::Caller;
 use anyhow::{Context, Result, ensure};
 use axum::extract::{Request, State};
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
+use fence_cli::client::read_token;
 use fence_policy::host::open_to_read;
 use sha2::{Digest, Sha256};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use subtle::ConstantTimeEq;
 
-const MAX_TOKEN_BYTES: u64 = 4096;
+const SCRAPED: [&str; 3] = ["/metrics", "/healthz", "/readyz"];
 
 /// What is known of a connection before its first request.
 #[derive(Clone)]
@@ -26,6 +27,8 @@ pub enum Peer {
     Confined,
     /// On TCP. The flag is set once it has shown the token.
     Remote(Arc<AtomicBool>),
+    /// On the listener for metrics.
+    Scraper,
 }
 
 /// Gives each request under `/v1` its [`Caller`], or refuses it.
@@ -35,13 +38,27 @@ pub async fn guard(
     next: Next,
 ) -> Result<Response, Problem> {
     let is_private = request.uri().path().starts_with("/v1");
+    let mut is_reader = false;
     let caller = match request.extensions().get::<Peer>() {
         Some(Peer::Local(caller, groups)) => Some((*caller, groups.clone())),
         Some(Peer::Remote(_)) if !is_private => None,
         Some(Peer::Remote(trusted)) => {
-            check_token(&request, &app.token)?;
+            is_reader =
+                check_token(&request, app.read_token.as_deref().unwrap_or_default()).is_ok();
+            if !is_reader {
+                check_token(&request, &app.token)?;
+            } else if ![Method::GET, Method::HEAD].contains(request.method()) {
+                return Err(Problem::new(StatusCode::FORBIDDEN, "this token may only read"));
+            }
             trusted.store(true, Ordering::Relaxed);
             Some((Caller::ROOT, PeerGroups::default()))
+        }
+        Some(Peer::Scraper) if SCRAPED.contains(&request.uri().path()) => None,
+        Some(Peer::Scraper) => {
+            return Err(Problem::new(
+                StatusCode::NOT_FOUND,
+                format!("this port serves only {}", SCRAPED.join(", ")),
+            ));
         }
         Some(Peer::Confined) | None => {
             let why = "the caller is inside a fence session, or cannot be shown to be outside";
@@ -56,6 +73,10 @@ pub async fn guard(
     let headers = response.headers_mut();
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     headers.entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
+    headers.extend(
+        is_reader
+            .then(|| (HeaderName::from_static("fence-access"), HeaderValue::from_static("read"))),
+    );
     Ok(response)
 }
 
@@ -84,16 +105,6 @@ pub fn load_or_create_token(path: impl AsRef<Path>) -> Result<String> {
         opened => opened.map_err(anyhow::Error::from).and_then(read_token),
     };
     token.with_context(|| format!("cannot use the token file {}", path.display()))
-}
-
-fn read_token(file: std::fs::File) -> Result<String> {
-    let mut text = String::new();
-    file.take(MAX_TOKEN_BYTES + 1).read_to_string(&mut text)?;
-    ensure!(text.len() as u64 <= MAX_TOKEN_BYTES, "it is longer than {MAX_TOKEN_BYTES} bytes");
-    let token = text.trim_start_matches('\u{feff}').trim();
-    ensure!(!token.is_empty(), "it is empty; write a token in it, or remove it to get a new one");
-    ensure!(token.bytes().all(|byte| byte.is_ascii_graphic()), "it must be one word of ASCII");
-    Ok(token.to_owned())
 }
 
 fn create_token(path: &Path) -> Result<String> {

@@ -6,6 +6,7 @@ use super::peer_groups::PeerGroups;
 use super::stall::StallGuard;
 use crate::service::Caller;
 use anyhow::{Context, Result};
+use axum::http::StatusCode;
 use axum::{Extension, Router};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -15,9 +16,10 @@ use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::{Notify, watch};
+use tokio_rustls::TlsAcceptor;
 use tower::Layer;
 
 /// Also how long an idle connection is kept.
@@ -125,22 +127,28 @@ impl Acceptor {
     pub async fn run(
         self,
         unix: std::os::unix::net::UnixListener,
-        tcp: Option<std::net::TcpListener>,
+        [tcp, metrics]: [Option<std::net::TcpListener>; 2],
         shutdown: impl Future,
         stop: watch::Sender<bool>,
     ) -> Result<()> {
         let unix = unix.set_nonblocking(true).and_then(|()| UnixListener::from_std(unix));
         let unix = unix.context("cannot serve the unix socket")?;
-        let tcp =
-            tcp.map(|tcp| tcp.set_nonblocking(true).and_then(|()| TcpListener::from_std(tcp)));
-        let tcp = tcp.transpose().context("cannot serve the TCP socket")?;
+        let serve = |tcp: Option<std::net::TcpListener>| {
+            let tcp =
+                tcp.map(|tcp| tcp.set_nonblocking(true).and_then(|()| TcpListener::from_std(tcp)));
+            tcp.transpose().context("cannot serve the TCP socket")
+        };
+        let (tcp, metrics) = (serve(tcp)?, serve(metrics)?);
         let mut shutdown = std::pin::pin!(shutdown);
         loop {
             let accepted = tokio::select! {
                 _ = &mut shutdown => break,
                 next = unix.accept() => next.and_then(|(stream, _)| self.take_local(stream)),
                 Some(next) = async { Some(tcp.as_ref()?.accept().await) } => {
-                    next.and_then(|(stream, _)| self.take_remote(stream))
+                    next.and_then(|(stream, _)| self.take_remote(stream, false))
+                }
+                Some(next) = async { Some(metrics.as_ref()?.accept().await) } => {
+                    next.and_then(|(stream, _)| self.take_remote(stream, true))
                 }
             };
             if let Err(error) = accepted {
@@ -149,7 +157,7 @@ impl Acceptor {
                 tokio::time::sleep(ACCEPT_PAUSE).await;
             }
         }
-        drop((unix, tcp));
+        drop((unix, tcp, metrics));
         stop.send_replace(true);
         let closed = async {
             while self.activity.open_connections() > 0 {
@@ -178,13 +186,49 @@ impl Acceptor {
         Ok(())
     }
 
-    fn take_remote(&self, stream: TcpStream) -> std::io::Result<()> {
+    fn take_remote(&self, stream: TcpStream, is_for_metrics: bool) -> std::io::Result<()> {
         let Some(ticket) = self.activity.admit(None) else {
             return stream.into_std().map(turn_away);
         };
         let _ = stream.set_nodelay(true);
-        tokio::spawn(self.clone().converse(stream, Peer::Remote(ticket.trusted.clone()), ticket));
+        let (this, peer) = (self.clone(), Peer::Remote(ticket.trusted.clone()));
+        match self.app.tls.current() {
+            _ if is_for_metrics => tokio::spawn(this.converse(stream, Peer::Scraper, ticket)),
+            Some(tls) => tokio::spawn(this.converse_securely(stream, tls.into(), peer, ticket)),
+            None => tokio::spawn(this.converse(stream, peer, ticket)),
+        };
         Ok(())
+    }
+
+    async fn converse_securely(
+        self,
+        mut stream: TcpStream,
+        tls: TlsAcceptor,
+        peer: Peer,
+        ticket: Ticket,
+    ) {
+        let handshake = async {
+            let mut start = [0; 1024];
+            stream.peek(&mut start).await.ok()?;
+            if !start[0].is_ascii_uppercase() {
+                return tls.accept(stream).await.ok();
+            }
+            // To close with the request unread would discard the answer.
+            let _ = stream.read(&mut start).await;
+            refuse(
+                stream.into_std().ok()?,
+                StatusCode::BAD_REQUEST,
+                "this port speaks TLS; use https://",
+            );
+            None
+        };
+        let secured = tokio::select! {
+            secured = tokio::time::timeout(HEADER_TIME, handshake) => secured.ok().flatten(),
+            () = ticket.evict.notified() => None,
+        };
+        if let Some(stream) = secured {
+            self.converse(stream, peer, ticket).await;
+        }
     }
 
     async fn converse(
@@ -216,9 +260,12 @@ impl Acceptor {
 }
 
 /// Answers without reading, so that a connection over the limit costs nothing to keep.
-fn turn_away(mut stream: impl Write) {
-    let status = axum::http::StatusCode::TOO_MANY_REQUESTS;
-    let body = serde_json::json!(super::Problem::new(status, "too many open connections"));
+fn turn_away(stream: impl Write) {
+    refuse(stream, StatusCode::TOO_MANY_REQUESTS, "too many open connections");
+}
+
+fn refuse(mut stream: impl Write, status: StatusCode, why: &str) {
+    let body = serde_json::json!(super::Problem::new(status, why));
     let (body, media_type) = (body.to_string(), super::problem::MEDIA_TYPE);
     let head = format!("content-type: {media_type}\r\ncontent-length: {}", body.len());
     let reply = format!("HTTP/1.1 {status}\r\nconnection: close\r\n{head}\r\n\r\n{body}");

@@ -14,7 +14,7 @@ use axum::{Extension, Json};
 use bytes::Bytes;
 use fence_model::Synced;
 use fence_model::commands::{CommandList, Commands};
-use fence_model::{Event, Kind, Verdict};
+use fence_model::{Event, Kind, Search, Time, Verdict};
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use std::io::Write;
@@ -44,6 +44,14 @@ struct Filter {
     command: Option<u32>,
     /// Only events with a greater `seq`.
     after: Option<u64>,
+    /// `KEY=VALUE`, as the session had it at the time; repeat it to ask for several.
+    #[param(value_type = Vec<String>, required = false)]
+    label: Vec<(String, String)>,
+    /// Only events that this rule judged.
+    rule: Option<String>,
+    /// Only events from this time on: RFC 3339, or a span such as `15m` that ends now.
+    #[param(value_type = Option<String>)]
+    since: Option<Time>,
 }
 
 impl Filter {
@@ -55,15 +63,31 @@ impl Filter {
             call: given.number("call")?,
             command: given.number("command")?,
             after: given.number("after")?,
+            label: given.labels()?,
+            rule: given.text("rule")?,
+            since: (given.text("since")?.as_deref().map(Time::parse_past).transpose())
+                .map_err(|why| Problem::bad_request(format!("`since`: {why}")))?,
         })
     }
 
     /// Blocks, to look the session up.
-    fn into_query(self, app: &App, caller: Caller) -> Result<Query, Problem> {
-        let Self { session, kind: kinds, verdict, call, command, after } = self;
+    fn into_query(self, app: &App, caller: Caller) -> Result<Search, Problem> {
+        let Self {
+            session,
+            kind: kinds,
+            verdict,
+            call,
+            command,
+            after,
+            label: labels,
+            rule,
+            since,
+        } = self;
         let session = session.map(|key| app.find(caller, &key)).transpose()?.map(|found| found.id);
         let (after, owner) = (after.unwrap_or(0), scope(caller));
-        Ok(Query { session, kinds, verdict, call, command, after, owner, ..Query::default() })
+        let query =
+            Query { session, kinds, verdict, call, command, after, owner, ..Query::default() };
+        Ok(Search { labels, rule, since, ..query.into() })
     }
 }
 
@@ -88,8 +112,9 @@ pub async fn list_events(
     let (turn, limit) = app.budget.page_turn(limit).await;
     blocking(move || {
         let _turn = turn;
-        let query = Query { limit, ..filter.into_query(&app, caller)? };
-        app.budget.json(&app.journal.events(&query)?)
+        let mut search = filter.into_query(&app, caller)?;
+        search.limit = limit;
+        app.budget.json(&app.journal.search(&search)?)
     })
     .await
 }
@@ -102,7 +127,7 @@ enum Until {
 
 /// Follow events as they happen
 ///
-/// Each message has an event as its data and the `seq` as its id. With neither `after` nor
+/// Each message has an event as its data and the `seq` as its id. Without `after`, `since` or
 /// `Last-Event-ID`, a stream of one session starts at that session's start, and any other now.
 #[utoipa::path(get, path = "/v1/events/stream", tag = "events",
     params(
@@ -132,13 +157,13 @@ pub async fn stream_events(
         if until_ended {
             return Err(Problem::bad_request("`until` needs `session`"));
         }
-        filter.after.get_or_insert(app.journal.last_seq());
+        filter.after.get_or_insert(if filter.since.is_some() { 0 } else { app.journal.last_seq() });
     }
     let (budget, stopping) = (app.budget.clone(), app.stopping.clone());
     let (turn, _) = budget.page_turn(0).await;
     let subscription = blocking(move || {
         let _turn = turn;
-        let subscription = app.journal.subscribe(filter.into_query(&app, caller)?);
+        let subscription = app.journal.follow(filter.into_query(&app, caller)?);
         Ok(if until_ended { subscription.until_session_ends() } else { subscription })
     })
     .await?;
@@ -240,4 +265,12 @@ pub async fn sync(
 ) -> Result<Json<Synced>, Problem> {
     app.sync(given.text("session")?.as_deref()).await?;
     Ok(Json(Synced { seq: app.journal.last_seq() }))
+}
+
+/// The same, for a token that may only read
+#[utoipa::path(get, path = "/v1/sync", tag = "events",
+    params(("session" = Option<String>, Query, description = "Wait only for the session with this id or name")),
+    responses((status = 200, description = "It is", body = Synced)))]
+pub async fn read_sync(app: State<Arc<App>>, given: Parameters) -> Result<Json<Synced>, Problem> {
+    sync(app, given).await
 }

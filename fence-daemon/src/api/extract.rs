@@ -140,6 +140,14 @@ impl Parameters {
         self.all(name).iter().flat_map(|list| list.split(',')).map(|w| word(name, w)).collect()
     }
 
+    pub fn labels(&mut self) -> Result<Vec<(String, String)>, Problem> {
+        let label = |label: String| match label.split_once('=') {
+            Some((key, value)) => Ok((key.to_owned(), value.to_owned())),
+            None => Err(Problem::bad_request(format!("`label` must be KEY=VALUE, not `{label}`"))),
+        };
+        self.all("label").into_iter().map(label).collect()
+    }
+
     /// `limit`, lowered to `most`.
     pub fn limit(&mut self, default: usize, most: usize) -> Result<usize, Problem> {
         match self.number("limit")? {

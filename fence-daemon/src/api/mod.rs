@@ -5,12 +5,14 @@ mod budget;
 mod connections;
 mod ephemeral;
 mod events;
+mod exports;
 mod extract;
 mod health;
 mod own_thread;
 pub(crate) mod page;
 mod peer_groups;
 mod problem;
+mod remote;
 mod sessions;
 mod stall;
 mod summary;
@@ -18,6 +20,7 @@ mod summary;
 pub use access::load_or_create_token;
 pub use connections::Activity;
 pub use fence_model::{SessionDetail, SessionList, Synced};
+pub(crate) use remote::{Remote, Tls};
 
 use crate::journal::Journal;
 use crate::metrics::Metrics;
@@ -52,6 +55,8 @@ struct App {
     metrics: Arc<Metrics>,
     sessions: Arc<dyn Sessions>,
     token: String,
+    read_token: Option<String>,
+    tls: Tls,
     budget: Arc<budget::Budget>,
     relabelling: parking_lot::Mutex<()>,
     turns_on_changes: own_thread::Turns,
@@ -61,6 +66,14 @@ struct App {
 
 /// Serves until `shutdown`, then gives requests in progress a moment to finish.
 pub async fn serve(server: Server, shutdown: impl Future) -> Result<()> {
+    serve_with(server, Remote::default(), shutdown).await
+}
+
+pub(crate) async fn serve_with(
+    server: Server,
+    remote: Remote,
+    shutdown: impl Future,
+) -> Result<()> {
     let Server { journal, metrics, sessions, unix, tcp, token, activity } = server;
     let (stop, stopping) = watch::channel(false);
     let app = Arc::new(App {
@@ -68,6 +81,8 @@ pub async fn serve(server: Server, shutdown: impl Future) -> Result<()> {
         metrics,
         sessions,
         token,
+        read_token: remote.read_token,
+        tls: remote.tls,
         budget: Arc::default(),
         relabelling: ().into(),
         turns_on_changes: own_thread::Turns::default(),
@@ -75,7 +90,7 @@ pub async fn serve(server: Server, shutdown: impl Future) -> Result<()> {
         stopping,
     });
     let acceptor = connections::Acceptor::new(app.clone(), router(app), activity);
-    acceptor.run(unix, tcp, shutdown, stop).await
+    acceptor.run(unix, [tcp, remote.metrics], shutdown, stop).await
 }
 
 #[derive(OpenApi)]
@@ -104,7 +119,8 @@ fn router(app: Arc<App>) -> Router {
         .routes(routes!(summary::get_summary))
         .routes(routes!(events::list_events))
         .routes(routes!(events::stream_events))
-        .routes(routes!(events::sync))
+        .routes(routes!(events::sync, events::read_sync))
+        .routes(routes!(exports::list_exports))
         .split_for_parts();
     let document =
         with_common_parts(with_conclusion(document)).to_json().expect("the document is plain data");

@@ -135,6 +135,7 @@ impl App {
     params(
         ("label" = Option<Vec<String>>, Query, description = "`KEY=VALUE`; repeat it to ask for several"),
         ("state" = inline(Option<SessionState>), Query),
+        ("conclusion" = inline(Option<fence_model::Conclusion>), Query, description = "For a live session, so far"),
         ("name" = Option<String>, Query),
         ("before" = Option<String>, Query, description = "The `next` of the page before"),
         ("limit" = Option<u32>, Query, minimum = 1, description = "By default, and at most, 1000"),
@@ -145,16 +146,13 @@ pub async fn list_sessions(
     Extension(caller): Extension<Caller>,
     mut given: Parameters,
 ) -> Result<Response, Problem> {
-    let label = |label: String| match label.split_once('=') {
-        Some((key, value)) => Ok((key.to_owned(), value.to_owned())),
-        None => Err(Problem::bad_request(format!("`label` must be KEY=VALUE, not `{label}`"))),
-    };
     let place = |text: String| {
         let place = text.split_once('.').and_then(|(at, id)| Some((at.parse().ok()?, id.into())));
         place.ok_or_else(|| Problem::bad_request("`before` must be the `next` of a page"))
     };
     let filter = SessionFilter {
-        labels: given.all("label").into_iter().map(label).collect::<Result<_, _>>()?,
+        labels: given.labels()?,
+        conclusion: given.word("conclusion")?,
         state: given.word("state")?,
         name: given.text("name")?,
         before: given.text("before")?.map(place).transpose()?,

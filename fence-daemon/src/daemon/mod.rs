@@ -7,7 +7,8 @@ mod systemd;
 
 pub use options::Options;
 
-use crate::api::{self, Server};
+use crate::api::{self, Remote, Server};
+use crate::export::Otlp;
 use crate::journal::Journal;
 use crate::kernel::{Kernel, Tracepoints};
 use crate::memory;
@@ -90,6 +91,13 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
         Err(_) if tcp.is_none() && config.token_file.is_none() => String::new(),
         token => token?,
     };
+    let remote = Remote::open(&config, &token)?;
+    let otlp = config
+        .otlp
+        .clone()
+        .map(Otlp::new)
+        .transpose()
+        .with_context(|| config.places.of("otlp.ca_file"))?;
     let site = Site {
         state_dir: state.path.clone(),
         instance: state.instance.clone(),
@@ -108,7 +116,7 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
         config.ring_size,
         config.bpf_lsm,
     )?);
-    let metrics = Metrics::new();
+    let metrics = Metrics::with_config(&config.metrics, config.page_url());
     metrics.describe_kernel(Tracepoints::of_this_kernel().as_str(), kernel.lsm().as_str());
     expect_known_rules(&metrics, &config.policy_dir);
     let journal = Journal::open(&state.path, config.store, metrics.clone());
@@ -148,11 +156,26 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
     log::info!("ready at {}", socket.0.display());
     if let Some(tcp) = &tcp {
         log::info!("listening on {}", tcp.local_addr()?);
+        if config.tls.is_none() && !tcp.local_addr()?.ip().is_loopback() {
+            log::warn!(
+                "without [tls], a token that is sent to that address can be read on its way"
+            );
+        }
     }
     let sessions = Arc::new(registry.clone());
     let server = Server { journal, metrics, sessions, unix, tcp, token, activity: Arc::default() };
     Ok((
-        Running { logger: kernel.logger()?, options, config, kernel, registry, socket, first_seq },
+        Running {
+            logger: kernel.logger()?,
+            remote,
+            otlp,
+            options,
+            config,
+            kernel,
+            registry,
+            socket,
+            first_seq,
+        },
         server,
         state,
     ))

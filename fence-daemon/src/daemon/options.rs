@@ -61,7 +61,9 @@ impl Options {
         }
         config.nats.iter().try_for_each(NatsConfig::check)?;
         let paths = [&mut config.socket, &mut config.state_dir, &mut config.policy_dir];
-        for path in paths.into_iter().chain(&mut config.token_file) {
+        for path in
+            paths.into_iter().chain(&mut config.token_file).chain(&mut config.read_token_file)
+        {
             *path = std::path::absolute(&path)
                 .with_context(|| format!("cannot use `{}`", path.display()))?;
         }

@@ -3,8 +3,9 @@
 use super::claim::SocketFile;
 use super::options::Options;
 use super::systemd;
-use crate::api::{self, Activity, Server};
+use crate::api::{self, Activity, Remote, Server};
 use crate::config::Config;
+use crate::export::{self, Otlp};
 use crate::kernel::{Kernel, Logger};
 use crate::memory;
 use crate::sessions::Registry;
@@ -49,34 +50,49 @@ pub struct Running {
     pub socket: SocketFile,
     /// The journal's last event before this daemon's first.
     pub first_seq: u64,
+    pub(super) remote: Remote,
+    pub(super) otlp: Option<Otlp>,
 }
 
 impl Running {
     pub async fn serve(mut self, server: Server, signals: Signals) -> Result<()> {
         let (journal, activity) = (server.journal.clone(), server.activity.clone());
-        let (stop_export, export_stopping) = tokio::sync::oneshot::channel::<()>();
-        let export = self.config.nats.clone().map(|nats| {
-            tokio::spawn(crate::export::run(
+        let (stop_exports, stopping) = tokio::sync::watch::channel(());
+        let stopped = |mut stopping: tokio::sync::watch::Receiver<()>| async move {
+            drop(stopping.changed().await)
+        };
+        let mut exports = tokio::task::JoinSet::new();
+        if let Some(nats) = self.config.nats.clone() {
+            exports.spawn(export::run(
                 nats,
                 journal.clone(),
                 server.metrics.clone(),
-                export_stopping,
-            ))
-        });
+                stopped(stopping.clone()),
+            ));
+        }
+        if let Some(otlp) = self.otlp.take() {
+            exports.spawn(export::run_otlp(
+                otlp,
+                journal.clone(),
+                server.metrics.clone(),
+                stopped(stopping),
+            ));
+        }
         if systemd::runs_us() {
-            tokio::spawn(systemd::log_violations(journal.clone(), self.first_seq));
+            tokio::spawn(export::journald::log_violations(journal.clone(), self.first_seq));
         }
 
         systemd::notify(&[NotifyState::Ready]);
+        let tls = self.remote.tls.clone();
+        let remote = std::mem::replace(&mut self.remote, Remote { tls, ..Remote::default() });
         let served =
-            api::serve(server, self.until_told_to_stop(signals, &journal, &activity)).await;
+            api::serve_with(server, remote, self.until_told_to_stop(signals, &journal, &activity))
+                .await;
         systemd::notify(&[NotifyState::Stopping]);
         drop(self.socket);
         let closed = spawn_blocking(move || self.registry.close()).await?;
-        drop(stop_export);
-        if let Some(export) = export {
-            export.await?;
-        }
+        drop(stop_exports);
+        exports.join_all().await;
         spawn_blocking(move || journal.close()).await?;
         served.and(closed)
     }
@@ -142,10 +158,12 @@ impl Running {
     }
 
     async fn reload(&self) -> Result<Config> {
-        let (options, registry) = (self.options.clone(), self.registry.clone());
+        let (options, registry, tls) =
+            (self.options.clone(), self.registry.clone(), self.remote.tls.clone());
         let config = spawn_blocking(move || {
             let config = options.settings()?;
             let rules = registry.prepare_rules(&config.attach, &config.policy_dir)?;
+            tls.renew(&config)?;
             registry.set_engines(&config);
             registry.set_rules(rules)?;
             registry.set_policy_dir(config.policy_dir.clone());
@@ -153,13 +171,21 @@ impl Running {
             anyhow::Ok(config)
         })
         .await??;
-        let Config { store, attach, policy_dir, containers, container_labels, .. } =
+        let Config { store, attach, policy_dir, containers, container_labels, tls, .. } =
             self.config.clone();
-        if (Config { store, attach, policy_dir, containers, container_labels, ..config.clone() })
-            != self.config
+        let tls = config.tls.clone().map(|new| tls.unwrap_or(new));
+        if (Config {
+            store,
+            attach,
+            policy_dir,
+            containers,
+            container_labels,
+            tls,
+            ..config.clone()
+        }) != self.config
         {
             log::warn!(
-                "only [store], [[attach]], policy_dir, containers and container_labels are reloaded; \
+                "only [store], [[attach]], policy_dir, the keys on containers and the certificate are reloaded; \
                  restart for the other changes"
             );
         }

@@ -1,7 +1,7 @@
 //! What waits in memory while the store cannot be written.
 
-use crate::store::{self, Found, Query, is_notable, weight};
-use fence_model::{Event, Kind, Session, State};
+use crate::store::{self, Found, is_notable, weight};
+use fence_model::{Event, Kind, Search, Session, State};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -125,7 +125,7 @@ impl Backlog {
         self.violations.events.iter().chain(&self.others.events)
     }
 
-    pub fn find(&self, query: &Query, horizon: u64) -> Found {
+    pub fn find(&self, query: &Search, horizon: u64) -> Found {
         let owner_of = |event: &Event| self.sessions.get(&*event.session).map(|of| of.owner);
         let mut found = Found::default();
         self.kept()

@@ -9,6 +9,7 @@ mod disk;
 mod reading;
 mod seq_file;
 mod subscription;
+mod totals;
 mod upkeep;
 mod writer;
 

@@ -5,15 +5,19 @@
 
 use super::{Journal, Page, Query, SessionFilter};
 use anyhow::Result;
-use fence_model::Session;
+use fence_model::{Search, Session};
 use std::sync::atomic::Ordering;
 
 impl Journal {
     pub fn events(&self, query: &Query) -> Result<Page> {
-        self.events_up_to(query, self.last_seq())
+        self.search(&query.clone().into())
     }
 
-    pub(super) fn events_up_to(&self, query: &Query, horizon: u64) -> Result<Page> {
+    pub fn search(&self, search: &Search) -> Result<Page> {
+        self.events_up_to(search, self.last_seq())
+    }
+
+    pub(super) fn events_up_to(&self, query: &Search, horizon: u64) -> Result<Page> {
         let backlog = self.shared.backlog.lock();
         let mut found = backlog.find(query, horizon);
         let is_whole = query.after >= self.shared.stored_seq.load(Ordering::SeqCst)
@@ -21,7 +25,7 @@ impl Journal {
         let is_written_off =
             query.session.as_deref().is_some_and(|id| backlog.written_off.contains(id));
         drop(backlog);
-        match self.shared.disk.read(|reader| reader.events(query, horizon)) {
+        match self.shared.disk.read(|reader| reader.search(query, horizon)) {
             Ok(stored) => found.merge(stored),
             Err(_) if is_whole => {}
             Err(error) => {
@@ -77,8 +81,8 @@ impl Journal {
         let wider = SessionFilter { limit, ..filter.clone() };
         let mut sessions = self.shared.disk.read(|reader| reader.sessions(&wider))?;
         sessions.retain(|session| !waiting.contains_key(&session.id));
-        let waiting = waiting.into_values().filter(|session| filter.matches(session));
-        sessions.extend(waiting.map(|session| self.with_store_loss(session)));
+        let waiting = waiting.into_values().map(|session| self.with_store_loss(session));
+        sessions.extend(waiting.filter(|session| filter.matches(session)));
         sessions.sort_by(|a, b| (b.started, &b.id).cmp(&(a.started, &a.id)));
         sessions.truncate(filter.limit.unwrap_or(usize::MAX));
         Ok(sessions)

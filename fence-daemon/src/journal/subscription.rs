@@ -4,7 +4,7 @@
 use super::{Journal, Query};
 use crate::store::{kind_bit, weight};
 use anyhow::Result;
-use fence_model::{Event, State, Verdict};
+use fence_model::{Event, Search, State, Verdict};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -38,14 +38,14 @@ struct Part {
 }
 
 impl Part {
-    fn may_match(&self, query: &Query) -> bool {
+    fn may_match(&self, query: &Search) -> bool {
         (query.owner.is_none() || query.owner == self.owner)
             && Verdict::ALL.iter().any(|&v| self.kinds[v as usize] & query.kind_mask(v) != 0)
     }
 }
 
 struct Inbox {
-    query: Query,
+    query: Search,
     mail: Mutex<Mail>,
     arrived: Notify,
 }
@@ -109,7 +109,7 @@ pub struct Subscription {
     journal: Arc<Journal>,
     inbox: Arc<Inbox>,
     /// Its `after` moves on as events are handed out.
-    query: Query,
+    query: Search,
     behind: bool,
     until_ended: bool,
     /// Why it is not known whether the session has ended.
@@ -118,7 +118,12 @@ pub struct Subscription {
 
 impl Journal {
     /// Starts after `query.after`.
-    pub fn subscribe(self: &Arc<Self>, mut query: Query) -> Subscription {
+    pub fn subscribe(self: &Arc<Self>, query: Query) -> Subscription {
+        self.follow(query.into())
+    }
+
+    /// As [`Self::subscribe`].
+    pub fn follow(self: &Arc<Self>, mut query: Search) -> Subscription {
         let inbox = Inbox { query: query.clone(), mail: Mutex::default(), arrived: Notify::new() };
         let inbox = Arc::new(inbox);
         self.shared.subscribers.0.lock().push(inbox.clone());

@@ -2,6 +2,7 @@
 
 use super::backlog::Backlog;
 use super::seq_file::SeqFile;
+use super::totals::Totals;
 use super::{Batch, Shared};
 use crate::store::{self, Commit, SessionFilter};
 use fence_model::{Event, Kind, Session, State, Time};
@@ -25,6 +26,7 @@ pub struct Writer {
     shared: Arc<Shared>,
     last_seq: u64,
     seq_file: SeqFile,
+    totals: Totals,
     /// The unfinished sessions.
     sessions: FxHashMap<String, Session>,
     /// Those that the store has, with how many events.
@@ -48,6 +50,7 @@ impl Writer {
         shared.stored_seq.store(last_seq, Ordering::SeqCst);
         let sessions = unfinished(&shared);
         let mut writer = Self {
+            totals: Totals::restore(&shared, &sessions, last_seq),
             retry_at: shared.disk.trouble().map(|_| Instant::now() + RETRY_PAUSE),
             stored: sessions.iter().map(|session| (session.id.clone(), session.events)).collect(),
             sessions: sessions.into_iter().map(|session| (session.id.clone(), session)).collect(),
@@ -62,7 +65,7 @@ impl Writer {
         if let Some(missing) = stored.map(|stored| last_seq - stored).filter(|&count| count > 0)
             && !writer.sessions.is_empty()
         {
-            writer.shared.metrics.count_lost(store::UNSTORED, missing);
+            writer.shared.metrics.count_unstored(missing);
             let losses = writer.sessions.keys().map(|id| (id.clone(), missing)).collect();
             writer.admit_losses(losses, ROLLED_BACK);
         }
@@ -86,7 +89,7 @@ impl Writer {
         let stale = found.into_iter().filter(|session| !backlog.sessions.contains_key(&session.id));
         losses.extend(stale.map(|session| (session.id, 1)));
         drop(backlog);
-        self.shared.metrics.count_lost(store::UNSTORED, losses.iter().map(|loss| loss.1).sum());
+        self.shared.metrics.count_unstored(losses.iter().map(|loss| loss.1).sum());
         self.admit_losses(losses, REPLACED);
     }
 
@@ -133,6 +136,9 @@ impl Writer {
         if self.retry_at.is_some() {
             self.store_backlog();
         }
+        if self.retry_at.is_none() {
+            self.totals.save(&self.shared);
+        }
     }
 
     fn record(&mut self, group: Vec<Batch>) {
@@ -163,6 +169,9 @@ impl Writer {
             self.publish(changed, events);
         }
         callbacks.into_iter().for_each(|done| done());
+        if self.retry_at.is_none() && self.totals.is_due() {
+            self.totals.save(&self.shared);
+        }
     }
 
     fn store(&mut self, changed: &[String], events: &[Event], cursor: Option<Vec<u8>>) {
@@ -187,7 +196,7 @@ impl Writer {
                 |it: &&&Session| it.started >= self.opened && !self.stored.contains_key(&it.id);
             backlog.only_here.extend(sessions.iter().filter(is_only_here).map(|it| it.id.clone()));
             let dropped = backlog.keep(sessions.into_iter(), events);
-            self.shared.metrics.count_lost(store::UNSTORED, dropped);
+            self.shared.metrics.count_unstored(dropped);
             backlog.cursor = cursor.or(backlog.cursor.take());
             self.retry_at.get_or_insert_with(|| Instant::now() + RETRY_PAUSE);
         }
@@ -229,11 +238,15 @@ impl Writer {
 
     fn publish(&mut self, mut changed: Vec<String>, events: Vec<Event>) {
         let Shared { metrics, subscribers, last_seq, .. } = &*self.shared;
-        metrics.count_events(&events, |id| self.sessions.get(id).map_or("other", |of| &of.policy));
+        // First, so that an export which starts meanwhile knows of these events one way or the other.
+        last_seq.store(self.last_seq, Ordering::SeqCst);
+        let sessions: Vec<_> = changed.iter().map(|id| &self.sessions[id]).collect();
+        let policy_of = |id: &str| self.sessions.get(id).map_or("other", |of| &*of.policy);
+        metrics.count_commit(&sessions, &events, self.last_seq, policy_of);
+        self.totals.is_changed |= !events.is_empty();
         let starts =
             events.iter().filter(|event| event.kind == Kind::Session && event.op == "start");
         metrics.sessions_started.inc_by(starts.count() as u64);
-        last_seq.store(self.last_seq, Ordering::SeqCst);
         changed.retain(|id| self.sessions[id].state == State::Ended);
         subscribers.publish(events, &changed, |id| self.sessions.get(id).map(|of| of.owner));
         changed.iter().for_each(|id| drop(self.sessions.remove(id)));

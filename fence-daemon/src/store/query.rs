@@ -1,6 +1,6 @@
 //! Gathering a page of events, and choosing sessions.
 
-use fence_model::{Event, Page, Query, Session, State};
+use fence_model::{Conclusion, Event, Page, Query, Session, State};
 
 /// A page ends early once it holds about this much.
 const MAX_PAGE_BYTES: usize = 8 << 20;
@@ -54,6 +54,7 @@ pub struct SessionFilter {
     /// All of these.
     pub labels: Vec<(String, String)>,
     pub state: Option<State>,
+    pub conclusion: Option<Conclusion>,
     pub unfinished: bool,
     pub name: Option<String>,
     pub owner: Option<u32>,
@@ -67,6 +68,7 @@ impl SessionFilter {
         let place = (session.started.0, &session.id);
         self.labels.iter().all(|(key, value)| session.labels.get(key) == Some(value))
             && self.state.is_none_or(|state| state == session.state)
+            && self.conclusion.is_none_or(|conclusion| conclusion == session.conclusion())
             && !(self.unfinished && session.state == State::Ended)
             && self.name.as_ref().is_none_or(|name| session.name.as_ref() == Some(name))
             && self.owner.is_none_or(|owner| owner == session.owner)

@@ -2,7 +2,7 @@
 
 use super::{Damaged, Found, Query, SessionFilter, codec, is_notable_kind, kind_bit, schema};
 use anyhow::Result;
-use fence_model::{Kind, Session, Verdict};
+use fence_model::{Event, Kind, Search, Session, Verdict};
 use rusqlite::types::Value;
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, params_from_iter};
 use std::path::Path;
@@ -61,12 +61,23 @@ impl Reader {
 
     /// The first matches whose `seq` is at most `horizon`.
     pub fn events(&mut self, query: &Query, horizon: u64) -> Result<Found> {
+        self.search(&query.clone().into(), horizon)
+    }
+
+    pub(crate) fn search(&mut self, query: &Search, horizon: u64) -> Result<Found> {
         // One snapshot, or retention could move events out of sight between the two reads.
         let db = self.0.transaction()?;
         let mut found = notable(&db, query, horizon)?;
         let horizon = found.cut_after.unwrap_or(horizon);
         found.merge(ordinary(&db, query, horizon)?);
         Ok(found)
+    }
+
+    /// The next page of the events that have rows of their own.
+    pub(crate) fn notable_after(&self, after: u64) -> Result<Vec<Event>> {
+        let query =
+            Search::from(Query { after, limit: super::MAX_PAGE_EVENTS, ..Query::default() });
+        Ok(notable(&self.0, &query, u64::MAX)?.into_page(&query).events)
     }
 
     pub fn session(&self, id: &str) -> Result<Option<Session>> {
@@ -91,6 +102,11 @@ impl Reader {
         if filter.unfinished {
             select.and("state != 'ended'", []);
         }
+        // As `Session::conclusion`.
+        let conclusion = "CASE WHEN violations > 0 THEN 'violated'
+            WHEN lost + unstored + unresolved > 0 OR json ->> '$.end' = 'broken' THEN 'inconclusive'
+            ELSE 'clean' END = ?";
+        select.and_given(conclusion, filter.conclusion.map(|it| it.to_string()));
         if let Some((started, id)) = filter.before.clone() {
             select.and("(started, id) < (?, ?)", [started.into(), id.into()]);
         }
@@ -127,7 +143,7 @@ fn session_of(row: &Row) -> Result<Session> {
     })
 }
 
-fn select_in_scope(start: &str, query: &Query) -> Select {
+fn select_in_scope(start: &str, query: &Search) -> Select {
     let mut select = Select::new(start);
     select.and_given("session = (SELECT key FROM sessions WHERE id = ?)", query.session.clone());
     select.and_given("(SELECT owner FROM sessions WHERE key = session) = ?", query.owner);
@@ -138,7 +154,7 @@ fn bound(seq: u64) -> Value {
     i64::try_from(seq).unwrap_or(i64::MAX).into()
 }
 
-fn notable(db: &Connection, query: &Query, horizon: u64) -> Result<Found> {
+fn notable(db: &Connection, query: &Search, horizon: u64) -> Result<Found> {
     let mut select = select_in_scope("SELECT seq, json FROM notable WHERE true", query);
     select.and("seq > ? AND seq <= ?", [bound(query.after), bound(horizon)]);
     if query.verdict == Some(Verdict::Violation) {
@@ -150,6 +166,12 @@ fn notable(db: &Connection, query: &Query, horizon: u64) -> Result<Found> {
     select.and(wanted, masks.map(Value::from));
     select.and_given("call = ?", query.call);
     select.and_given("command = ?", query.command);
+    select.and_given("time >= ?", query.since.map(|since| since.0));
+    select.and_given("json ->> '$.rule' = ?", query.rule.clone());
+    for (key, value) in query.labels.iter().cloned() {
+        let has = "EXISTS (SELECT 1 FROM json_each(notable.json, '$.labels') l WHERE l.key = ? AND l.value = ?)";
+        select.and(has, [key.into(), value.into()]);
+    }
     let mut found = Found::default();
     select.rows(db, "seq", |row| {
         let event = serde_json::from_slice(row.get_ref(1)?.as_bytes()?);
@@ -160,7 +182,7 @@ fn notable(db: &Connection, query: &Query, horizon: u64) -> Result<Found> {
     Ok(found)
 }
 
-fn ordinary(db: &Connection, query: &Query, horizon: u64) -> Result<Found> {
+fn ordinary(db: &Connection, query: &Search, horizon: u64) -> Result<Found> {
     let mut found = Found::default();
     let packed_kinds = Kind::ALL.iter().filter(|&&kind| !is_notable_kind(kind));
     let kinds = packed_kinds.fold(0, |all, &kind| all | kind_bit(kind));
@@ -175,6 +197,8 @@ fn ordinary(db: &Connection, query: &Query, horizon: u64) -> Result<Found> {
     select.and("last_seq > ? AND kinds & ?", [bound(query.after), kinds.into()]);
     select.and_given("? BETWEEN min_call AND max_call", query.call);
     select.and_given("? BETWEEN min_command AND max_command", query.command);
+    // A batch has the time of its last event, and those before that may be a little later.
+    select.and_given("time >= ? - 60000000000", query.since.map(|since| since.0));
     let mut last_floor = 0;
     select.rows(db, "last_seq", |row| {
         let floor = count(row, 0)?;

@@ -37,3 +37,19 @@ fn endless_policies_and_rules_make_no_endless_series_and_no_violation_goes_uncou
     };
     assert_eq!(series_after(0..500), series_after(500..600));
 }
+
+#[test]
+fn past_the_bound_the_policy_is_folded_and_the_rule_is_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let record = Record::open(folder.path());
+    let break_rule = |id: &str, rule: &str| {
+        record.describe(Session { policy: id.into(), ..session(id) });
+        record.add([Event { rule: Some(rule.into()), ..violation(id, "/") }]);
+    };
+    let folded = |rule| record.metric(&KEYS.replace("default", "other").replace("keys", rule));
+    (0..400).for_each(|number| break_rule(&number.to_string(), "keys"));
+    break_rule("late", "own");
+    (400..600).for_each(|number| break_rule("rules", &number.to_string()));
+    break_rule("last", "cloud-metadata");
+    assert_eq!(["keys", "own", "cloud-metadata"].map(folded), [16.0, 1.0, 1.0]);
+}

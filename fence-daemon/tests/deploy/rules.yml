@@ -67,6 +67,70 @@ tests:
               summary: Agents on vm broke the policy default 20 times or more in 5 minutes.
               description: "`fencectl sessions` shows which, and `fencectl freeze ID` pauses one."
 
+  - name: a session with series of its own is named once, and another team's attempt is not hidden by it
+    interval: 1m
+    input_series:
+      - series: fence_violations_total{job="fence",instance="vm",policy="default",rule="cloud-metadata",outcome="blocked",label_team="red"}
+        values: _x10 1x10
+      - series: fence_violations_total{job="fence",instance="vm",policy="default",rule="cloud-metadata",outcome="blocked",label_team="blue"}
+        values: _x10 1x10
+      - series: fence_session_violation_age_seconds{job="fence",instance="vm",policy="default",rule="cloud-metadata",outcome="blocked",label_team="red",session="S1",name="fix",link="https://vm/#session=S1"}
+        values: _x10 5+60x10
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: FenceMetadataAttempt
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: vm, policy: default, outcome: blocked, label_team: red, session: S1, name: fix, link: "https://vm/#session=S1" }
+            exp_annotations:
+              summary: An agent on vm tried the cloud metadata service (blocked). Session fix. team=red
+              description: "https://vm/#session=S1 shows what it did. Its session.id in the exported logs is S1."
+          - exp_labels: { severity: critical, instance: vm, policy: default, outcome: blocked, label_team: blue }
+            exp_annotations:
+              summary: An agent on vm tried the cloud metadata service (blocked). team=blue
+              description: "`fencectl events --violations` shows the session and the command."
+      - { eval_time: 16m, alertname: FenceMetadataAttempt }
+
+  - name: one act that is retried is no burst, and twenty acts are
+    interval: 1m
+    input_series:
+      - series: fence_violations_total{job="fence",instance="vm",policy="default",rule="credentials"}
+        values: 0+100x15
+      - series: fence_distinct_violations_total{job="fence",instance="vm",policy="default",label_team="red"}
+        values: 0 1x8 21x5
+    alert_rule_test:
+      - { eval_time: 9m, alertname: FenceViolationBurst }
+      - eval_time: 10m
+        alertname: FenceViolationBurst
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: vm, policy: default, label_team: red }
+            exp_annotations:
+              summary: Agents on vm broke the policy default 20 times or more in 5 minutes. team=red
+              description: "`fencectl sessions` shows which, and `fencectl freeze ID` pauses one."
+
+  - name: an inconclusive session fires, with series of its own or without
+    interval: 1m
+    input_series:
+      - series: fence_sessions_ended_total{job="fence",instance="vm",conclusion="inconclusive"}
+        values: 0x9 1x10
+      - series: fence_sessions_ended_total{job="fence",instance="vm",conclusion="violated"}
+        values: 0+1x20
+      - series: fence_session_conclusion{job="fence",instance="new",policy="default",session="S1"}
+        values: 0x9 1x2 2x5
+    alert_rule_test:
+      - { eval_time: 9m, alertname: FenceSessionInconclusive }
+      - eval_time: 10m
+        alertname: FenceSessionInconclusive
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: vm }
+            exp_annotations:
+              summary: fence on vm may have missed a violation.
+              description: "`fencectl sessions --conclusion inconclusive` shows in which session."
+          - exp_labels: { severity: warning, instance: new, policy: default, session: S1 }
+            exp_annotations:
+              summary: fence on new may have missed a violation. Session S1.
+              description: Its session.id in the exported logs is S1.
+      - { eval_time: 16m, alertname: FenceSessionInconclusive }
+
   - name: one lost event fires
     interval: 1m
     input_series:
@@ -134,8 +198,8 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: vm }
             exp_annotations:
-              summary: fence on vm cannot publish to NATS.
-              description: Events wait in its store. Keep the VM until they are sent.
+              summary: fence on vm cannot export its record.
+              description: Events wait in its store, so keep the VM. `fencectl flush` names the export and its error.
 
   - name: a stuck pipeline and a nearly full table fire
     interval: 1m

@@ -207,9 +207,10 @@ fn the_record_agrees_with_the_tree(mode: &str) {
     let setting = |name, usual: u32| std::env::var(name).map_or(usual, |it| it.parse().unwrap());
     let total = setting("FENCE_MODEL_SEQUENCES", SEQUENCES_IN_CI);
     let start = setting("FENCE_MODEL_FIRST", 0);
-    let mut counts = Counts::default();
+    let (mut counts, mut refuses_all) = (Counts::default(), false);
     for first in (start..start + total).step_by(PER_SESSION as usize) {
         let (fence, last) = (Fence::start(), (start + total).min(first + PER_SESSION));
+        refuses_all = mode == "enforce" && fence.has_lsm();
         let player = |step| {
             format!("{} {step} {first} {last} {} {}", python(PLAYER), fence.work, fence.outside)
         };
@@ -225,8 +226,12 @@ fn the_record_agrees_with_the_tree(mode: &str) {
     }
     println!("{mode}, of {total}: {counts:?}");
     // Doubt would satisfy every check above, so most sequences must be free of it.
-    assert!(counts.harmless > total / 3 && counts.harmful > total / 20, "{counts:?}");
+    assert!(counts.harmless > total / 3, "{counts:?}");
     assert!(counts.harmless_in_doubt < counts.harmless / 3, "{counts:?}");
+    if refuses_all {
+        return assert_eq!(counts.harmful, 0, "a forbidden act got past BPF LSM");
+    }
+    assert!(counts.harmful > total / 20, "{counts:?}");
     assert!(counts.harmful_in_doubt < counts.harmful / 3, "{counts:?}");
 }
 

@@ -65,3 +65,43 @@ fn promtool_finds_no_fault_and_the_manual_lists_every_metric() {
     documented.sort_unstable();
     assert_eq!(names.collect::<Vec<_>>(), documented);
 }
+
+#[test]
+fn a_label_is_text_in_every_series_and_the_manual_lists_those_of_sessions() {
+    let fence = Fence::with_config(
+        "listen = '127.0.0.1:9477'\n[metrics]\nlabels = ['team', 'a.b']\nsessions = true",
+    );
+    let odd = "r\"e\\d\n} 1 é";
+    let id = fence.create(
+        json!({"name": "a\"b", "labels": {"team": odd, "a.b": "x".repeat(999), "other": "unseen"}}),
+    );
+    fence.call(&id, "for n in 1 2 3; do cat ~/.ssh/key; done; cat ~/.ssh/other");
+    fence.http("DELETE", &format!("/v1/sessions/{id}"), "").ok();
+    let text = fence.get("/metrics").body;
+    let check = finish_with_input(fence.command("promtool").args(["check", "metrics"]), &*text);
+    assert_eq!(check.assert_status(0).stderr, "");
+    let tags = format!(r#"label_a_b="{}",label_team="r\"e\\d\n}} 1 é""#, "x".repeat(128));
+    let value = |name: &str| {
+        let own = text
+            .lines()
+            .filter(|line| line.starts_with(&format!("{name}{{")) && line.contains(&tags));
+        own.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>()
+    };
+    let names = [
+        "violations_total",
+        "distinct_violations_total",
+        "sessions_ended_total",
+        "session_violations",
+        "session_recent_acts",
+    ];
+    assert_eq!(names.map(|name| value(&format!("fence_{name}"))), [4.0, 2.0, 1.0, 4.0, 2.0]);
+    assert!(
+        text.contains(&format!(r#"link="http://127.0.0.1:9477/#session={id}""#))
+            && !text.contains("unseen")
+    );
+
+    let manual = std::fs::read_to_string(repository().join("docs/metrics.md")).unwrap();
+    let names = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
+    let of_sessions: Vec<_> = names.filter(|name| name.starts_with("fence_session_")).collect();
+    assert_eq!(of_sessions.iter().filter(|name| manual.contains(&format!("`{name}`"))).count(), 7);
+}

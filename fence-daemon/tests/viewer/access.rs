@@ -74,3 +74,18 @@ fn another_site_can_neither_drive_the_api_nor_frame_the_page() {
     assert_eq!(browser.eval(&with_token), 200);
     assert_eq!(state_of(&fence, &id), "ended");
 }
+
+#[test]
+fn the_read_only_token_opens_the_page_without_its_buttons() {
+    let fence = crate::support::Fence::without_daemon();
+    let reader = fence.write(&fence.fresh("reader", "token"), "made-up-reader");
+    let config = format!("listen = '127.0.0.1:9477'\nread_token_file = '{reader}'");
+    fence.start_daemon(&["--config", &fence.write(&fence.fresh("config", "toml"), config)]);
+    let id = fence.session(&["--name=watched"]);
+    let mut browser = Browser::start();
+    browser.open(&format!("http://127.0.0.1:9477/#session={id}"));
+    browser.type_into("#token", "made-up-reader");
+    browser.press("Enter");
+    browser.wait_for("h1", "watched");
+    assert_eq!(browser.eval("document.querySelectorAll('#freeze, #kill').length"), 0);
+}

@@ -2,23 +2,59 @@
 //!
 //! Some answers take long, so silence alone is no failure. It is one if `/healthz` is silent too.
 
+use super::remote::{Remote, Stream};
 use anyhow::Context;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// How long a daemon may give no sign of life.
 pub const PATIENCE: Duration = Duration::from_secs(20);
 const ANSWER_TIME: Duration = Duration::from_secs(300);
 /// These take as long as their session's work or changes call for.
-const LONG_ROUTES: [&str; 6] = ["/exec", "/diff", "/apply", "/discard", "/commands", "/stream"];
+const LONG_ROUTES: [&str; 7] =
+    ["/exec", "/exports", "/diff", "/apply", "/discard", "/commands", "/stream"];
+
+/// Where a daemon is.
+#[derive(Clone, Debug)]
+pub enum Address {
+    Socket(PathBuf),
+    Remote(Arc<Remote>),
+}
+
+impl std::fmt::Display for Address {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Socket(socket) => socket.display().fmt(out),
+            Self::Remote(remote) => remote.url.fmt(out),
+        }
+    }
+}
+
+impl Address {
+    /// A request's line, and the headers that go with this address.
+    pub(super) fn head(&self, method: &str, path: &str) -> String {
+        match self {
+            Self::Socket(_) => format!("{method} {path} HTTP/1.0\r\n"),
+            Self::Remote(remote) => remote.head(method, path),
+        }
+    }
+
+    fn open(&self, timeout: Duration) -> io::Result<Box<dyn Stream>> {
+        match self {
+            Self::Socket(socket) => Ok(Box::new(connect(socket, timeout)?)),
+            Self::Remote(remote) => remote.connect(timeout),
+        }
+    }
+}
 
 pub struct Connection {
-    stream: UnixStream,
-    socket: PathBuf,
+    stream: Box<dyn Stream>,
+    address: Address,
     patience: Duration,
     deadline: Option<Instant>,
 }
@@ -50,27 +86,30 @@ fn silence(time: Duration) -> io::Error {
 }
 
 impl Connection {
-    pub fn open(socket: &Path, path: &str, patience: Duration) -> io::Result<Self> {
-        let stream = connect(socket, patience / 2).map_err(|error| match error.kind() {
+    pub fn open(address: &Address, path: &str, patience: Duration) -> io::Result<Self> {
+        let stream = address.open(patience / 2).map_err(|error| match error.kind() {
             ErrorKind::WouldBlock => silence(patience / 2),
             _ => error,
         })?;
         let route = path.split_once('?').map_or(path, |(route, _)| route);
         let is_long = LONG_ROUTES.iter().any(|end| route.ends_with(end));
         let deadline = (!is_long).then(|| Instant::now() + ANSWER_TIME.max(patience));
-        Ok(Self { stream, socket: socket.to_owned(), patience, deadline })
+        Ok(Self { stream, address: address.clone(), patience, deadline })
     }
 
     fn check_health(&self) -> io::Result<()> {
-        let mut probe = connect(&self.socket, self.patience / 2)?;
+        let mut probe = self.address.open(self.patience / 2)?;
         // A refusal that comes before the request is a sign of life too.
-        let _ = probe.write_all(b"GET /healthz HTTP/1.0\r\n\r\n");
+        let _ = probe.write_all((self.address.head("GET", "/healthz") + "\r\n").as_bytes());
         probe.read_exact(&mut [0])
     }
 
-    fn patiently<T>(&self, mut call: impl FnMut(&UnixStream) -> io::Result<T>) -> io::Result<T> {
+    fn patiently<T>(
+        &mut self,
+        mut call: impl FnMut(&mut dyn Stream) -> io::Result<T>,
+    ) -> io::Result<T> {
         loop {
-            match call(&self.stream) {
+            match call(&mut self.stream) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 done => return done,
             }
@@ -78,7 +117,9 @@ impl Connection {
                 return Err(silence(ANSWER_TIME.max(self.patience)));
             }
             // Any other failure is that of a daemon which is leaving, and may answer first.
-            if self.check_health().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            if self.check_health().is_err_and(|error| {
+                matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut)
+            }) {
                 return Err(silence(self.patience));
             }
         }
@@ -87,16 +128,16 @@ impl Connection {
 
 impl Read for Connection {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.patiently(|mut stream| stream.read(buffer))
+        self.patiently(|stream| stream.read(buffer))
     }
 }
 
 impl Write for Connection {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.patiently(|mut stream| stream.write(bytes))
+        self.patiently(|stream| stream.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        self.patiently(|stream| stream.flush())
     }
 }

@@ -1,11 +1,15 @@
-//! A blocking client of the API, over the unix socket.
+//! A blocking client of the API, over the unix socket or TCP.
 //!
 //! It speaks HTTP/1.0, one request to a connection: an answer then simply runs to the end of the
 //! stream, and `fencectl` starts no runtime or thread for it.
 
 mod connection;
+mod remote;
+pub mod tls;
 
+pub use connection::Address;
 pub(crate) use connection::connect;
+pub use remote::{Remote, host_and_port, parse_url, read_token};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use connection::{Connection, PATIENCE, chosen_patience};
@@ -17,7 +21,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 pub use fence_model::{Filter, escape};
@@ -31,22 +35,24 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug)]
 pub struct Client {
-    socket: PathBuf,
+    address: Address,
     patience: Duration,
 }
 
 /// No daemon answered, or it went away before it had finished.
 #[derive(Debug)]
 struct Unreachable {
-    socket: PathBuf,
+    address: Address,
     cause: io::Error,
 }
 
 impl std::fmt::Display for Unreachable {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(out, "cannot reach the daemon at {}: {}", self.socket.display(), self.cause)?;
+        write!(out, "cannot reach the daemon at {}: {}", self.address, self.cause)?;
         match self.cause.kind() {
-            ErrorKind::PermissionDenied => out.write_str("; use sudo, or join the socket's group"),
+            ErrorKind::PermissionDenied if matches!(self.address, Address::Socket(_)) => {
+                out.write_str("; use sudo, or join the socket's group")
+            }
             _ => Ok(()),
         }
     }
@@ -84,7 +90,11 @@ pub fn session_path(id_or_name: &str) -> String {
 
 impl Client {
     pub fn new(socket: &Path) -> Self {
-        Self { socket: socket.to_owned(), patience: PATIENCE }
+        Self::at(Address::Socket(socket.to_owned()))
+    }
+
+    pub fn at(address: Address) -> Self {
+        Self { address, patience: PATIENCE }
     }
 
     /// One that takes the daemon for gone after this long without a sign of life.
@@ -92,8 +102,12 @@ impl Client {
         Self { patience, ..self.clone() }
     }
 
+    /// Empty for another machine's daemon.
     pub fn socket(&self) -> &Path {
-        &self.socket
+        match &self.address {
+            Address::Socket(socket) => socket,
+            Address::Remote(_) => Path::new(""),
+        }
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
@@ -142,7 +156,9 @@ impl Client {
     pub fn sync_for(&self, filter: &Filter) -> Result<u64> {
         let session = filter.conditions.iter().find(|it| it.starts_with("session="));
         let query = session.map(|session| format!("?{session}")).unwrap_or_default();
-        let synced: Synced = self.call("POST", &format!("/v1/sync{query}"), &[])?;
+        // A read-only token needs the one, and the first release has only the other.
+        let method = if matches!(self.address, Address::Remote(_)) { "GET" } else { "POST" };
+        let synced: Synced = self.call(method, &format!("/v1/sync{query}"), &[])?;
         Ok(synced.seq)
     }
 
@@ -217,14 +233,16 @@ impl Client {
             bail!("`{path}` is not a valid path for a request");
         }
         let stream =
-            Connection::open(&self.socket, path, chosen_patience()?.unwrap_or(self.patience));
+            Connection::open(&self.address, path, chosen_patience()?.unwrap_or(self.patience));
         let mut stream = stream.map_err(|cause| self.unreachable(cause))?;
         let head = format!(
-            "{method} {path} HTTP/1.0\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n",
+            "{}content-type: application/json\r\ncontent-length: {}\r\n\r\n",
+            self.address.head(method, path),
             body.len()
         );
         // The daemon may refuse before it has read it all, and its answer then says why.
-        if let Err(cause) = stream.write_all(&[head.as_bytes(), body].concat())
+        if let Err(cause) =
+            stream.write_all(&[head.as_bytes(), body].concat()).and_then(|()| stream.flush())
             && cause.kind() == ErrorKind::TimedOut
         {
             return Err(self.unreachable(cause));
@@ -247,7 +265,7 @@ impl Client {
     }
 
     fn unreachable(&self, cause: io::Error) -> anyhow::Error {
-        Unreachable { socket: self.socket.clone(), cause }.into()
+        Unreachable { address: self.address.clone(), cause }.into()
     }
 }
 

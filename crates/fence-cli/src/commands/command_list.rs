@@ -1,14 +1,13 @@
 //! `fencectl commands`.
 
 use super::table::{Table, span, write_json};
-use crate::client::session_path;
+use crate::client::{Address, session_path};
 use crate::launch;
 use anyhow::Result;
 use fence_model::commands::{Command, CommandList};
 use fence_model::text::{abridged, counted};
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::path::Path;
 
 const MAX_TEXT_CHARS: usize = 200;
 const MAX_SHOWN_VIOLATIONS: usize = 5;
@@ -28,9 +27,9 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: Args, socket: &Path) -> Result<i32> {
+pub fn run(args: Args, daemon: &Address) -> Result<i32> {
     let path = format!("{}/commands", session_path(&args.id));
-    let CommandList { mut commands, missing_events } = launch::connect(socket)?.get(&path)?;
+    let CommandList { mut commands, missing_events } = launch::reach(daemon)?.get(&path)?;
     commands.retain(|command| !args.violations || command.violation_count > 0);
     if args.json {
         write_json(&commands)?;

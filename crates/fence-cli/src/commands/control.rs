@@ -1,13 +1,13 @@
 //! Starting, attaching and acting on long-lived sessions.
 
 use super::session_options::{SessionOptions, absolute};
-use crate::client::{is_unreachable, session_path, status_of};
+use crate::client::{Address, is_unreachable, session_path, status_of};
 use crate::launch;
 use anyhow::Result;
 use fence_model::text::{counted, printable};
 use fence_model::{Conclusion, NewSession, Session};
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 const UNAVAILABLE: u16 = 503;
 
@@ -54,28 +54,35 @@ pub struct EndArgs {
     fail_on_violation: bool,
 }
 
-pub fn start(args: StartArgs, socket: &Path) -> Result<i32> {
-    create(&args, &args.session.request()?, socket)
+pub fn start(args: StartArgs, daemon: &Address) -> Result<i32> {
+    let request = match daemon {
+        Address::Socket(_) => args.session.request()?,
+        Address::Remote(_) => args.session.request_from_afar()?,
+    };
+    create(&args, &request, daemon)
 }
 
-pub fn attach(args: AttachArgs, socket: &Path) -> Result<i32> {
+pub fn attach(args: AttachArgs, daemon: &Address) -> Result<i32> {
     let options = &args.start.session;
     // A folder that the host lacks may be a container's.
     let is_the_hosts =
         args.container.is_none() && options.workdir.as_ref().is_none_or(|it| it.exists());
-    let mut request =
-        if is_the_hosts { options.request()? } else { options.request_elsewhere()? };
+    let mut request = match daemon {
+        Address::Remote(_) => options.request_from_afar()?,
+        _ if is_the_hosts => options.request()?,
+        _ => options.request_elsewhere()?,
+    };
     request.cgroup = args.cgroup.as_deref().map(absolute).transpose()?;
     if args.container.is_some() {
         (request.container, request.user) = (args.container, options.user.clone());
         request.home.take_if(|_| options.home.is_none());
     }
     request.inherited_env.clear();
-    create(&args.start, &request, socket)
+    create(&args.start, &request, daemon)
 }
 
-fn create(args: &StartArgs, request: &NewSession, socket: &Path) -> Result<i32> {
-    let session: Session = launch::connect(socket)?.post("/v1/sessions", request)?;
+fn create(args: &StartArgs, request: &NewSession, daemon: &Address) -> Result<i32> {
+    let session: Session = launch::reach(daemon)?.post("/v1/sessions", request)?;
     warn(&session);
     if !args.quiet && !session.withheld_env.is_empty() {
         let names = session.withheld_env.join(", ");
@@ -91,13 +98,13 @@ fn warn(session: &Session) {
 }
 
 /// `action` is the last part of its route.
-pub fn act(target: Target, action: &str, socket: &Path) -> Result<i32> {
-    request(&target, action, socket).map(|_| 0)
+pub fn act(target: Target, action: &str, daemon: &Address) -> Result<i32> {
+    request(&target, action, daemon).map(|_| 0)
 }
 
 /// As [`act`], for an action that ends the session. One that has ended already is judged too.
-pub fn end(args: EndArgs, action: &str, socket: &Path) -> Result<i32> {
-    let ended = request(&args.target, action, socket);
+pub fn end(args: EndArgs, action: &str, daemon: &Address) -> Result<i32> {
+    let ended = request(&args.target, action, daemon);
     if !args.fail_on_violation {
         return ended.map(|_| 0);
     }
@@ -119,9 +126,9 @@ pub fn end(args: EndArgs, action: &str, socket: &Path) -> Result<i32> {
     Ok(conclusion.exit_status())
 }
 
-fn request(target: &Target, action: &str, socket: &Path) -> Result<Session> {
+fn request(target: &Target, action: &str, daemon: &Address) -> Result<Session> {
     let route = format!("{}/{action}", session_path(&target.id));
-    let session: Session = launch::connect(socket)?.post(&route, &())?;
+    let session: Session = launch::reach(daemon)?.post(&route, &())?;
     warn(&session);
     if target.json {
         writeln!(std::io::stdout(), "{}", serde_json::to_string(&session)?)?;

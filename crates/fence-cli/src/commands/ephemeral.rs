@@ -1,14 +1,13 @@
 //! `diff`, `apply` and `discard`.
 
 use super::table::write_json;
-use crate::client::session_path;
+use crate::client::{Address, session_path};
 use crate::launch;
 use anyhow::Result;
 use fence_model::Session;
 use fence_model::changes::{Applied, Change, ChangeKind, Diff, EntryKind, Failure};
 use fence_model::text::{counted, printable};
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
 
 #[derive(clap::Args)]
 pub struct DiffArgs {
@@ -43,9 +42,9 @@ pub struct DiscardArgs {
     id: String,
 }
 
-pub fn diff(args: DiffArgs, socket: &Path) -> Result<i32> {
+pub fn diff(args: DiffArgs, daemon: &Address) -> Result<i32> {
     let route = format!("{}/diff?patch={}", session_path(&args.id), !args.summary);
-    let diff: Diff = launch::connect(socket)?.get(&route)?;
+    let diff: Diff = launch::reach(daemon)?.get(&route)?;
     if args.json {
         write_json(&diff)?;
     } else {
@@ -75,14 +74,14 @@ fn write_change(out: &mut impl Write, change: &Change) -> io::Result<()> {
     Ok(())
 }
 
-pub fn apply(args: ApplyArgs, socket: &Path) -> Result<i32> {
+pub fn apply(args: ApplyArgs, daemon: &Address) -> Result<i32> {
     let on_conflict = match (args.force, args.skip_conflicts) {
         (true, _) => "overwrite",
         (_, true) => "skip",
         _ => "refuse",
     };
     let route = format!("{}/apply?on_conflict={on_conflict}", session_path(&args.id));
-    let outcome: Applied = launch::connect(socket)?.post(&route, &())?;
+    let outcome: Applied = launch::reach(daemon)?.post(&route, &())?;
     if args.json {
         write_json(&outcome)?;
     }
@@ -106,8 +105,8 @@ fn report(what: &str, failures: &[Failure]) {
     }
 }
 
-pub fn discard(args: DiscardArgs, socket: &Path) -> Result<i32> {
+pub fn discard(args: DiscardArgs, daemon: &Address) -> Result<i32> {
     let route = format!("{}/discard", session_path(&args.id));
-    launch::connect(socket)?.post::<Session>(&route, &())?;
+    launch::reach(daemon)?.post::<Session>(&route, &())?;
     Ok(0)
 }

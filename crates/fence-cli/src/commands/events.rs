@@ -1,17 +1,17 @@
 //! `fencectl events`: the record of one daemon, or of a fleet.
 
-use crate::client::session_path;
+use crate::client::{Address, session_path};
 use crate::launch;
 use anyhow::Result;
-use fence_model::Query;
 use fence_model::text::shortened;
 use fence_model::text::{command_line, counted, printable, printable_json};
-use fence_model::{Event, Kind, Outcome, Session, SessionDetail, Verdict};
+use fence_model::{Event, Kind, Outcome, Session, SessionDetail, Time, Verdict};
+use fence_model::{Query, Search};
 use fence_nats::NatsConfig;
 use serde::Serialize;
 use std::io::{self, IsTerminal, Write};
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 const MAX_TARGET_CHARS: usize = 1000;
 
@@ -37,6 +37,12 @@ pub struct Args {
     /// Only events judged by this rule
     #[arg(long, value_name = "ID")]
     rule: Option<String>,
+    /// Only events whose session had this label; repeat it to ask for several
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<String>,
+    /// Only events from this time on, as in 15m or 2026-01-31T12:00:00Z
+    #[arg(long, value_name = "TIME", value_parser = Time::parse_past, conflicts_with = "new")]
+    since: Option<Time>,
     /// Only events of this command, as `fencectl commands` numbers them
     #[arg(long, value_name = "NUMBER", requires = "id")]
     command: Option<u32>,
@@ -95,7 +101,7 @@ impl Fleet {
     }
 }
 
-pub fn run(args: Args, socket: &Path) -> Result<i32> {
+pub fn run(args: Args, daemon: &Address) -> Result<i32> {
     let stdout = io::stdout();
     let mut printer = Printer {
         colour: stdout.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|v| v.is_empty()),
@@ -113,18 +119,26 @@ pub fn run(args: Args, socket: &Path) -> Result<i32> {
         after: args.after.unwrap_or(0),
         ..Query::default()
     };
+    let labels =
+        args.label.iter().map(|text| super::session_options::label(text)).collect::<Result<_>>()?;
+    let query = Search { labels, since: args.since, ..query.into() };
     let result = match args.fleet.into_config() {
         Some(config) => print_fleet(&config, &query, &mut printer),
-        None => print_local(socket, query, args.new, &mut printer),
+        None => print_local(daemon, query, args.new, &mut printer),
     };
     printer.out.flush()?;
     result.map(|()| 0)
 }
 
-fn print_local(socket: &Path, mut query: Query, only_new: bool, to: &mut Printer) -> Result<()> {
-    let client = launch::connect(socket)?;
+fn print_local(
+    daemon: &Address,
+    mut query: Search,
+    only_new: bool,
+    to: &mut Printer,
+) -> Result<()> {
+    let client = launch::reach(daemon)?;
     // A name may pass to another session between two pages.
-    let detail = query.session.map(|key| client.get::<SessionDetail>(&session_path(&key)));
+    let detail = query.session.take().map(|key| client.get::<SessionDetail>(&session_path(&key)));
     let detail = detail.transpose()?;
     if let Some(expired) = detail.as_ref().map(|it| it.expired).filter(|&expired| expired > 0) {
         eprintln!("fence: retention has dropped {} of this record", counted(expired, "event"));
@@ -146,10 +160,12 @@ fn print_local(socket: &Path, mut query: Query, only_new: bool, to: &mut Printer
     printed
 }
 
-fn print_fleet(config: &NatsConfig, query: &Query, to: &mut Printer) -> Result<()> {
+fn print_fleet(config: &NatsConfig, query: &Search, to: &mut Printer) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let follow = to.live;
-    let each = |daemon: &str, event: Event| to.print(Some(daemon), &event);
+    let each = |daemon: &str, event: Event| {
+        if query.matches(&event) { to.print(Some(daemon), &event) } else { Ok(()) }
+    };
     let strangers = runtime.block_on(fence_nats::read_fleet(config, query, follow, each))?;
     if strangers > 0 {
         eprintln!("fence: skipped {} that held no event", counted(strangers, "message"));

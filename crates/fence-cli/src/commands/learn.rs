@@ -1,7 +1,7 @@
 //! `fencectl learn`: prints the narrowest policy under which a run is clean.
 
 use super::check::Setting;
-use crate::client::session_path;
+use crate::client::{Address, session_path};
 use crate::offline::learn::Learner;
 use crate::offline::{self, Gaps, Judged, Options, Summary};
 use anyhow::{Context, Result};
@@ -9,7 +9,7 @@ use fence_model::SessionDetail;
 use fence_model::text::counted;
 use fence_policy::host::load_policy;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,7 +23,7 @@ pub struct Args {
     setting: Setting,
 }
 
-pub fn run(args: Args, socket: &Path) -> Result<i32> {
+pub fn run(args: Args, daemon: &Address) -> Result<i32> {
     let base = load_policy(&args.policy)?;
     let options = args.setting.options(&base.policy)?;
     let is_log = |run: &PathBuf| run == "-" || run.exists() || run.to_string_lossy().contains('/');
@@ -32,7 +32,7 @@ pub fn run(args: Args, socket: &Path) -> Result<i32> {
     let mut learn = |judged: Judged| learner.add(&judged);
     gaps.merge(offline::read_events(&logs, &options, &mut learn)?.gaps);
     for id in sessions.iter().map(|id| id.to_string_lossy()) {
-        let summary = read_session(socket, &id, &options, &mut learn).with_context(|| {
+        let summary = read_session(daemon, &id, &options, &mut learn).with_context(|| {
             format!("there is no file `{id}`, and it cannot be read as a session")
         })?;
         gaps.merge(summary.gaps);
@@ -51,12 +51,12 @@ pub fn run(args: Args, socket: &Path) -> Result<i32> {
 }
 
 fn read_session(
-    socket: &Path,
+    daemon: &Address,
     id: &str,
     options: &Options,
     each: impl FnMut(Judged) -> Result<()>,
 ) -> Result<Summary> {
-    let client = crate::launch::connect(socket)?;
+    let client = crate::launch::reach(daemon)?;
     let SessionDetail { session, expired } = client.get(&session_path(id))?;
     let filter = format!("session={}", session.id);
     offline::read_session(

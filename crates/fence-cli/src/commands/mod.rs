@@ -8,6 +8,7 @@ mod doctor;
 mod ephemeral;
 mod events;
 mod explain;
+mod flush;
 mod learn;
 mod manual;
 mod mcp;
@@ -21,6 +22,7 @@ mod setting;
 mod table;
 mod test;
 
+use crate::client::{Address, Remote};
 use clap::{CommandFactory, Parser, Subcommand};
 use fence_model::DEFAULT_SOCKET;
 use fence_model::exit_status::{NOT_STARTED, UNUSABLE};
@@ -34,6 +36,15 @@ pub struct Cli {
     /// The daemon's socket [default: /run/fence/fence.sock]
     #[arg(long, global = true, env = "FENCE_SOCKET", value_name = "PATH")]
     socket: Option<PathBuf>,
+    /// Another machine's daemon, as in https://HOST:9477
+    #[arg(long, global = true, env = "FENCE_URL", value_name = "URL")]
+    url: Option<String>,
+    /// With --url: a file that holds that daemon's token
+    #[arg(long, global = true, env = "FENCE_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// With --url: the certificate to trust [default: the system's authorities]
+    #[arg(long, global = true, env = "FENCE_CA_FILE", value_name = "FILE")]
+    ca_file: Option<PathBuf>,
     #[command(subcommand)]
     command: Command,
 }
@@ -68,6 +79,8 @@ enum Command {
     Commands(command_list::Args),
     /// Print the record
     Events(Box<events::Args>),
+    /// Wait until the exports have sent all that has happened
+    Flush(flush::Args),
     /// Print a session's report as one self-contained HTML page
     Report(report::Args),
     /// Give the verdict on one act, and the rule behind it
@@ -99,7 +112,7 @@ enum Command {
 
 /// Runs `fencectl` and returns its exit status. `daemon_usage` is for the daemon's man page.
 pub fn main(daemon_usage: fn() -> clap::Command) -> i32 {
-    let Cli { socket, command } = match Cli::try_parse() {
+    let Cli { socket, url, token_file, ca_file, command } = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => return refuse_usage(&error),
     };
@@ -108,29 +121,50 @@ pub fn main(daemon_usage: fn() -> clap::Command) -> i32 {
         Command::Run(_) | Command::Start(_) | Command::Exec(_) | Command::Attach(_) => NOT_STARTED,
         _ => UNUSABLE,
     };
+    let remote = |url: String| {
+        let is_local = matches!(
+            command,
+            Command::Run(_) | Command::Test(_) | Command::Mcp(_) | Command::Doctor(_)
+        );
+        anyhow::ensure!(
+            !is_local,
+            "this command needs the daemon's own machine; with --url, use `start` and `exec`"
+        );
+        let remote = Remote::new(&url, token_file.as_deref(), ca_file.as_deref())?;
+        if remote.is_exposed() {
+            eprintln!("fence: {} has no TLS, so the token can be read on its way", remote.url);
+        }
+        Ok(Address::Remote(remote.into()))
+    };
+    let daemon = match url.filter(|url| !url.is_empty()).map(remote) {
+        Some(Err(error)) => return fail(&error, on_error),
+        Some(Ok(remote)) => &{ remote },
+        None => &Address::Socket(socket.clone()),
+    };
     let result = match command {
+        Command::Flush(args) => flush::run(args, daemon),
         Command::Run(args) => run::run(args, socket),
-        Command::Exec(args) => run::exec(args, socket),
-        Command::Start(args) => control::start(args, socket),
-        Command::Attach(args) => control::attach(args, socket),
-        Command::Stop(args) | Command::Detach(args) => control::end(args, "stop", socket),
-        Command::Freeze(target) => control::act(target, "freeze", socket),
-        Command::Thaw(target) => control::act(target, "thaw", socket),
-        Command::Kill(args) => control::end(args, "kill", socket),
-        Command::Sessions(args) => sessions::list(args, socket),
-        Command::Show(args) => sessions::show(args, socket),
-        Command::Commands(args) => command_list::run(args, socket),
-        Command::Events(args) => events::run(*args, socket),
-        Command::Report(args) => report::run(args, socket),
+        Command::Exec(args) => run::exec(args, daemon),
+        Command::Start(args) => control::start(args, daemon),
+        Command::Attach(args) => control::attach(args, daemon),
+        Command::Stop(args) | Command::Detach(args) => control::end(args, "stop", daemon),
+        Command::Freeze(target) => control::act(target, "freeze", daemon),
+        Command::Thaw(target) => control::act(target, "thaw", daemon),
+        Command::Kill(args) => control::end(args, "kill", daemon),
+        Command::Sessions(args) => sessions::list(args, daemon),
+        Command::Show(args) => sessions::show(args, daemon),
+        Command::Commands(args) => command_list::run(args, daemon),
+        Command::Events(args) => events::run(*args, daemon),
+        Command::Report(args) => report::run(args, daemon),
         Command::Explain(args) => explain::run(args, socket),
         Command::Policy(args) => policy::run(args, socket),
         Command::Check(args) => check::run(args),
         Command::Test(args) => test::run(args, socket),
         Command::Reach(args) => reach::run(args, socket),
-        Command::Learn(args) => learn::run(args, socket),
-        Command::Diff(args) => ephemeral::diff(args, socket),
-        Command::Apply(args) => ephemeral::apply(args, socket),
-        Command::Discard(args) => ephemeral::discard(args, socket),
+        Command::Learn(args) => learn::run(args, daemon),
+        Command::Diff(args) => ephemeral::diff(args, daemon),
+        Command::Apply(args) => ephemeral::apply(args, daemon),
+        Command::Discard(args) => ephemeral::discard(args, daemon),
         Command::Mcp(args) => mcp::run(args, socket),
         Command::Doctor(args) => doctor::run(args, socket),
         Command::Manual(args) => manual::run(args, [(Cli::command(), "1"), (daemon_usage(), "8")]),

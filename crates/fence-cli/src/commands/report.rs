@@ -1,14 +1,14 @@
 //! `fencectl report`: prints a session, recording or strace log as one HTML page.
 
 use super::check::Setting;
-use crate::client::{Client, session_path};
+use crate::client::{Address, Client, session_path};
 use crate::offline::{self, Gap, Judged, Options, ShellStrings};
 use anyhow::{Context, Result, ensure};
 use fence_model::SessionDetail;
 use fence_policy::host::load_policy;
 use fence_viewer::Report;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,10 +22,10 @@ pub struct Args {
     setting: Setting,
 }
 
-pub fn run(args: Args, socket: &Path) -> Result<i32> {
+pub fn run(args: Args, daemon: &Address) -> Result<i32> {
     let name = args.run.to_string_lossy();
     // A session is often named like a folder, and then it is the session that is meant.
-    let is_session = || Client::new(socket).session(&name).is_ok();
+    let is_session = || Client::at(daemon.clone()).session(&name).is_ok();
     let is_log = name == "-" || name.contains('/') || (args.run.exists() && !is_session());
     let page = if is_log {
         of_log(&args)?
@@ -35,7 +35,7 @@ pub fn run(args: Args, socket: &Path) -> Result<i32> {
             "there is no file `{name}`, and --policy is for logs; to judge a session again, use \
              `fencectl events ID --json | fencectl report - --policy POLICY`"
         );
-        of_session(&name, socket).with_context(|| {
+        of_session(&name, daemon).with_context(|| {
             format!("there is no file `{name}`, and it cannot be read as a session")
         })?
     };
@@ -43,8 +43,8 @@ pub fn run(args: Args, socket: &Path) -> Result<i32> {
     Ok(0)
 }
 
-fn of_session(key: &str, socket: &Path) -> Result<String> {
-    let client = crate::launch::connect(socket)?;
+fn of_session(key: &str, daemon: &Address) -> Result<String> {
+    let client = crate::launch::reach(daemon)?;
     let id = client.session(key)?.id;
     let mut report = Report::default();
     client.each_event(&format!("session={id}"), |event| {

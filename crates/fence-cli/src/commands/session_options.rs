@@ -60,6 +60,33 @@ impl SessionOptions {
         Ok(NewSession { workdir: Some(workdir), ..self.request_elsewhere()? })
     }
 
+    /// For another machine, where nothing of the caller's own applies.
+    pub(crate) fn request_from_afar(&self) -> Result<NewSession> {
+        let folders = [&self.workdir, &self.home, &self.cgroup_parent].into_iter().flatten();
+        let entries = self
+            .allow_read
+            .iter()
+            .chain(&self.allow_write)
+            .filter(|it| !it.starts_with(['~', '$', '*']));
+        if let Some(path) =
+            folders.map(PathBuf::as_path).chain(entries.map(Path::new)).find(|it| it.is_relative())
+        {
+            anyhow::bail!(
+                "with --url, `{}` must be an absolute path on that machine",
+                path.display()
+            );
+        }
+        let own = self.request_elsewhere()?;
+        let (user, home) = (self.user.clone(), own.home.filter(|_| self.home.is_some()));
+        Ok(NewSession {
+            user,
+            home,
+            inherited_env: BTreeMap::new(),
+            policy_files: Vec::new(),
+            ..own
+        })
+    }
+
     /// As [`Self::request`], for processes that may have other files than the caller has.
     pub(crate) fn request_elsewhere(&self) -> Result<NewSession> {
         let user = self.user.clone().or_else(sudo_user);
@@ -156,7 +183,7 @@ pub fn duration(text: &str) -> Result<std::time::Duration> {
     Ok(duration)
 }
 
-fn label(text: &str) -> Result<(String, String)> {
+pub(super) fn label(text: &str) -> Result<(String, String)> {
     let (key, value) =
         text.split_once('=').with_context(|| format!("--label takes KEY=VALUE, not `{text}`"))?;
     Ok((key.to_owned(), value.to_owned()))

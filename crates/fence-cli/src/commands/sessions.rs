@@ -1,15 +1,14 @@
 //! `fencectl sessions` and `fencectl show`.
 
 use super::table::{Table, date_and_time, span, write_json};
-use crate::client::{Client, escape, session_path};
+use crate::client::{Address, Client, escape, session_path};
 use crate::launch;
 use anyhow::Result;
 use fence_model::SessionDetail;
 use fence_model::text::printable;
-use fence_model::{Caveat, Coverage, Session, State, Time, Verdict};
+use fence_model::{Caveat, Conclusion, Coverage, Session, State, Time, Verdict};
 use fence_model::{Page, Query};
 use std::io::{self, Write};
-use std::path::Path;
 
 /// `show` sums up this many violations, in this many lines. `events` has them all.
 const MAX_READ_VIOLATIONS: usize = 5000;
@@ -23,6 +22,9 @@ pub struct ListArgs {
     /// Only sessions in this state
     #[arg(long)]
     state: Option<State>,
+    /// Only sessions with this conclusion, so far
+    #[arg(long)]
+    conclusion: Option<Conclusion>,
     /// Only sessions with this name
     #[arg(long)]
     name: Option<String>,
@@ -40,11 +42,12 @@ pub struct ShowArgs {
     json: bool,
 }
 
-pub fn list(args: ListArgs, socket: &Path) -> Result<i32> {
+pub fn list(args: ListArgs, daemon: &Address) -> Result<i32> {
     let mut query: Vec<_> = args.label.iter().map(|l| format!("label={}", escape(l))).collect();
     query.extend(args.state.map(|state| format!("state={state}")));
+    query.extend(args.conclusion.map(|conclusion| format!("conclusion={conclusion}")));
     query.extend(args.name.map(|name| format!("name={}", escape(&name))));
-    let sessions = launch::connect(socket)?.sessions(&query.join("&"))?;
+    let sessions = launch::reach(daemon)?.sessions(&query.join("&"))?;
     if args.json {
         return write_json(&sessions).map(|()| 0);
     }
@@ -72,8 +75,8 @@ pub fn list(args: ListArgs, socket: &Path) -> Result<i32> {
     Ok(0)
 }
 
-pub fn show(args: ShowArgs, socket: &Path) -> Result<i32> {
-    let client = launch::connect(socket)?;
+pub fn show(args: ShowArgs, daemon: &Address) -> Result<i32> {
+    let client = launch::reach(daemon)?;
     let detail: SessionDetail = client.get(&session_path(&args.id))?;
     if args.json {
         return write_json(&detail).map(|()| 0);

@@ -7,12 +7,13 @@ mod console;
 mod drive;
 mod record;
 mod relay;
+mod remote;
 mod terminal;
 mod violations;
 
 use super::call::Baseline;
 use super::session_options::{self, SessionOptions};
-use crate::client::{Client, is_unreachable, session_path};
+use crate::client::{Address, Client, is_unreachable, session_path};
 use crate::launch;
 use anyhow::{Context, Result, ensure};
 use console::Console;
@@ -108,7 +109,10 @@ pub fn run(args: RunArgs, socket: &Path) -> Result<i32> {
     Ok(report.status(status, ended.as_ref().map(Session::conclusion)))
 }
 
-pub fn exec(args: ExecArgs, socket: &Path) -> Result<i32> {
+pub fn exec(args: ExecArgs, daemon: &Address) -> Result<i32> {
+    let Address::Socket(socket) = daemon else {
+        return remote::exec(args, &launch::reach(daemon)?);
+    };
     let env = session_options::variables(&args.env)?;
     let call = Call {
         argv: args.command,

@@ -1,6 +1,15 @@
-//! Prometheus metrics. No label grows with sessions, paths or pids.
+//! Prometheus metrics. The number of series is bounded, whatever the sessions do.
 
-use fence_model::{Event, Kind, Outcome, Time, Verdict};
+mod bounds;
+mod exports;
+mod family;
+mod findings;
+mod sessions;
+
+use crate::config::MetricsConfig;
+use family::OTHER;
+use fence_model::{Event, Kind, Session, Time};
+use findings::Findings;
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::process_collector::ProcessCollector;
@@ -8,29 +17,17 @@ use prometheus::{
     GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
     Registry, TextEncoder,
 };
-use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::Arc;
-
-/// Pairs of policy and rule whose series start at zero. One policy cannot take them all.
-const MAX_EXPECTED_PAIRS: usize = 128;
-const MAX_EXPECTED_RULES_OF_A_POLICY: usize = 48;
-/// Pairs with series of their own. Later ones count as [`OTHER`].
-const MAX_PAIRS: usize = 384;
-const MAX_LABEL_BYTES: usize = 64;
-const OTHER: &str = "other";
 
 const STAGES: [&str; 8] =
     ["ring", "kernel", "pipeline", "decode", "store", "resolver", "supervisor", OTHER];
 const RINGS: [&str; 2] = ["urgent", "bulk"];
-const JUDGED_KINDS: [Kind; 7] =
-    [Kind::Read, Kind::Write, Kind::Exec, Kind::Connect, Kind::Listen, Kind::Dns, Kind::Syscall];
 const DELAY_BUCKETS: [f64; 12] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0];
 
 pub struct Metrics {
     registry: Registry,
-    pairs: Mutex<Pairs>,
-    violations: IntCounterVec,
+    findings: Mutex<Findings>,
     /// By the kind's place in [`Kind::ALL`].
     events: Vec<IntCounter>,
     lost: IntCounterVec,
@@ -49,32 +46,7 @@ pub struct Metrics {
     pub(crate) exported: IntCounter,
     pub(crate) export_errors: IntCounter,
     export_lag: IntGauge,
-    export: Mutex<Option<ExportProgress>>,
-}
-
-/// The lag is worked out when it is asked for, since a hung export could not report it.
-pub(crate) struct ExportProgress {
-    pub allowed_reads: bool,
-    /// The `seq` of the newest event that may be for export.
-    pub newest: u64,
-    pub sent: u64,
-}
-
-#[derive(Default)]
-struct Pairs {
-    rules: FxHashMap<String, FxHashSet<String>>,
-    count: usize,
-}
-
-impl Pairs {
-    fn has(&self, policy: &str, rule: &str) -> bool {
-        self.rules.get(policy).is_some_and(|rules| rules.contains(rule))
-    }
-
-    fn add(&mut self, policy: &str, rule: &str) {
-        self.rules.entry(policy.to_owned()).or_default().insert(rule.to_owned());
-        self.count += 1;
-    }
+    pub(crate) exports: exports::Exports,
 }
 
 fn register<C: Collector + Clone + 'static>(to: &Registry, made: prometheus::Result<C>) -> C {
@@ -85,6 +57,11 @@ fn register<C: Collector + Clone + 'static>(to: &Registry, made: prometheus::Res
 
 impl Metrics {
     pub fn new() -> Arc<Self> {
+        Self::with_config(&MetricsConfig::default(), None)
+    }
+
+    /// `page` is the address of the live page, for links to sessions.
+    pub fn with_config(config: &MetricsConfig, page: Option<String>) -> Arc<Self> {
         let registry = Registry::new();
         let counter = |name, help| register(&registry, IntCounter::new(name, help));
         let gauge = |name, help| register(&registry, IntGauge::new(name, help));
@@ -106,12 +83,7 @@ impl Metrics {
             "Time from the kernel to the store, for the oldest event of each commit.",
         );
         let metrics = Self {
-            pairs: Mutex::default(),
-            violations: counters(
-                "fence_violations_total",
-                "Calls that broke a rule.",
-                &["policy", "rule", "kind", "outcome"],
-            ),
+            findings: Mutex::new(Findings::new(config, page)),
             events: Kind::ALL
                 .iter()
                 .map(|kind| events.with_label_values(&[kind.as_str()]))
@@ -135,36 +107,26 @@ impl Metrics {
             store_size: gauge("fence_store_size_bytes", "The size of the store's files."),
             store_healthy: gauge("fence_store_healthy", "1 if events are being stored, else 0."),
             subscribers: gauge("fence_stream_subscribers", "Open event streams and exports."),
-            exported: counter("fence_export_published_total", "Events that NATS acknowledged."),
+            exported: counter(
+                "fence_export_published_total",
+                "Events that an export's receiver acknowledged.",
+            ),
             export_errors: counter("fence_export_errors_total", "Failed attempts to export."),
-            export_lag: gauge("fence_export_lag_events", "Events that the export has yet to pass."),
-            export: Mutex::default(),
+            export_lag: gauge(
+                "fence_export_lag_events",
+                "Events that the slowest export has yet to pass.",
+            ),
+            exports: exports::Exports::default(),
             registry,
         };
         STAGES.iter().for_each(|stage| metrics.count_lost(stage, 0));
         RINGS.iter().for_each(|ring| metrics.set_ring_fill(ring, 0.0));
-        metrics.start_at_zero(OTHER, OTHER);
         Arc::new(metrics)
     }
 
     /// Starts the rules' series at zero, so that the first violation shows in `increase()`.
     pub fn expect_rules<'a>(&self, policy: &str, rules: impl Iterator<Item = &'a str>) {
-        let policy = policy_label(policy);
-        let mut pairs = self.pairs.lock();
-        for rule in rules.take(MAX_EXPECTED_RULES_OF_A_POLICY).map(shortened) {
-            if pairs.count < MAX_EXPECTED_PAIRS && !pairs.has(policy, rule) {
-                pairs.add(policy, rule);
-                self.start_at_zero(policy, rule);
-            }
-        }
-    }
-
-    fn start_at_zero(&self, policy: &str, rule: &str) {
-        for kind in JUDGED_KINDS {
-            for outcome in Outcome::ALL {
-                self.violations.with_label_values(&[policy, rule, kind.as_str(), outcome.as_str()]);
-            }
-        }
+        self.findings.lock().expect_rules(policy, rules);
     }
 
     /// Call it once.
@@ -194,66 +156,85 @@ impl Metrics {
         self.lost.with_label_values(&[stage]).inc_by(count);
     }
 
-    /// Counts the events of one commit. `policy_of` names a session's policy.
-    pub(crate) fn count_events<'a>(&self, events: &[Event], policy_of: impl Fn(&str) -> &'a str) {
+    /// For events that never reached the store, and so no commit.
+    pub(crate) fn count_unstored(&self, count: u64) {
+        if count > 0 {
+            self.count_lost("store", count);
+            self.findings.lock().count_unstored(count, Time::now());
+        }
+    }
+
+    /// Counts one commit, whose last event is `seq`. `policy_of` names a session's policy.
+    pub(crate) fn count_commit<'a>(
+        &self,
+        changed: &[&Session],
+        events: &[Event],
+        seq: u64,
+        policy_of: impl Fn(&str) -> &'a str,
+    ) {
         let mut by_kind = [0; Kind::ALL.len()];
         for event in events {
             by_kind[event.kind as usize] += 1;
             if event.kind == Kind::Lost {
                 self.count_lost(&event.op, event.count);
-            } else if event.is_violation() {
-                self.count_violation(policy_of(&event.session), event);
             }
         }
         self.events.iter().zip(by_kind).for_each(|(counter, count)| counter.inc_by(count));
-        if let Some(export) = &mut *self.export.lock() {
-            let is_wanted = |e: &&Event| {
-                export.allowed_reads || (e.kind, e.verdict) != (Kind::Read, Verdict::Allow)
-            };
-            export.newest = events.iter().rfind(is_wanted).map_or(export.newest, |last| last.seq);
-        }
+        self.count_findings(changed, events, seq, true, policy_of);
+        self.exports.note_events(events);
         if let Some(oldest) = events.iter().map(|event| event.time).min() {
             self.delay.observe(Time::now().0.saturating_sub(oldest.0).max(0) as f64 / 1e9);
         }
     }
 
-    fn count_violation(&self, policy: &str, event: &Event) {
-        let mut pair = (policy_label(policy), shortened(event.rule.as_deref().unwrap_or(OTHER)));
-        let mut pairs = self.pairs.lock();
-        if !pairs.has(pair.0, pair.1) {
-            if pairs.count < MAX_PAIRS {
-                pairs.add(pair.0, pair.1);
-            } else {
-                pair = (OTHER, OTHER);
-            }
+    /// `are_new` is false for what the last daemon stored after it had saved its totals.
+    pub(crate) fn count_findings<'a>(
+        &self,
+        changed: &[&Session],
+        events: &[Event],
+        seq: u64,
+        are_new: bool,
+        policy_of: impl Fn(&str) -> &'a str,
+    ) {
+        let (mut findings, now) = (self.findings.lock(), Time::now());
+        changed.iter().for_each(|session| findings.update(session, now));
+        for event in events.iter().filter(|event| crate::store::is_notable(event)) {
+            findings.count(event, policy_of(&event.session), are_new, now);
         }
-        let labels = [pair.0, pair.1, event.kind.as_str(), event.outcome.as_str()];
-        self.violations.with_label_values(&labels).inc_by(event.count);
+        findings.close(changed.iter().copied(), seq);
     }
 
-    pub(crate) fn watch_export(&self, progress: ExportProgress) {
-        *self.export.lock() = Some(progress);
+    /// The series that last across restarts.
+    pub(crate) fn save_totals(&self) -> serde_json::Result<Vec<u8>> {
+        let mut findings = self.findings.lock();
+        findings.expire(Time::now());
+        findings.save()
     }
 
-    pub(crate) fn set_export_sent(&self, seq: u64) {
-        self.export.lock().iter_mut().for_each(|export| export.sent = seq);
+    /// Gives the `seq` up to which they count, unless they cannot be used.
+    pub(crate) fn restore_totals(&self, saved: &[u8]) -> Option<u64> {
+        self.findings.lock().restore(saved)
     }
 
     /// Everything, in Prometheus's text format.
     pub fn render(&self) -> anyhow::Result<String> {
-        if let Some(export) = &*self.export.lock() {
-            self.export_lag.set(export.newest.saturating_sub(export.sent) as i64);
+        self.export_lag
+            .set(self.exports.states().iter().map(|it| it.lag).max().unwrap_or(0) as i64);
+        let now = Time::now();
+        let findings = {
+            let mut findings = self.findings.lock();
+            findings.expire(now);
+            // The journal must not wait while the series are spelt out.
+            findings.shown()
+        };
+        let mut families = findings.collect(now)?;
+        for family in &mut families {
+            family.mut_metric().sort_by_cached_key(|series| {
+                series.get_label().iter().map(|it| it.value().to_owned()).collect::<Vec<_>>()
+            });
         }
-        Ok(TextEncoder::new().encode_to_string(&self.registry.gather())?)
+        families.extend(self.registry.gather());
+        families.sort_by(|one, other| one.name().cmp(other.name()));
+        Ok(TextEncoder::new().encode_to_string(&families)?)
     }
-}
-
-/// A policy file is known by its name alone, since its folder is often a temporary one.
-fn policy_label(policy: &str) -> &str {
-    let name = policy.rsplit('/').next().unwrap_or(policy);
-    shortened(name.strip_suffix(".toml").unwrap_or(name))
-}
-
-fn shortened(label: &str) -> &str {
-    &label[..label.floor_char_boundary(MAX_LABEL_BYTES)]
 }

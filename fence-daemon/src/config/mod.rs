@@ -1,5 +1,7 @@
 //! The daemon's config file.
 
+mod remote;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fence_model::size::{self, BadSize};
 use fence_model::{DEFAULT_SOCKET, DEFAULT_STATE_DIR, Labels, Mode};
@@ -12,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use fence_nats::NatsConfig;
+pub use remote::{MetricsConfig, OtlpConfig, TlsConfig, metric_label};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MIB: u64 = 1 << 20;
@@ -31,6 +34,12 @@ pub struct Config {
     pub listen: Option<SocketAddr>,
     /// See [`Config::token_path`] for the default.
     pub token_file: Option<PathBuf>,
+    /// Its token may read everything, and change nothing.
+    pub read_token_file: Option<PathBuf>,
+    /// For `listen`.
+    pub tls: Option<TlsConfig>,
+    pub metrics: MetricsConfig,
+    pub otlp: Option<OtlpConfig>,
     #[serde(deserialize_with = "address")]
     pub resolver: Option<SocketAddr>,
     #[serde(deserialize_with = "path")]
@@ -48,6 +57,27 @@ pub struct Config {
     /// Which of a container's labels its session gets. By default, those with no dot in their key.
     pub container_labels: Option<Vec<Wildcard>>,
     pub attach: Vec<AttachRule>,
+    #[serde(skip)]
+    pub places: Places,
+}
+
+/// The file and line of each key, such as `tls.cert`, for errors that show only later.
+#[derive(Clone, Debug, Default)]
+pub struct Places(BTreeMap<String, String>);
+
+impl Places {
+    pub fn of(&self, key: &str) -> String {
+        self.0
+            .get(key)
+            .map_or_else(|| format!("in `{key}`"), |place| format!("{place}: in `{key}`"))
+    }
+}
+
+/// They are no setting.
+impl PartialEq for Places {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Default for Config {
@@ -59,6 +89,11 @@ impl Default for Config {
             state_dir: DEFAULT_STATE_DIR.into(),
             listen: None,
             token_file: None,
+            read_token_file: None,
+            tls: None,
+            metrics: MetricsConfig::default(),
+            otlp: None,
+            places: Places::default(),
             resolver: None,
             policy_dir: "/etc/fence/policies".into(),
             ring_size: 16 << 20,
@@ -142,7 +177,7 @@ fn default_policy() -> String {
 }
 
 #[derive(Deserialize)]
-struct Places {
+struct RulePlaces {
     #[serde(default)]
     attach: Vec<toml::Spanned<serde::de::IgnoredAny>>,
 }
@@ -168,7 +203,15 @@ impl Config {
             (line_at(error.span().map_or(0, |span| span.start)), with_nearest_key(error.message()))
         };
         let mut config: Self = toml::from_str(text).map_err(explain)?;
-        let Places { attach } = toml::from_str(text).map_err(explain)?;
+        for (key, value) in toml::de::DeTable::parse(text).map_err(explain)?.into_inner() {
+            let below = value.get_ref().as_table().into_iter().flat_map(|table| table.keys());
+            let below = below.map(|own| (format!("{key}.{own}"), own.span()));
+            let place = |(key, span): (_, std::ops::Range<usize>)| {
+                (key, format!("{}:{}", path.display(), line_at(span.start)))
+            };
+            config.places.0.extend(below.chain([(key.to_string(), key.span())]).map(place));
+        }
+        let RulePlaces { attach } = toml::from_str(text).map_err(explain)?;
         for (rule, place) in config.attach.iter_mut().zip(attach) {
             let line = line_at(place.span().start);
             rule.place = format!("{}:{line}", path.display());
@@ -183,9 +226,31 @@ impl Config {
         self.token_file.clone().unwrap_or_else(|| self.state_dir.join("token"))
     }
 
+    /// Where a browser on another machine finds the live page, with no slash at the end.
+    pub fn page_url(&self) -> Option<String> {
+        let at_listen = |listen: SocketAddr| {
+            let scheme = if self.tls.is_some() { "https" } else { "http" };
+            match listen.ip().is_unspecified() {
+                true => format!("{scheme}://{}:{}", machine_name(), listen.port()),
+                false => format!("{scheme}://{listen}"),
+            }
+        };
+        let given =
+            self.metrics.page_url.as_ref().map(|url| url.to_string().trim_end_matches('/').into());
+        given.or_else(|| self.listen.map(at_listen))
+    }
+
     /// The files that no session may read. `own_file` is the one that this config came from.
     pub fn secret_files(&self, own_file: Option<PathBuf>) -> Vec<PathBuf> {
         let mut files = vec![self.token_path()];
+        files.extend(
+            self.read_token_file.clone().into_iter().chain(self.tls.clone().map(|tls| tls.key)),
+        );
+        files.extend(
+            own_file
+                .clone()
+                .filter(|_| self.otlp.as_ref().is_some_and(|it| !it.headers.is_empty())),
+        );
         if let Some(nats) = self.nats.clone() {
             let with_password = own_file.filter(|_| nats.url.contains('@'));
             let named = [nats.credentials_file, nats.token_file, nats.key_file, with_password];
@@ -194,6 +259,10 @@ impl Config {
         let real = |file: PathBuf| file.canonicalize().or_else(|_| std::path::absolute(file)).ok();
         files.into_iter().filter_map(real).collect()
     }
+}
+
+pub(crate) fn machine_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// serde quotes the unknown key first, and then every valid one.

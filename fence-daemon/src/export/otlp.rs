@@ -1,0 +1,264 @@
+//! OTLP logs, as JSON over HTTP.
+
+use super::context::{Context, Described};
+use super::cursor::{Cursor, Sink};
+use super::fields::{self, Value};
+use crate::config::{OtlpConfig, machine_name};
+use anyhow::{Context as _, Result, anyhow, bail};
+use bytes::Bytes;
+use fence_cli::client::{host_and_port, tls};
+use fence_model::{Conclusion, Event, Kind, Search, Time};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::{Request, StatusCode, header};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value as Json, json};
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::task::JoinSet;
+
+const LOGS_PATH: &str = "/v1/logs";
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A collector acknowledges what it has only in memory. If it dies, this much is sent again.
+const DOUBTFUL_FOR: Duration = Duration::from_secs(10);
+const MAX_REQUEST_BYTES: usize = 1 << 20;
+const MAX_ANSWER_BYTES: usize = 64 << 10;
+
+pub struct Otlp {
+    config: OtlpConfig,
+    resource: Json,
+    context: Context,
+    /// When each of the last requests was acknowledged, and the `seq` before it.
+    doubtful: VecDeque<(Instant, u64)>,
+    /// Lowered when the collector finds a request too large.
+    room: usize,
+}
+
+struct Connection {
+    sender: SendRequest<Full<Bytes>>,
+    /// Ends when the connection does, and ends that when it is dropped.
+    task: JoinSet<()>,
+}
+
+/// The collector is there, and has said no.
+#[derive(Debug)]
+struct Refused(StatusCode, String);
+
+impl std::fmt::Display for Refused {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "it answered {}: {:.300}", self.0, self.1.trim())
+    }
+}
+
+impl std::error::Error for Refused {}
+
+impl Sink for Otlp {
+    const NAME: &'static str = "otlp";
+
+    fn query(&self) -> Search {
+        Search { skip_allowed_acts: true, ..Search::default() }
+    }
+
+    async fn send_all(&mut self, cursor: &mut Cursor) -> Result<()> {
+        let sent = self.pump(cursor).await;
+        if sent.as_ref().is_err_and(|error| !error.is::<Refused>()) {
+            self.forget_settled();
+            self.doubtful.drain(..).next().inspect(|&(_, before)| cursor.mark_sent(before, 0));
+        }
+        sent.with_context(|| format!("cannot send logs to {}", self.config.endpoint))
+    }
+}
+
+impl Otlp {
+    /// Fails if the authority that it is to trust cannot be read.
+    pub fn new(config: OtlpConfig) -> Result<Self> {
+        config.ca_file.as_deref().map(|file| tls::client_config(Some(file))).transpose()?;
+        let host = config.host.clone().unwrap_or_else(machine_name);
+        let resource = [
+            ("service.name", "fence"),
+            ("service.version", env!("CARGO_PKG_VERSION")),
+            ("host.name", &host),
+        ];
+        let resource = json!({"attributes": resource.map(|(key, value)| attribute((key.into(), Value::Text(value.into()))))});
+        Ok(Self {
+            config,
+            resource,
+            context: Context::default(),
+            doubtful: VecDeque::new(),
+            room: MAX_REQUEST_BYTES,
+        })
+    }
+
+    async fn pump(&mut self, cursor: &mut Cursor) -> Result<()> {
+        let mut open: Option<Connection> = None;
+        loop {
+            let next = tokio::select! {
+                biased;
+                Some(_) = async { open.as_mut()?.task.join_next().await } => None,
+                next = cursor.next() => Some(next?),
+            };
+            match next {
+                Some(Some(events)) => self.send(&mut open, events, cursor).await?,
+                Some(None) => return Ok(()),
+                None => {
+                    open = None;
+                    self.forget_settled();
+                    // One that has only closed an idle connection takes another.
+                    if !self.doubtful.is_empty() {
+                        self.connect().await?;
+                    }
+                }
+            }
+        }
+    }
+
+    fn forget_settled(&mut self) {
+        while self.doubtful.pop_front_if(|(at, _)| at.elapsed() > DOUBTFUL_FOR).is_some() {}
+    }
+
+    async fn send(
+        &mut self,
+        open: &mut Option<Connection>,
+        mut events: Vec<Event>,
+        cursor: &mut Cursor,
+    ) -> Result<()> {
+        let (last, now) = (events.last().map_or(cursor.sent(), |last| last.seq), Time::now());
+        let is_young = |event: &Event| {
+            self.config
+                .max_age
+                .is_none_or(|age| i128::from(now.0 - event.time.0) < age.as_nanos() as i128)
+        };
+        events.retain(is_young);
+        let described = self.context.describe(&cursor.journal, events).await?;
+        let records: Vec<_> =
+            described.iter().map(|it| (it.event.seq, record(it).to_string())).collect();
+        let mut rest = &records[..];
+        while !rest.is_empty() {
+            let fitting = rest.iter().scan(self.room, |room, (_, record)| {
+                room.checked_sub(record.len()).map(|left| *room = left)
+            });
+            let (part, later) = rest.split_at(fitting.count().max(1));
+            let body = self.envelope(part);
+            let length = body.len();
+            match self.post(open, body).await {
+                Err(error) if part.len() > 1 && is_too_large(&error) => {
+                    (self.room, *open) = (length.min(self.room) / 2, None);
+                    continue;
+                }
+                posted => posted?.inspect(|why| {
+                    cursor.metrics.export_errors.inc();
+                    log::warn!("the collector has dropped {}", fence_model::text::printable(why));
+                }),
+            };
+            self.forget_settled();
+            self.doubtful.push_back((Instant::now(), cursor.sent()));
+            cursor.mark_sent(part[part.len() - 1].0, part.len());
+            rest = later;
+        }
+        cursor.mark_sent(last, 0);
+        Ok(())
+    }
+
+    fn envelope(&self, records: &[(u64, String)]) -> String {
+        let records = records.iter().map(|(_, record)| &**record).collect::<Vec<_>>().join(",");
+        let logs = format!(r#"{{"scope":{{"name":"fence"}},"logRecords":[{records}]}}"#);
+        format!(r#"{{"resourceLogs":[{{"resource":{},"scopeLogs":[{logs}]}}]}}"#, self.resource)
+    }
+
+    /// Gives what the collector has dropped for good, if anything, and why.
+    async fn post(&self, open: &mut Option<Connection>, body: String) -> Result<Option<String>> {
+        let is_ready = match open {
+            Some(connection) => tokio::time::timeout(PATIENCE, connection.sender.ready())
+                .await
+                .is_ok_and(|it| it.is_ok()),
+            None => false,
+        };
+        let connection = match open.take().filter(|_| is_ready) {
+            Some(connection) => open.insert(connection),
+            None => open.insert(self.connect().await?),
+        };
+        let endpoint = &self.config.endpoint;
+        let base = endpoint.path().trim_end_matches('/');
+        let mut request =
+            Request::post(format!("{}{LOGS_PATH}", base.strip_suffix(LOGS_PATH).unwrap_or(base)))
+                .header(header::HOST, endpoint.authority().map_or("", |it| it.as_str()))
+                .header(header::CONTENT_TYPE, "application/json")
+                .header(header::USER_AGENT, concat!("fence/", env!("CARGO_PKG_VERSION")))
+                .body(Full::from(body))?;
+        request.headers_mut().extend(self.config.headers.clone());
+        let exchange = async {
+            let answer = connection.sender.send_request(request).await?;
+            let status = answer.status();
+            let body = Limited::new(answer.into_body(), MAX_ANSWER_BYTES).collect().await;
+            anyhow::Ok((status, body.map(|it| it.to_bytes()).unwrap_or_default()))
+        };
+        let (status, body) = in_time(exchange).await?;
+        if !status.is_success() {
+            bail!(Refused(status, String::from_utf8_lossy(&body).into()));
+        }
+        let partly = &serde_json::from_slice::<Json>(&body).unwrap_or_default()["partialSuccess"];
+        let count = partly["rejectedLogRecords"].to_string().trim_matches('"').parse::<u64>().ok();
+        Ok(count
+            .filter(|&count| count > 0)
+            .map(|count| format!("{count} records: {:.300}", partly["errorMessage"].to_string())))
+    }
+
+    async fn connect(&self) -> Result<Connection> {
+        let (host, port) = host_and_port(&self.config.endpoint);
+        in_time(async {
+            let stream = tokio::net::TcpStream::connect((host, port)).await?;
+            stream.set_nodelay(true)?;
+            if self.config.endpoint.scheme_str() != Some("https") {
+                return handshake(stream).await;
+            }
+            let connector = tokio_rustls::TlsConnector::from(tls::client_config(
+                self.config.ca_file.as_deref(),
+            )?);
+            handshake(connector.connect(host.to_owned().try_into()?, stream).await?).await
+        })
+        .await
+    }
+}
+
+async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| anyhow!("it has not answered for {} s", PATIENCE.as_secs());
+    tokio::time::timeout(PATIENCE, work).await.map_err(late)?
+}
+
+async fn handshake(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> Result<Connection> {
+    let ((sender, connection), mut task) =
+        (http1::handshake(TokioIo::new(stream)).await?, JoinSet::new());
+    task.spawn(async { drop(connection.await) });
+    Ok(Connection { sender, task })
+}
+
+fn is_too_large(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Refused(StatusCode::PAYLOAD_TOO_LARGE, _)))
+}
+
+fn record(described: &Described) -> Json {
+    let event = &described.event;
+    let is_good = event.details().conclusion.is_none_or(|it| it == Conclusion::Clean);
+    let (severity, text) = match event.kind {
+        Kind::Command | Kind::Session if is_good => (9, "INFO"),
+        _ => (13, "WARN"),
+    };
+    json!({
+        "timeUnixNano": event.time.0.to_string(),
+        "severityNumber": severity,
+        "severityText": text,
+        "eventName": fields::name(event),
+        "body": {"stringValue": fields::message(event)},
+        "attributes": fields::attributes(described).into_iter().map(attribute).collect::<Json>(),
+    })
+}
+
+fn attribute((key, value): (String, Value)) -> Json {
+    match value {
+        Value::Text(text) => json!({"key": key, "value": {"stringValue": text}}),
+        Value::Number(number) => json!({"key": key, "value": {"intValue": number.to_string()}}),
+    }
+}
