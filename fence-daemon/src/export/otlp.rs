@@ -22,6 +22,8 @@ const LOGS_PATH: &str = "/v1/logs";
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A collector acknowledges what it has only in memory. If it dies, this much is sent again.
 const DOUBTFUL_FOR: Duration = Duration::from_secs(10);
+/// A process that dies closes its connections a moment before its listener.
+const PROBE_PAUSE: Duration = Duration::from_millis(50);
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 
@@ -93,9 +95,14 @@ impl Otlp {
     async fn pump(&mut self, cursor: &mut Cursor) -> Result<()> {
         let mut open: Option<Connection> = None;
         loop {
+            let closed = async {
+                open.as_mut()?.task.join_next().await;
+                tokio::time::sleep(PROBE_PAUSE).await;
+                Some(())
+            };
             let next = tokio::select! {
                 biased;
-                Some(_) = async { open.as_mut()?.task.join_next().await } => None,
+                Some(()) = closed => None,
                 next = cursor.next() => Some(next?),
             };
             match next {
@@ -106,7 +113,7 @@ impl Otlp {
                     self.forget_settled();
                     // One that has only closed an idle connection takes another.
                     if !self.doubtful.is_empty() {
-                        self.connect().await?;
+                        open = Some(self.connect().await?);
                     }
                 }
             }

@@ -67,6 +67,12 @@ pub struct Counters {
 
 impl Counters {
     pub fn add(&mut self, labels: &[&str], tags: &Tags, amount: u64, now: Time) {
+        self.add_dated(labels, tags, amount, now, now);
+    }
+
+    /// A series is dated by the first thing that it counts, so that counting that again after a crash
+    /// gives the same series.
+    pub fn add_dated(&mut self, labels: &[&str], tags: &Tags, amount: u64, at: Time, now: Time) {
         let mut key =
             Key { labels: labels.iter().map(|&it| it.into()).collect(), tags: tags.clone() };
         if key.is_tagged() && !self.series.contains_key(&key) {
@@ -80,6 +86,9 @@ impl Counters {
             }
         }
         let count = self.series.entry(key).or_insert(Count { value: 0, since: now, changed: now });
+        if count.value == 0 && amount > 0 {
+            count.since = at;
+        }
         (count.value, count.changed) = (count.value + amount, now);
     }
 

@@ -175,14 +175,14 @@ impl Findings {
         let own = |amount: u64| if is_new { amount } else { 0 };
         if let Some(conclusion) = conclusion {
             self.ended.add(&[conclusion.as_str()], &tags, own(1), now);
-            self.lasting.ended.add(&[conclusion.as_str()], &tags, 1, now);
+            self.lasting.ended.add_dated(&[conclusion.as_str()], &tags, 1, event.time, now);
         }
         if event.unresolved {
             self.unresolved.add(&[], &tags, own(1), now);
-            self.lasting.gaps.add(&["unresolved"], &tags, 1, now);
+            self.lasting.gaps.add_dated(&["unresolved"], &tags, 1, event.time, now);
         }
         if event.kind == Kind::Lost {
-            self.lasting.gaps.add(&["lost"], &tags, event.count, now);
+            self.lasting.gaps.add_dated(&["lost"], &tags, event.count, event.time, now);
         } else if event.is_violation() {
             let rule = shortened(event.rule.as_deref().unwrap_or(OTHER));
             let is_distinct =
@@ -196,7 +196,7 @@ impl Findings {
             let (policy, rule) = self.pairs.fold(policy_label(policy), rule);
             let labels = [policy, rule, event.kind.as_str(), event.outcome.as_str()];
             self.violations.add(&labels, &tags, own(event.count), now);
-            self.lasting.violations.add(&labels, &tags, event.count, now);
+            self.lasting.violations.add_dated(&labels, &tags, event.count, event.time, now);
             self.distinct.add(&[policy], &tags, own(is_distinct.into()), now);
         }
     }

@@ -139,6 +139,10 @@ fn after_fifty_sessions_and_a_restart_the_alert_names_its_session_and_the_dashbo
     for number in 0..50 {
         // One retries a refused act many times.
         let tries = if number == 7 { 40 } else { usize::from(number % 4 == 0) };
+        if number == 25 {
+            // What it has seen must not count again when the next daemon replays it.
+            prometheus.catch_up();
+        }
         job(
             &fence,
             "own",

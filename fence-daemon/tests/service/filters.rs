@@ -19,7 +19,8 @@ fn pages_streams_and_fencectl_find_what_a_plain_filter_does() {
     let all = fence.record("");
     let has = |event: &Event, team: &str| event.labels.as_ref().unwrap()["team"] == team;
     let is_key = |event: &Event| event.rule.as_deref() == Some("credentials");
-    let filters: [(String, &dyn Fn(&Event) -> bool); 5] = [
+    type Wanted<'a> = &'a dyn Fn(&Event) -> bool;
+    let filters: [(String, Wanted); 5] = [
         (
             format!("label={}&label=a.b=1", fence_daemon::client::escape(&format!("team={odd}"))),
             &|it| has(it, odd),
