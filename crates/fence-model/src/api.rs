@@ -57,4 +57,7 @@ pub struct ExportState {
     /// Why it is failing, if it is.
     #[schema(required)]
     pub error: Option<String>,
+    /// Why it has passed events that its receiver will never have, if it has since the daemon started.
+    #[schema(required)]
+    pub dropped: Option<String>,
 }

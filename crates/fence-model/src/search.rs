@@ -25,11 +25,13 @@ impl Search {
     /// As [`Query::matches`].
     pub fn matches(&self, event: &Event) -> bool {
         let label = |key| event.labels.as_ref()?.get(key);
+        // The store does not know the labels of the events that it lacks.
+        let is_gap = event.kind == Kind::Lost && ["store", "retention"].contains(&&*event.op);
         self.query.matches(event)
             && self.kind_mask(event.verdict) & kind_bit(event.kind) != 0
             && self.since.is_none_or(|since| event.time >= since)
             && self.rule.as_deref().is_none_or(|rule| event.rule.as_deref() == Some(rule))
-            && self.labels.iter().all(|(key, value)| label(key) == Some(value))
+            && (is_gap || self.labels.iter().all(|(key, value)| label(key) == Some(value)))
     }
 }
 

@@ -48,11 +48,10 @@ impl Tls {
         self.0.lock().clone()
     }
 
-    /// It turns TLS neither on nor off.
-    pub fn renew(&self, config: &Config) -> Result<()> {
+    /// Reads the files, and gives the step that puts them to use. It turns TLS neither on nor off.
+    pub fn renewal(self, config: &Config) -> Result<impl FnOnce() + use<>> {
         let renewed = load(config)?;
-        self.0.lock().iter_mut().zip(renewed).for_each(|(old, new)| *old = new);
-        Ok(())
+        Ok(move || self.0.lock().iter_mut().zip(renewed).for_each(|(old, new)| *old = new))
     }
 }
 

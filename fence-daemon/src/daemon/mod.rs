@@ -85,7 +85,7 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
     let bind = |address| {
         std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))
     };
-    let tcp = config.listen.map(bind).transpose()?;
+    let tcp = config.listen.map(bind).transpose().with_context(|| config.places.of("listen"))?;
     let token = match api::load_or_create_token(config.token_path()) {
         // Nothing will ask for it, and the disk may be full.
         Err(_) if tcp.is_none() && config.token_file.is_none() => String::new(),
@@ -103,6 +103,7 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
         instance: state.instance.clone(),
         socket: socket.0.clone(),
         secret_files: config.secret_files(options.config_file()),
+        later_secrets: Default::default(),
         config_file,
         policy_dir: config.policy_dir.clone().into(),
         resolver: config.resolver,

@@ -162,10 +162,12 @@ impl Running {
             (self.options.clone(), self.registry.clone(), self.remote.tls.clone());
         let config = spawn_blocking(move || {
             let config = options.settings()?;
+            let renew = tls.renewal(&config)?;
+            registry.hide(config.secret_files(options.config_file()));
             let rules = registry.prepare_rules(&config.attach, &config.policy_dir)?;
-            tls.renew(&config)?;
             registry.set_engines(&config);
             registry.set_rules(rules)?;
+            renew();
             registry.set_policy_dir(config.policy_dir.clone());
             registry.attach_matches();
             anyhow::Ok(config)

@@ -2,7 +2,7 @@
 
 use crate::journal::{Journal, Query};
 use anyhow::Result;
-use fence_model::{Event, Kind};
+use fence_model::{Event, Kind, Labels};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
@@ -22,6 +22,7 @@ pub struct Described {
 pub struct Names {
     pub name: Option<String>,
     pub policy: Option<String>,
+    labels: Arc<Labels>,
 }
 
 #[derive(Default)]
@@ -44,16 +45,23 @@ impl Context {
         Ok(described)
     }
 
-    fn describe_one(&mut self, journal: &Journal, event: Event) -> Described {
+    fn describe_one(&mut self, journal: &Journal, mut event: Event) -> Described {
         if self.sessions.len() + self.commands.len() >= MAX_REMEMBERED {
             *self = Self::default();
         }
-        let session = self.sessions.entry(event.session.clone()).or_insert_with(|| {
-            let session = journal.find_session(&event.session, None).unwrap_or_default();
-            session
-                .map(|it| Arc::new(Names { name: it.name, policy: Some(it.policy) }))
-                .unwrap_or_default()
+        // What the store cannot say now is asked again for the next event.
+        let session = self.sessions.get(&event.session).cloned().or_else(|| {
+            let found = journal.find_session(&event.session, None).ok()??;
+            let (name, policy, labels) = (found.name, Some(found.policy), found.labels);
+            let names = Arc::new(Names { name, policy, labels: labels.into() });
+            self.sessions.insert(event.session.clone(), names.clone());
+            Some(names)
         });
+        let session = session.unwrap_or_default();
+        if event.kind == Kind::Lost {
+            // The store's gaps have none.
+            event.labels.get_or_insert_with(|| session.labels.clone());
+        }
         let text = |start: &Event| cut(&start.target).into();
         let stored = || {
             let (kind, command) = (Some(Kind::Command), event.command);
@@ -63,9 +71,13 @@ impl Context {
         let is_start = event.kind == Kind::Command && event.op == "start";
         let command = event.command.and_then(|number| {
             let known = self.commands.entry((event.session.clone(), number));
-            known.or_insert_with(|| if is_start { Some(text(&event)) } else { stored() }).clone()
+            let known = known.or_default();
+            if known.is_none() {
+                *known = if is_start { Some(text(&event)) } else { stored() };
+            }
+            known.clone()
         });
-        Described { session: session.clone(), command, event }
+        Described { session, command, event }
     }
 }
 

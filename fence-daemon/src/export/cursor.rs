@@ -110,9 +110,9 @@ impl Cursor {
             }
             let subscription = self.subscription.get_or_insert_with(|| {
                 // A store that cannot be read must not hold up what waits in memory.
-                let after = self.sent.max(self.journal.readable_after());
-                let mut query = self.query.clone();
-                (query.after, query.limit) = (after, WINDOW);
+                let (readable, mut query) = (self.journal.readable_after(), self.query.clone());
+                self.metrics.exports.note_unreadable(readable);
+                (query.after, query.limit) = (self.sent.max(readable), WINDOW);
                 self.journal.follow(query)
             });
             // Read first, so that nothing from before the stop is left behind.
@@ -122,6 +122,9 @@ impl Cursor {
             }
             self.sent = subscription.place();
             self.metrics.exports.note_sent(self.name, self.sent);
+            if std::mem::take(&mut self.is_failing) {
+                note_recovery(&self.metrics, self.name);
+            }
             if is_stopping {
                 return Ok(None);
             }
@@ -143,8 +146,7 @@ impl Cursor {
         self.metrics.exported.inc_by(count as u64);
         self.metrics.exports.note_sent(self.name, seq);
         if count > 0 && std::mem::take(&mut self.is_failing) {
-            self.metrics.exports.note_error(self.name, None);
-            log::info!("the export to {} goes on", self.name);
+            note_recovery(&self.metrics, self.name);
         }
     }
 
@@ -155,4 +157,9 @@ impl Cursor {
         }
         self.saved = (sent, Instant::now());
     }
+}
+
+fn note_recovery(metrics: &Metrics, export: &str) {
+    metrics.exports.note_error(export, None);
+    log::info!("the export to {export} goes on");
 }

@@ -35,7 +35,7 @@ fn shortened(event: &Event) -> Event {
 }
 
 /// Only what a session's conclusion rests on.
-fn bare(event: &Event) -> Event {
+pub fn bare(event: &Event) -> Event {
     let details =
         event.details.as_deref().map(|&Details { status, counts, conclusion, .. }| {
             Box::new(Details { status, counts, conclusion, ..Details::default() })

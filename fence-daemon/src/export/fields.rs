@@ -92,6 +92,7 @@ pub fn attributes(Described { event, session, command }: &Described) -> Vec<(Str
         ("process.exit.code", details.status.map(i64::from)),
         ("server.port", peer.map(|it| it.port().into())),
         ("fence.seq", Some(event.seq as i64)),
+        ("fence.truncated", event.truncated.then_some(1)),
         ("fence.count", Some(event.count as i64)),
         ("fence.command.number", event.command.map(i64::from)),
         ("fence.call", event.call.map(i64::from)),

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 const JOURNAL_SOCKET: &str = "/run/systemd/journal/socket";
 const WARNING: &str = "4";
+const RETRY_PAUSE: std::time::Duration = std::time::Duration::from_secs(1);
 const MAX_NAME_BYTES: usize = 64;
 /// Any other is its OTLP name in capitals, with `FENCE_` before it.
 const SHORT_NAMES: [(&str, &str); 5] = [
@@ -21,17 +22,28 @@ const SHORT_NAMES: [(&str, &str); 5] = [
 ];
 
 /// The store stays the whole record: an entry that the journal cannot take at once is left out.
-pub async fn log_violations(journal: Arc<Journal>, after: u64) -> anyhow::Result<()> {
+pub async fn log_violations(journal: Arc<Journal>, mut after: u64) -> anyhow::Result<()> {
     let socket = UnixDatagram::unbound()?;
     socket.set_nonblocking(true)?;
-    let query = Query { verdict: Some(Verdict::Violation), after, ..Query::default() };
-    let (mut violations, mut context) = (journal.subscribe(query), Context::default());
-    while let Some(events) = violations.next().await? {
-        for violation in context.describe(&journal, events).await? {
-            let _ = socket.send_to(entry(&violation).as_bytes(), JOURNAL_SOCKET);
-        }
+    let mut context = Context::default();
+    loop {
+        let query = Query { verdict: Some(Verdict::Violation), after, ..Query::default() };
+        let mut violations = journal.subscribe(query);
+        let error = loop {
+            match violations.next().await {
+                Ok(Some(events)) => {
+                    for violation in context.describe(&journal, events).await? {
+                        let _ = socket.send_to(entry(&violation).as_bytes(), JOURNAL_SOCKET);
+                    }
+                }
+                Ok(None) => return Ok(()),
+                Err(error) => break error,
+            }
+        };
+        log::warn!("systemd's journal may lack some violations: {error:#}");
+        after = journal.last_seq();
+        tokio::time::sleep(RETRY_PAUSE).await;
     }
-    Ok(())
 }
 
 fn entry(violation: &Described) -> String {

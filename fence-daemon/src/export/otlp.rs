@@ -64,8 +64,10 @@ impl Sink for Otlp {
 
     async fn send_all(&mut self, cursor: &mut Cursor) -> Result<()> {
         let sent = self.pump(cursor).await;
-        if sent.as_ref().is_err_and(|error| !error.is::<Refused>()) {
-            self.forget_settled();
+        // A proxy says so for a collector that has died.
+        let proxied = [StatusCode::BAD_GATEWAY, StatusCode::GATEWAY_TIMEOUT];
+        if sent.as_ref().is_err_and(|error| status_of(error).is_none_or(|it| proxied.contains(&it)))
+        {
             self.doubtful.drain(..).next().inspect(|&(_, before)| cursor.mark_sent(before, 0));
         }
         sent.with_context(|| format!("cannot send logs to {}", self.config.endpoint))
@@ -94,6 +96,7 @@ impl Otlp {
 
     async fn pump(&mut self, cursor: &mut Cursor) -> Result<()> {
         let mut open: Option<Connection> = None;
+        self.room = MAX_REQUEST_BYTES;
         loop {
             let closed = async {
                 open.as_mut()?.task.join_next().await;
@@ -138,37 +141,50 @@ impl Otlp {
         };
         events.retain(is_young);
         let described = self.context.describe(&cursor.journal, events).await?;
-        let records: Vec<_> =
-            described.iter().map(|it| (it.event.seq, record(it).to_string())).collect();
-        let mut rest = &records[..];
+        let records: Vec<_> = described.iter().map(|it| (it, record(it).to_string())).collect();
+        let (mut rest, mut most) = (&records[..], usize::MAX);
         while !rest.is_empty() {
-            let fitting = rest.iter().scan(self.room, |room, (_, record)| {
+            let fitting = rest.iter().take(most).scan(self.room, |room, (_, record)| {
                 room.checked_sub(record.len()).map(|left| *room = left)
             });
             let (part, later) = rest.split_at(fitting.count().max(1));
-            let body = self.envelope(part);
+            let body = self.envelope(part.iter().map(|(_, record)| &**record));
             let length = body.len();
-            match self.post(open, body).await {
-                Err(error) if part.len() > 1 && is_too_large(&error) => {
+            self.forget_settled();
+            let posted = self.post(open, body).await;
+            let posted = match (posted.as_ref().err().and_then(status_of), part) {
+                // One record must not hold up all behind it.
+                (Some(StatusCode::PAYLOAD_TOO_LARGE | StatusCode::BAD_REQUEST), [(only, _)]) => {
+                    *open = None;
+                    self.post(open, self.envelope([&*stand_in(only).to_string()])).await
+                }
+                (Some(StatusCode::PAYLOAD_TOO_LARGE), _) => {
                     (self.room, *open) = (length.min(self.room) / 2, None);
                     continue;
                 }
-                posted => posted?.inspect(|why| {
-                    cursor.metrics.export_errors.inc();
-                    log::warn!("the collector has dropped {}", fence_model::text::printable(why));
-                }),
+                (Some(StatusCode::BAD_REQUEST), _) => {
+                    most = part.len() / 2;
+                    continue;
+                }
+                _ => posted,
             };
-            self.forget_settled();
+            if let Some(why) = posted? {
+                let why =
+                    format!("the collector has dropped {}", fence_model::text::printable(&why));
+                log::warn!("{why}");
+                cursor.metrics.export_errors.inc();
+                cursor.metrics.exports.note_dropped(Self::NAME, why);
+            }
             self.doubtful.push_back((Instant::now(), cursor.sent()));
-            cursor.mark_sent(part[part.len() - 1].0, part.len());
+            cursor.mark_sent(part[part.len() - 1].0.event.seq, part.len());
             rest = later;
         }
         cursor.mark_sent(last, 0);
         Ok(())
     }
 
-    fn envelope(&self, records: &[(u64, String)]) -> String {
-        let records = records.iter().map(|(_, record)| &**record).collect::<Vec<_>>().join(",");
+    fn envelope<'a>(&self, records: impl IntoIterator<Item = &'a str>) -> String {
+        let records = Vec::from_iter(records).join(",");
         let logs = format!(r#"{{"scope":{{"name":"fence"}},"logRecords":[{records}]}}"#);
         format!(r#"{{"resourceLogs":[{{"resource":{},"scopeLogs":[{logs}]}}]}}"#, self.resource)
     }
@@ -242,8 +258,16 @@ async fn handshake(
     Ok(Connection { sender, task })
 }
 
-fn is_too_large(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(Refused(StatusCode::PAYLOAD_TOO_LARGE, _)))
+fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
+    error.downcast_ref().map(|Refused(status, _)| *status)
+}
+
+/// For a record that the collector refuses: short, without labels, and dated now.
+fn stand_in(Described { event, session, .. }: &Described) -> Json {
+    let event = super::cut::bare(event);
+    let mut record = record(&Described { event, session: session.clone(), command: None });
+    record["timeUnixNano"] = Time::now().0.to_string().into();
+    record
 }
 
 fn record(described: &Described) -> Json {

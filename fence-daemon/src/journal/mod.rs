@@ -130,7 +130,9 @@ impl Journal {
     /// The `seq` after which events can be read: 0, unless the store is unreadable.
     pub(crate) fn readable_after(&self) -> u64 {
         let stored_seq = self.shared.stored_seq.load(Ordering::SeqCst);
-        self.shared.disk.read(|_| Ok(0)).unwrap_or(stored_seq)
+        // A failure that is not the store's, such as too many open files, will pass.
+        let is_lost = self.shared.disk.read(|_| Ok(())).is_err() && self.trouble().is_some();
+        if is_lost { stored_seq } else { 0 }
     }
 
     /// A reader's stored place in the record; 0 if it has none.

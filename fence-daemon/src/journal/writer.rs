@@ -90,6 +90,7 @@ impl Writer {
         losses.extend(stale.map(|session| (session.id, 1)));
         drop(backlog);
         self.shared.metrics.count_unstored(losses.iter().map(|loss| loss.1).sum());
+        self.shared.metrics.exports.note_unreadable(self.shared.stored_seq.load(Ordering::SeqCst));
         self.admit_losses(losses, REPLACED);
     }
 

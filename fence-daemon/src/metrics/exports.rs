@@ -11,6 +11,7 @@ pub struct Progress {
     newest: u64,
     sent: u64,
     error: Option<String>,
+    dropped: Option<String>,
 }
 
 /// By the export's name.
@@ -26,7 +27,10 @@ impl Exports {
         sent: u64,
     ) {
         self.0.send_modify(|all| {
-            drop(all.insert(name, Progress { query, newest: last_seq(), sent, error: None }))
+            drop(all.insert(
+                name,
+                Progress { query, newest: last_seq(), sent, error: None, dropped: None },
+            ))
         });
     }
 
@@ -50,12 +54,28 @@ impl Exports {
         });
     }
 
+    pub fn note_dropped(&self, name: &str, why: String) {
+        self.0.send_modify(|all| {
+            all.get_mut(name).into_iter().for_each(|it| it.dropped = Some(why.clone()))
+        });
+    }
+
+    /// The events up to `seq` can be read no more.
+    pub fn note_unreadable(&self, seq: u64) {
+        self.0.send_modify(|all| {
+            for export in all.values_mut().filter(|it| it.sent < seq.min(it.newest)) {
+                export.dropped = Some("the store was lost before they were sent".into());
+            }
+        });
+    }
+
     pub fn states(&self) -> Vec<ExportState> {
         let state = |(&name, it): (&&str, &Progress)| ExportState {
             name: name.into(),
             sent: it.sent,
             lag: it.newest.saturating_sub(it.sent),
             error: it.error.clone(),
+            dropped: it.dropped.clone(),
         };
         self.0.borrow().iter().map(state).collect()
     }

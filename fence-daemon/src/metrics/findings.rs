@@ -174,6 +174,7 @@ impl Findings {
             self.chosen.fold(event.labels.as_deref(), conclusion != Some(Conclusion::Clean), now);
         let own = |amount: u64| if is_new { amount } else { 0 };
         if let Some(conclusion) = conclusion {
+            self.lasting.sessions.conclude(event);
             self.ended.add(&[conclusion.as_str()], &tags, own(1), now);
             self.lasting.ended.add_dated(&[conclusion.as_str()], &tags, 1, event.time, now);
         }

@@ -2,7 +2,7 @@
 
 use super::bounds::policy_label;
 use super::family::{Family, Tags};
-use fence_model::{Conclusion, Session, Time};
+use fence_model::{Conclusion, Event, Session, Time};
 use prometheus::proto::MetricFamily;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
@@ -82,6 +82,16 @@ impl Table {
         (row.tags, row.started, row.ended) = (tags, session.started, session.ended);
         (row.conclusion, row.violations) = (session.conclusion(), session.violations);
         row.gaps = session.lost + session.unresolved;
+    }
+
+    /// Only its last event counts what the store has missed of a session.
+    pub fn conclude(&mut self, end: &Event) {
+        let details = end.details();
+        if let (Some(row), Some(conclusion), Some(counts)) =
+            (self.0.get_mut(&*end.session), details.conclusion, details.counts)
+        {
+            (row.conclusion, row.gaps) = (conclusion, counts.lost + counts.unresolved);
+        }
     }
 
     pub fn add_violation(&mut self, id: &str, what: [&str; 2], is_distinct: bool, time: Time) {

@@ -123,6 +123,13 @@ impl Registry {
         }))
     }
 
+    /// From later sessions. Those that were hidden stay so.
+    pub fn hide(&self, files: Vec<PathBuf>) {
+        let mut later = self.site.later_secrets.lock();
+        later.retain(|file| file.exists() && !files.contains(file));
+        later.extend(files);
+    }
+
     pub fn set_policy_dir(&self, folder: PathBuf) {
         *self.site.policy_dir.lock() = folder;
     }

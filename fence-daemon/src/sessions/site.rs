@@ -29,6 +29,8 @@ pub struct Site {
     pub instance: String,
     pub socket: PathBuf,
     pub secret_files: Vec<PathBuf>,
+    /// Those that reloads have named: a renewed key may be another file.
+    pub later_secrets: Mutex<Vec<PathBuf>>,
     pub config_file: Option<PathBuf>,
     pub policy_dir: Mutex<PathBuf>,
     pub resolver: Option<SocketAddr>,
@@ -50,7 +52,8 @@ impl Site {
             true => OWN_ENTRIES.iter().map(|name| self.state_dir.join(name)).collect(),
             false => vec![self.state_dir.clone()],
         };
-        for own in [&self.socket].into_iter().chain(&self.secret_files) {
+        let later = self.later_secrets.lock();
+        for own in [&self.socket].into_iter().chain(&self.secret_files).chain(&*later) {
             if !paths.iter().any(|hidden| own.starts_with(hidden)) {
                 paths.push(own.clone());
             }

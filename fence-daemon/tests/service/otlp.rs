@@ -240,3 +240,47 @@ fn logs_go_over_tls_to_a_collector_that_is_trusted() {
     flush(&fence);
     assert_eq!(collector.records().last().unwrap()["event.name"], "fence.session.end");
 }
+
+#[test]
+fn a_record_that_is_too_large_goes_cut_short_and_holds_up_none() {
+    let collector = Collector::start(6000);
+    let fence =
+        Fence::with_config(&format!("[otlp]\nendpoint = 'http://{}'", collector.mock.target));
+    fence.sh(&format!("cat ~/.ssh/key # {}", "x".repeat(5000)));
+    fence.sh("cat ~/.ssh/next");
+    flush(&fence);
+    let mut sent = collector.records();
+    sent.retain(|it| it["event.name"] == "fence.violation");
+    let short = Vec::from_iter(sent.iter().map(|it| it.get("fence.truncated").is_some()));
+    assert_eq!(short, [true, false]);
+    assert_eq!(sent[0]["security_rule.name"], "credentials");
+}
+
+#[test]
+fn flush_fails_once_the_collector_has_dropped_records() {
+    let answer = json!({"partialSuccess": {"rejectedLogRecords": "1", "errorMessage": "too old"}});
+    let mock = Mock::http_with("127.0.0.1:0", move |_, _| {
+        (200, "application/json", answer.to_string().into())
+    });
+    let fence = Fence::with_config(&format!("[otlp]\nendpoint = 'http://{}'", mock.target));
+    fence.sh("true");
+    let flushed = fence.fencectl(&["flush"]);
+    flushed.assert_status(1);
+    assert!(flushed.stderr.contains("too old"), "{}", flushed.stderr);
+}
+
+#[test]
+fn what_a_collector_behind_a_proxy_acknowledged_before_it_died_is_sent_again() {
+    let collector = Collector::start(usize::MAX);
+    let fence =
+        Fence::with_config(&format!("[otlp]\nendpoint = 'http://{}'", collector.mock.target));
+    fence.sh("cat ~/.ssh/key");
+    flush(&fence);
+    collector.status.store(502, SeqCst);
+    collector.bodies.lock().clear();
+    fence.sh("true");
+    wait_until("the failure", || fence.metric("fence_export_errors_total") > 0.0);
+    collector.status.store(200, SeqCst);
+    flush(&fence);
+    assert!(collector.records().iter().any(|it| it["event.name"] == "fence.violation"));
+}

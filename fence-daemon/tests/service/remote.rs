@@ -108,6 +108,16 @@ fn fencectl_and_curl_work_over_tls_and_a_reload_renews_the_certificate() {
     fence.signal_daemon(Signal::HUP);
     wait_until("the reload", || fence.daemon_log().contains("reloaded the settings"));
     reader(&["sessions"]).assert_status(2).assert_stderr_has("not valid for name");
+
+    // As certbot renews one: the name becomes a link to a new file.
+    let (name, renewed) = (own.replace(".pem", ".key"), own.replace(".pem", "2.key"));
+    std::fs::rename(&name, &renewed).unwrap();
+    std::os::unix::fs::symlink(&renewed, &name).unwrap();
+    fence.signal_daemon(Signal::HUP);
+    wait_until("the reload", || fence.daemon_log().matches("reloaded the settings").count() == 2);
+    fence.sh(&format!("cat {renewed}")).assert_stdout("");
+    let mut local = fence.ctl(&["--socket", &fence.socket, "sessions"]);
+    finish(local.env("FENCE_URL", &url)).assert_status(0);
 }
 
 #[test]

@@ -108,6 +108,9 @@ impl Connection {
         &mut self,
         mut call: impl FnMut(&mut dyn Stream) -> io::Result<T>,
     ) -> io::Result<T> {
+        /// A machine that is gone closes no connection.
+        const MAX_FAILED_PROBES: u32 = 3;
+        let mut failed = 0;
         loop {
             match call(&mut self.stream) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
@@ -116,10 +119,17 @@ impl Connection {
             if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 return Err(silence(ANSWER_TIME.max(self.patience)));
             }
-            // Any other failure is that of a daemon which is leaving, and may answer first.
-            if self.check_health().is_err_and(|error| {
-                matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut)
-            }) {
+            match self.check_health() {
+                Ok(()) => failed = 0,
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) =>
+                {
+                    return Err(silence(self.patience));
+                }
+                // A daemon that is leaving may answer first.
+                Err(_) => failed += u32::from(matches!(self.address, Address::Remote(_))),
+            }
+            if failed == MAX_FAILED_PROBES {
                 return Err(silence(self.patience));
             }
         }

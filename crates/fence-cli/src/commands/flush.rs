@@ -8,7 +8,8 @@ use anyhow::Result;
 use fence_model::ExportList;
 use fence_model::text::{counted, printable};
 
-const UNAVAILABLE: u16 = 503;
+/// The statuses for events that will never arrive, and for those that have yet to.
+const INCOMPLETE: [Option<u16>; 2] = [Some(502), Some(503)];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,7 +24,7 @@ pub struct Args {
 pub fn run(args: Args, daemon: &Address) -> Result<i32> {
     let route = format!("/v1/exports?wait={}ms", duration(&args.timeout)?.as_millis());
     let list: ExportList = match launch::reach(daemon)?.get(&route) {
-        Err(error) if is_unreachable(&error) || status_of(&error) == Some(UNAVAILABLE) => {
+        Err(error) if is_unreachable(&error) || INCOMPLETE.contains(&status_of(&error)) => {
             eprintln!("fence: {}", printable(&format!("{error:#}")));
             return Ok(1);
         }

@@ -23,7 +23,9 @@ mod table;
 mod test;
 
 use crate::client::{Address, Remote};
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use fence_model::DEFAULT_SOCKET;
 use fence_model::exit_status::{NOT_STARTED, UNUSABLE};
 use fence_model::text::printable;
@@ -112,10 +114,18 @@ enum Command {
 
 /// Runs `fencectl` and returns its exit status. `daemon_usage` is for the daemon's man page.
 pub fn main(daemon_usage: fn() -> clap::Command) -> i32 {
-    let Cli { socket, url, token_file, ca_file, command } = match Cli::try_parse() {
+    let Cli { socket, url, token_file, ca_file, command } = match parse() {
         Ok(cli) => cli,
         Err(error) => return refuse_usage(&error),
     };
+    let needs_daemon = !matches!(
+        command,
+        Command::Explain(_)
+            | Command::Policy(_)
+            | Command::Check(_)
+            | Command::Reach(_)
+            | Command::Manual(_)
+    );
     let socket = &socket.unwrap_or_else(|| DEFAULT_SOCKET.into());
     let on_error = match command {
         Command::Run(_) | Command::Start(_) | Command::Exec(_) | Command::Attach(_) => NOT_STARTED,
@@ -136,7 +146,7 @@ pub fn main(daemon_usage: fn() -> clap::Command) -> i32 {
         }
         Ok(Address::Remote(remote.into()))
     };
-    let daemon = match url.filter(|url| !url.is_empty()).map(remote) {
+    let daemon = match url.filter(|url| !url.is_empty() && needs_daemon).map(remote) {
         Some(Err(error)) => return fail(&error, on_error),
         Some(Ok(remote)) => &{ remote },
         None => &Address::Socket(socket.clone()),
@@ -170,6 +180,21 @@ pub fn main(daemon_usage: fn() -> clap::Command) -> i32 {
         Command::Manual(args) => manual::run(args, [(Cli::command(), "1"), (daemon_usage(), "8")]),
     };
     result.unwrap_or_else(|error| fail(&error, on_error))
+}
+
+/// Of `--socket` and `--url`, an option beats the other's variable.
+fn parse() -> Result<Cli, clap::Error> {
+    let given = Cli::command().try_get_matches()?;
+    let is_option = |name| given.value_source(name) == Some(ValueSource::CommandLine);
+    let cli = Cli::from_arg_matches(&given)?;
+    match (is_option("socket"), is_option("url")) {
+        (true, true) => {
+            Err(Cli::command()
+                .error(ErrorKind::ArgumentConflict, "give --socket or --url, not both"))
+        }
+        (true, false) => Ok(Cli { url: None, ..cli }),
+        (false, _) => Ok(cli),
+    }
 }
 
 /// For `run` and `exec`, clap's status 2 would pass for the command's own.
