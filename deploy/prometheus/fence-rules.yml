@@ -11,7 +11,7 @@ groups:
         expr: |
           (fence_violations_total > 0 and on (job, instance) fence:daemon_is_new)
           or (
-            fence_violations_total > 0
+            last_over_time(fence_violations_total[5m]) > 0
             unless fence_violations_total offset 5m
             unless (
               last_over_time(fence_violations_total[1h] offset 5m)
@@ -25,7 +25,7 @@ groups:
         expr: |
           (fence_distinct_violations_total > 0 and on (job, instance) fence:daemon_is_new)
           or (
-            fence_distinct_violations_total > 0
+            last_over_time(fence_distinct_violations_total[5m]) > 0
             unless fence_distinct_violations_total offset 5m
             unless (
               last_over_time(fence_distinct_violations_total[1h] offset 5m)
@@ -38,7 +38,7 @@ groups:
         expr: |
           (fence_sessions_ended_total > 0 and on (job, instance) fence:daemon_is_new)
           or (
-            fence_sessions_ended_total > 0
+            last_over_time(fence_sessions_ended_total[5m]) > 0
             unless fence_sessions_ended_total offset 5m
             unless (
               last_over_time(fence_sessions_ended_total[1h] offset 5m)

@@ -74,7 +74,7 @@ fn load(config: &Config) -> Result<Option<Arc<ServerConfig>>> {
             rustls::Error::InconsistentKeys(_) => {
                 anyhow!("it is not the key of the first certificate in {}", files.cert.display())
             }
-            error => error.into(),
+            error => anyhow!("use an RSA, P-256, P-384 or Ed25519 key: {error}"),
         });
     made.map(|made| Some(Arc::new(made))).with_context(place("tls.key"))
 }

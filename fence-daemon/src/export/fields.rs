@@ -35,11 +35,16 @@ pub fn name(event: &Event) -> String {
 }
 
 /// One line.
-pub fn message(event: &Event) -> String {
+pub fn message(Described { event, command, .. }: &Described) -> String {
     let line = match (event.kind, event.details().conclusion) {
         _ if event.is_violation() => return cut(&event.refusal()).into(),
         (Kind::Lost, _) => {
             format!("lost {} at {}", fence_model::text::counted(event.count, "event"), event.op)
+        }
+        (Kind::Command, _) if event.op == "end" => {
+            let status =
+                event.details().status.map(|it| format!(", status {it}")).unwrap_or_default();
+            format!("command end{status}: {}", command.as_deref().unwrap_or_default())
         }
         (kind, Some(conclusion)) => format!("{kind} {}: {}, {conclusion}", event.op, event.target),
         (kind, None) => format!("{kind} {}: {}", event.op, event.target),

@@ -47,7 +47,7 @@ pub async fn log_violations(journal: Arc<Journal>, mut after: u64) -> anyhow::Re
 }
 
 fn entry(violation: &Described) -> String {
-    let message = fields::message(&violation.event);
+    let message = fields::message(violation);
     let mut entry =
         format!("MESSAGE={message}\nPRIORITY={WARNING}\nSYSLOG_IDENTIFIER=fence-daemon\n");
     for (key, value) in fields::attributes(violation) {

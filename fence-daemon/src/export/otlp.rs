@@ -24,6 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const DOUBTFUL_FOR: Duration = Duration::from_secs(10);
 /// A process that dies closes its connections a moment before its listener.
 const PROBE_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_ASKED_PAUSE: Duration = Duration::from_secs(60);
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 
@@ -35,6 +36,8 @@ pub struct Otlp {
     doubtful: VecDeque<(Instant, u64)>,
     /// Lowered when the collector finds a request too large.
     room: usize,
+    /// From its `Retry-After`.
+    not_before: Option<Instant>,
 }
 
 struct Connection {
@@ -70,7 +73,9 @@ impl Sink for Otlp {
         {
             self.doubtful.drain(..).next().inspect(|&(_, before)| cursor.mark_sent(before, 0));
         }
-        sent.with_context(|| format!("cannot send logs to {}", self.config.endpoint))
+        sent.with_context(|| {
+            format!("cannot send logs to {} at {}", self.path(), self.config.endpoint)
+        })
     }
 }
 
@@ -91,6 +96,7 @@ impl Otlp {
             context: Context::default(),
             doubtful: VecDeque::new(),
             room: MAX_REQUEST_BYTES,
+            not_before: None,
         })
     }
 
@@ -121,6 +127,11 @@ impl Otlp {
                 }
             }
         }
+    }
+
+    fn path(&self) -> String {
+        let base = self.config.endpoint.path().trim_end_matches('/');
+        format!("{}{LOGS_PATH}", base.strip_suffix(LOGS_PATH).unwrap_or(base))
     }
 
     fn forget_settled(&mut self) {
@@ -169,8 +180,10 @@ impl Otlp {
                 _ => posted,
             };
             if let Some(why) = posted? {
-                let why =
-                    format!("the collector has dropped {}", fence_model::text::printable(&why));
+                let why = format!(
+                    "the collector has dropped records; of its last request, {}",
+                    fence_model::text::printable(&why)
+                );
                 log::warn!("{why}");
                 cursor.metrics.export_errors.inc();
                 cursor.metrics.exports.note_dropped(Self::NAME, why);
@@ -190,7 +203,14 @@ impl Otlp {
     }
 
     /// Gives what the collector has dropped for good, if anything, and why.
-    async fn post(&self, open: &mut Option<Connection>, body: String) -> Result<Option<String>> {
+    async fn post(
+        &mut self,
+        open: &mut Option<Connection>,
+        body: String,
+    ) -> Result<Option<String>> {
+        if let Some(time) = self.not_before.take() {
+            tokio::time::sleep_until(time.into()).await;
+        }
         let is_ready = match open {
             Some(connection) => tokio::time::timeout(PATIENCE, connection.sender.ready())
                 .await
@@ -202,29 +222,37 @@ impl Otlp {
             None => open.insert(self.connect().await?),
         };
         let endpoint = &self.config.endpoint;
-        let base = endpoint.path().trim_end_matches('/');
-        let mut request =
-            Request::post(format!("{}{LOGS_PATH}", base.strip_suffix(LOGS_PATH).unwrap_or(base)))
-                .header(header::HOST, endpoint.authority().map_or("", |it| it.as_str()))
-                .header(header::CONTENT_TYPE, "application/json")
-                .header(header::USER_AGENT, concat!("fence/", env!("CARGO_PKG_VERSION")))
-                .body(Full::from(body))?;
+        let mut request = Request::post(self.path())
+            .header(header::HOST, endpoint.authority().map_or("", |it| it.as_str()))
+            .header(header::CONTENT_TYPE, "application/json")
+            .header(header::USER_AGENT, concat!("fence/", env!("CARGO_PKG_VERSION")))
+            .body(Full::from(body))?;
         request.headers_mut().extend(self.config.headers.clone());
         let exchange = async {
             let answer = connection.sender.send_request(request).await?;
-            let status = answer.status();
-            let body = Limited::new(answer.into_body(), MAX_ANSWER_BYTES).collect().await;
-            anyhow::Ok((status, body.map(|it| it.to_bytes()).unwrap_or_default()))
+            let (head, body) = answer.into_parts();
+            let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await;
+            anyhow::Ok((head, body.map(|it| it.to_bytes()).unwrap_or_default()))
         };
-        let (status, body) = in_time(exchange).await?;
-        if !status.is_success() {
-            bail!(Refused(status, String::from_utf8_lossy(&body).into()));
+        let (head, body) = in_time(exchange).await?;
+        let text = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
+        if text(header::CONTENT_TYPE).is_some_and(|it| it.contains("html"))
+            && head.status.is_success()
+        {
+            bail!(Refused(head.status, "with a web page, so it is no collector".into()));
+        } else if !head.status.is_success() {
+            let pause =
+                text(header::RETRY_AFTER).and_then(|it| it.parse().ok()).map(Duration::from_secs);
+            self.not_before = pause.map(|pause| Instant::now() + pause.min(LONGEST_ASKED_PAUSE));
+            let why =
+                text(header::LOCATION).map_or_else(|| String::from_utf8_lossy(&body), Into::into);
+            bail!(Refused(head.status, why.into()));
         }
         let partly = &serde_json::from_slice::<Json>(&body).unwrap_or_default()["partialSuccess"];
         let count = partly["rejectedLogRecords"].to_string().trim_matches('"').parse::<u64>().ok();
         Ok(count
             .filter(|&count| count > 0)
-            .map(|count| format!("{count} records: {:.300}", partly["errorMessage"].to_string())))
+            .map(|count| format!("{count}: {:.300}", partly["errorMessage"].to_string())))
     }
 
     async fn connect(&self) -> Result<Connection> {
@@ -238,7 +266,9 @@ impl Otlp {
             let connector = tokio_rustls::TlsConnector::from(tls::client_config(
                 self.config.ca_file.as_deref(),
             )?);
-            handshake(connector.connect(host.to_owned().try_into()?, stream).await?).await
+            let stream = connector.connect(host.to_owned().try_into()?, stream).await;
+            handshake(stream.context("it does not speak TLS, or `ca_file` does not vouch for it")?)
+                .await
         })
         .await
     }
@@ -282,7 +312,7 @@ fn record(described: &Described) -> Json {
         "severityNumber": severity,
         "severityText": text,
         "eventName": fields::name(event),
-        "body": {"stringValue": fields::message(event)},
+        "body": {"stringValue": fields::message(described)},
         "attributes": fields::attributes(described).into_iter().map(attribute).collect::<Json>(),
     })
 }

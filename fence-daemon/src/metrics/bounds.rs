@@ -79,7 +79,8 @@ impl Chosen {
     pub fn tags(&self, labels: Option<&Labels>) -> Tags {
         let value =
             |key| labels.and_then(|labels| labels.get(key)).map_or("", |it| cut(it, MAX_TAG_BYTES));
-        self.keys.iter().map(|key| value(key).to_owned()).collect()
+        // `.*` does not match a line break in PromQL.
+        self.keys.iter().map(|key| value(key).replace(char::is_control, " ")).collect()
     }
 
     /// Each label is folded by itself, so that one with many values does not hide the others.

@@ -188,12 +188,8 @@ impl Findings {
             let rule = shortened(event.rule.as_deref().unwrap_or(OTHER));
             let is_distinct =
                 self.live.get_mut(&*event.session).is_none_or(|live| live.is_distinct(event));
-            self.lasting.sessions.add_violation(
-                &event.session,
-                [rule, event.outcome.as_str()],
-                is_distinct,
-                event.time,
-            );
+            let own_tags = self.chosen.tags(event.labels.as_deref());
+            self.lasting.sessions.add_violation(event, rule, own_tags, is_distinct);
             let (policy, rule) = self.pairs.fold(policy_label(policy), rule);
             let labels = [policy, rule, event.kind.as_str(), event.outcome.as_str()];
             self.violations.add(&labels, &tags, own(event.count), now);

@@ -79,7 +79,11 @@ impl Table {
         let row = self.0.entry(session.id.clone()).or_default();
         (row.name, row.policy) =
             (session.name.clone().unwrap_or_default(), policy_label(&session.policy).into());
-        (row.tags, row.started, row.ended) = (tags, session.started, session.ended);
+        (row.started, row.ended) = (session.started, session.ended);
+        // An alert must keep the labels that the session had at the act.
+        if row.broken.is_empty() {
+            row.tags = tags;
+        }
         (row.conclusion, row.violations) = (session.conclusion(), session.violations);
         row.gaps = session.lost + session.unresolved;
     }
@@ -94,8 +98,10 @@ impl Table {
         }
     }
 
-    pub fn add_violation(&mut self, id: &str, what: [&str; 2], is_distinct: bool, time: Time) {
-        let Some(row) = self.0.get_mut(id) else { return };
+    pub fn add_violation(&mut self, violation: &Event, rule: &str, tags: Tags, is_distinct: bool) {
+        let Some(row) = self.0.get_mut(&*violation.session) else { return };
+        let (what, time) = ([rule, violation.outcome.as_str()], violation.time);
+        row.tags = tags;
         let known = row.broken.iter().position(|(known, _)| *known == what);
         let what = known.map_or_else(|| what.map(Into::into), |place| row.broken.remove(place).0);
         row.broken.push((what, time));

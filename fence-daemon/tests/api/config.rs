@@ -17,7 +17,9 @@ fn the_shipped_file_opens_the_socket_to_a_group_and_tcp_to_loopback_only() {
     let config = load(SHIPPED).unwrap();
     assert_eq!(config.socket_group.as_deref(), Some("fence"));
     assert!(config.listen.unwrap().ip().is_loopback());
-    assert_eq!(Config { socket_group: None, listen: None, ..config }, Config::default());
+    assert!(config.metrics.sessions && config.metrics.listen.is_none());
+    let metrics = Default::default();
+    assert_eq!(Config { socket_group: None, listen: None, metrics, ..config }, Config::default());
 }
 
 #[test]

@@ -284,3 +284,14 @@ fn what_a_collector_behind_a_proxy_acknowledged_before_it_died_is_sent_again() {
     flush(&fence);
     assert!(collector.records().iter().any(|it| it["event.name"] == "fence.violation"));
 }
+
+#[test]
+fn a_web_page_is_no_acknowledgement_and_nor_is_a_daemon_that_is_away() {
+    let mock = Mock::http_with("127.0.0.1:0", |_, _| (200, "text/html", b"<p>Sign in".into()));
+    let fence = Fence::with_config(&format!("[otlp]\nendpoint = 'http://{}'", mock.target));
+    fence.sh("true");
+    fence.fencectl(&["flush", "--timeout=2s"]).assert_status(1).assert_stderr_has("web page");
+    fence.kill_daemon();
+    fence.fencectl(&["flush"]).assert_status(1);
+    fence.restart();
+}

@@ -89,7 +89,7 @@ fn explain(error: io::Error) -> io::Error {
     use rustls::{CertificateError, Error};
     let advice = match error.get_ref().and_then(|cause| cause.downcast_ref()) {
         Some(Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
-            "its certificate is from no authority that is trusted; name one with --ca-file"
+            "its certificate is from no authority that is trusted; name one with --ca-file, and have its `cert` hold the whole chain"
         }
         Some(Error::InvalidMessage(_)) => "it does not speak TLS; use http://, or give it [tls]",
         _ => return error,

@@ -2,8 +2,7 @@
 
 use super::session_options::duration;
 use super::table::write_json;
-use crate::client::{Address, is_unreachable, status_of};
-use crate::launch;
+use crate::client::{Address, Client, is_unreachable, status_of};
 use anyhow::Result;
 use fence_model::ExportList;
 use fence_model::text::{counted, printable};
@@ -23,7 +22,7 @@ pub struct Args {
 
 pub fn run(args: Args, daemon: &Address) -> Result<i32> {
     let route = format!("/v1/exports?wait={}ms", duration(&args.timeout)?.as_millis());
-    let list: ExportList = match launch::reach(daemon)?.get(&route) {
+    let list: ExportList = match Client::at(daemon.clone()).get(&route) {
         Err(error) if is_unreachable(&error) || INCOMPLETE.contains(&status_of(&error)) => {
             eprintln!("fence: {}", printable(&format!("{error:#}")));
             return Ok(1);
