@@ -165,7 +165,12 @@ impl Bindfs {
     }
 
     fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.server.child), signal).unwrap();
+        let pid = Pid::from_child(&self.server.child);
+        kill_process(pid, signal).unwrap();
+        if signal == Signal::STOP {
+            // A request that it has already taken could not even be killed.
+            rustix::process::waitpid(Some(pid), rustix::process::WaitOptions::UNTRACED).unwrap();
+        }
     }
 }
 
@@ -251,6 +256,12 @@ fn a_staged_file_is_kept_elsewhere_while_its_home_hangs() {
     let home = Bindfs::at(&fence, "~/remote");
     let id = fence.session(&["--home", &home.path, "--allow-write", "~/.tool.json*"]);
     let copy = format!("{}/sessions/{id}/unsaved/1-.tool.json", fence.state);
+    // The supervisor's first look at its masks would hang too, before any copy-back.
+    let supervisor =
+        fence.read(&fence.cgroup(&id).join("supervisor/cgroup.procs").to_string_lossy());
+    let watches = format!("grep -qs ^inotify /proc/{}/fdinfo/*", supervisor.trim());
+    wait_until("its watches", || fence.unfenced(&watches).status == 0);
+    fence.exec(&id, "true").assert_status(0);
     let edit = |text: &str| {
         let script = format!("echo {text} > ~/.tool.json; echo written; read go");
         let mut call = Talker::spawn(&mut fence.ctl(&["exec", &id, "--", "sh", "-c", &script]));

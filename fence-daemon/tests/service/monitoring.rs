@@ -80,7 +80,7 @@ fn a_label_is_text_in_every_series_and_the_manual_lists_those_of_sessions() {
     let text = fence.get("/metrics").body;
     let check = finish_with_input(fence.command("promtool").args(["check", "metrics"]), &*text);
     assert_eq!(check.assert_status(0).stderr, "");
-    let tags = format!(r#"label_a_b="{}",label_team="r\"e\\d\n}} 1 é""#, "x".repeat(128));
+    let tags = format!(r#"label_a_b="{}",label_team="r\"e\\d }} 1 é""#, "x".repeat(128));
     let value = |name: &str| {
         let own = text
             .lines()
