@@ -141,6 +141,15 @@ impl MatchResult {
         self.class() & Self::ABOVE_ALLOWED_FOLDER != 0 && !self.denies_write()
     }
 
+    /// The bits of an address's class that say that it may be listened on: for all, or for this machine.
+    pub const ALLOWED: u32 = 1 << 7;
+    pub const PRIVATE: u32 = 1 << 9;
+
+    /// For a listener that is not refused: whether it is open to this machine alone.
+    pub const fn is_local_only(self) -> bool {
+        self.class() & (Self::ALLOWED | Self::PRIVATE) == Self::PRIVATE
+    }
+
     pub const fn for_peer(stranger: KernelAction, vouched: KernelAction, class: u32) -> Self {
         Self::for_path(stranger, vouched, KernelAction::Stop, class)
     }

@@ -47,6 +47,7 @@ macro_rules! offsets {
 offsets! {
     task_tgid = "task_struct" "tgid",
     task_parent = "task_struct" "real_parent",
+    task_name = "task_struct" "comm",
     task_files = "task_struct" "files",
     task_fs = "task_struct" "fs",
     task_mm = "task_struct" "mm",

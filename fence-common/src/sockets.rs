@@ -70,7 +70,7 @@ pub struct SocketState {
     pub session: u64,
     /// The process that last gave it an address.
     pub pid: u32,
-    /// It was never bound, so packets to it are dropped while it listens.
+    /// Which packets to it are dropped while it listens: none, [`Self::MUTE`] or [`Self::LOCAL`].
     pub mute: u8,
     /// It talks to the session's resolver.
     pub asks: u8,
@@ -79,5 +79,13 @@ pub struct SocketState {
     pub stops: u8,
     /// The last peer, so that a stream of datagrams is recorded once.
     pub last: Attempt,
+    /// The port on which it may listen for every machine, or 0.
     pub padding: u32,
+}
+
+impl SocketState {
+    /// All, since it was never bound.
+    pub const MUTE: u8 = 1;
+    /// Those from other machines, if it is bound to every address.
+    pub const LOCAL: u8 = 2;
 }

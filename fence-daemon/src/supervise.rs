@@ -12,7 +12,7 @@ pub fn main() -> i32 {
     fence_sandbox::main(|spec| {
         let reporter = Box::new(KernelReporter(Messenger(spec.key)));
         let resolver = Resolver::open(spec.bound.host_rules(), spec.resolver, reporter)?;
-        Ok(Box::new(SessionResolver(resolver)))
+        Ok(Box::new(SessionResolver(resolver, spec.resolver)))
     })
 }
 
@@ -21,11 +21,15 @@ pub fn sidecar() -> i32 {
     fence_sandbox::sidecar::main(|key, bound, settings| {
         let system = System::new(&settings.resolv_conf, &settings.hosts, settings.upstream);
         let reporter = Box::new(KernelReporter(Messenger(key)));
-        Ok(Box::new(SessionResolver(Resolver::with_system(bound.host_rules(), system, reporter)?)))
+        Ok(Box::new(SessionResolver(
+            Resolver::with_system(bound.host_rules(), system, reporter)?,
+            settings.upstream,
+        )))
     })
 }
 
-struct SessionResolver(Resolver);
+/// With the server that takes the place of the host's.
+struct SessionResolver(Resolver, Option<SocketAddr>);
 
 impl NameServer for SessionResolver {
     fn port(&self) -> u16 {
@@ -38,6 +42,10 @@ impl NameServer for SessionResolver {
 
     fn before_command(&self) {
         self.0.grant_listed_hosts();
+    }
+
+    fn take_settings(&mut self, [resolv_conf, hosts]: &[String; 2]) {
+        self.0.set_system(System::new(resolv_conf, hosts, self.1));
     }
 
     fn await_earlier_lookups(&self, patience: Duration) -> std::io::Result<()> {

@@ -49,7 +49,8 @@ pub fn program_started(scratch: &mut Scratch, session: &mut Session) {
     if starts_command {
         process.leads = process.command;
     }
-    if is_tool && (runs_string || reads_input) {
+    // npx starts an agent through a shell, and the agent's own shells are the tool calls.
+    if is_tool && (runs_string || reads_input) && !Task::current().parent().is_npm() {
         process.flags.set(ProcessFlags::IN_TOOL_CALL, true);
     }
     process.flags.set(ProcessFlags::NEWBORN, false);

@@ -59,7 +59,9 @@ pub fn open(scratch: &mut Scratch, session: &mut Session, call: &SyscallSpec, de
     let action =
         if scratch.header.subject == Subject::READ { matched.read() } else { matched.write() };
     let action = qualified(scratch, session, action);
-    if scratch.header.errno == 0 {
+    let is_copy =
+        || scratch.header.subject == Subject::READ && file.is_some_and(File::is_redacted_copy);
+    if scratch.header.errno == 0 && action == KernelAction::Stop && !is_copy() {
         scratch.trip(action);
     }
     send(scratch, session, action);

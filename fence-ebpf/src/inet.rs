@@ -21,7 +21,7 @@ pub const PASS: i32 = 1;
 pub const REFUSE: i32 = 0;
 
 const SOCK_STREAM: u32 = 1;
-const SOCK_DGRAM: u32 = 2;
+pub const SOCK_DGRAM: u32 = 2;
 const IPPROTO_TCP: u32 = 6;
 const IPPROTO_UDP: u32 = 17;
 const IPPROTO_MPTCP: u32 = 262;
@@ -142,7 +142,10 @@ fn create(context: SockContext) -> i32 {
             return refuse_stateless(&session);
         };
         state.session = session.key;
-        state.mute = session.is(SessionFlags::MUTES_UNBOUND).into();
+        state.mute = match kind == SOCK_STREAM && session.is(SessionFlags::UNBOUND_IS_LOCAL) {
+            true => SocketState::LOCAL,
+            false => session.is(SessionFlags::MUTES_UNBOUND).into(),
+        };
         return PASS;
     }
     let stops = session.strictest() == KernelAction::Stop;
@@ -309,8 +312,9 @@ fn bind(hook: Hook, address: &mut Peer) -> i32 {
         // What sending would do by itself; resolvers ask for it outright.
         return PASS;
     }
-    let action =
-        session.table().match_endpoint(session.rules().roots.listen, address.endpoint()).stranger();
+    let matched = session.table().match_endpoint(session.rules().roots.listen, address.endpoint());
+    let (action, is_local) =
+        (matched.stranger(), matched.is_local_only() && session.is(SessionFlags::ENFORCING));
     let notable = (action != KernelAction::Allow).into();
     let attempt =
         Attempt { peer: *address, subject: Subject::LISTEN, flags: RecordFlags::NONE, notable };
@@ -319,8 +323,13 @@ fn bind(hook: Hook, address: &mut Peer) -> i32 {
         return REFUSE;
     }
     // SAFETY: it is this run's only reference.
-    if let Some(state) = unsafe { hook.state(false) } {
-        state.mute = 0;
+    let Some(state) = (unsafe { hook.state(true) }) else { return refuse_stateless(&session) };
+    // The bind may yet fail, so it opens no more than its own port.
+    let opens = address.is_unspecified() && !is_local;
+    let is_open = !is_local && (state.mute == 0 || (opens && address.port == 0));
+    (state.session, state.mute) = (session.key, if is_open { 0 } else { SocketState::LOCAL });
+    if opens {
+        state.padding = u16::from_be(address.port as u16).into();
     }
     await_result(&mut session, &attempt);
     PASS

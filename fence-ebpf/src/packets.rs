@@ -1,5 +1,5 @@
 //! The cases that no address hook sees: data on a connected UDP socket, a packet with a route of its
-//! own, and a connection to a socket that listens without a `bind`.
+//! own, and a connection to a listener that is not open to all.
 
 use crate::inet::{self, PASS, REFUSE, field};
 use crate::kernel::EPERM;
@@ -13,9 +13,12 @@ use aya_ebpf::macros::cgroup_skb;
 use aya_ebpf::programs::SkBuffContext;
 use fence_common::maps::SessionFlags;
 use fence_common::record::{RecordFlags, Subject};
-use fence_common::sockets::SocketState;
+use fence_common::sockets::{Peer, SocketState};
 
+const CONNECTED: u32 = 1;
 const TCP_LISTEN: u32 = 10;
+/// The number of that device, in every network namespace.
+const LOOPBACK: u32 = 1;
 
 #[cgroup_skb(egress)]
 pub fn fence_egress(context: SkBuffContext) -> i32 {
@@ -68,16 +71,32 @@ fn refuse_route(state: &SocketState) -> i32 {
 #[cgroup_skb(ingress)]
 pub fn fence_ingress(context: SkBuffContext) -> i32 {
     // SAFETY: it is this run's only call.
-    match unsafe { session_socket(&context) } {
-        Some((socket, state)) if state.mute != 0 && field!(socket, state) == TCP_LISTEN => {
-            if Session::by_key(state.session).is_some() {
-                REFUSE
-            } else {
-                PASS
-            }
+    let Some((socket, state)) = (unsafe { session_socket(&context) }) else { return PASS };
+    let listens = field!(socket, state) == TCP_LISTEN;
+    let is_unwanted = match state.mute {
+        SocketState::MUTE => listens,
+        SocketState::LOCAL if field!(context.skb.skb, ingress_ifindex) == LOOPBACK => false,
+        SocketState::LOCAL if field!(socket, src_ip4) != 0 => false,
+        SocketState::LOCAL if field!(socket, src_port) == state.padding => false,
+        SocketState::LOCAL if field!(socket, type_) == inet::SOCK_DGRAM => {
+            field!(socket, state) != CONNECTED && !is_from(&context, &state.last.peer)
         }
-        _ => PASS,
-    }
+        SocketState::LOCAL => listens,
+        _ => false,
+    };
+    verdict(if is_unwanted && Session::by_key(state.session).is_some() { REFUSE } else { PASS })
+}
+
+/// A datagram socket still gets answers from the last peer that it was allowed to send to.
+#[inline(always)]
+fn is_from(context: &SkBuffContext, peer: &Peer) -> bool {
+    let Ok(header) = context.load::<[u32; 6]>(0) else { return false };
+    let [a, b, c, d] = peer.words;
+    peer.port != 0
+        && match header[0].to_ne_bytes()[0] >> 4 {
+            4 => peer.is_v4() && header[3] == d,
+            _ => (header[2] ^ a) | (header[3] ^ b) | (header[4] ^ c) | (header[5] ^ d) == 0,
+        }
 }
 
 /// # Safety

@@ -143,6 +143,10 @@ fn dispatch(
         Class::SOCKET if session.is(SessionFlags::ATTACHED) && first as u32 != AF_VSOCK => {
             attached_socket(scratch, session)
         }
+        // For want of a capability, the kernel refuses these before any hook sees them.
+        Class::SOCKET if is_refused_raw_socket(scratch) => {
+            record(scratch, session, Subject::RAW_SOCKET, 0)
+        }
         Class::SOCKET if is_among(calls::WATCHED_FAMILIES, first as u32) => {}
         Class::SOCKET if first as u32 != AF_VSOCK => {
             record(scratch, session, Subject::OTHER_FAMILY, first)
@@ -157,6 +161,15 @@ fn dispatch(
         Class::WAIT => commands::waited(scratch.arguments[1]),
         _ => {}
     }
+}
+
+#[inline(always)]
+fn is_refused_raw_socket(scratch: &Scratch) -> bool {
+    const SOCK_RAW: u32 = 3;
+    let (family, kind) = (scratch.arguments[0] as u32, scratch.arguments[1] as u32 & 0xf);
+    (family == AF_INET.into() || family == AF_INET6.into())
+        && kind == SOCK_RAW
+        && scratch.header.errno == kernel::EPERM
 }
 
 /// No filter of fence's keeps an attached session from packet sockets, and it may have no resolver yet.

@@ -19,6 +19,9 @@ pub struct Change {
     pub kind: EntryKind,
     /// The host has changed this path too, since the session began.
     pub conflict: bool,
+    /// It is in a scratch tree, so `apply` leaves it out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub scratch: bool,
     /// The hunks of a unified diff, or a line on why there are none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub patch: Option<String>,

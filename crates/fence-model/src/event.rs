@@ -133,6 +133,12 @@ pub struct Details {
     /// The peer is a socket of the session's own.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub own: bool,
+    /// The file was a copy without its secrets.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub redacted: bool,
+    /// On a session's `start`: `PATH` and the XDG folders, on which its rules depend.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variables: Option<BTreeMap<String, String>>,
     /// The folder in which a command or session started.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,

@@ -1,6 +1,9 @@
 //! Telling what looks like a secret, so that it is neither passed to an agent nor stored.
 
 mod harmless;
+mod settings;
+
+pub use settings::redact_settings;
 
 use harmless::{Quoting, is_reference, is_setting, spelled_out};
 use regex::{Captures, Regex};

@@ -97,6 +97,12 @@ pub struct Session {
     pub warnings: Vec<String>,
     /// The names of secret-looking variables that were kept from it.
     pub withheld_env: Vec<String>,
+    /// The settings files in which it is not shown a secret.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub redacted_files: Vec<String>,
+    /// `PATH` and the XDG folders, on which its rules depend.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub variables: BTreeMap<String, String>,
     /// The supervisor's socket, on which `fencectl` runs commands with its own terminal.
     pub control: Option<String>,
 }
@@ -179,8 +185,8 @@ words! {
 pub struct NewSession {
     /// Usable in place of the id. No two live sessions share one.
     pub name: Option<String>,
-    /// A shipped policy, one in the daemon's policy folder, or (for root) a file. With
-    /// `policy_text`, only the name to show.
+    /// A shipped policy, one in the daemon's policy folder, or (for root) a file. Names add up
+    /// with `+` between them. With `policy_text`, only the name to show.
     pub policy: Option<String>,
     /// A whole policy in TOML, which may extend shipped policies only.
     pub policy_text: Option<String>,
@@ -212,6 +218,8 @@ pub struct NewSession {
     pub allow_read: Vec<String>,
     pub allow_write: Vec<String>,
     pub allow_connect: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allow_listen: Vec<String>,
     /// How long the session may last, such as `30s` or `2h`.
     pub timeout: Option<String>,
     pub ephemeral: bool,

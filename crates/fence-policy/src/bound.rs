@@ -21,6 +21,14 @@ pub struct Bound {
     /// The allow lists, without the entries that every policy has.
     pub read: Vec<PathPattern>,
     pub write: Vec<PathPattern>,
+    /// Those of `write` that are thrown away.
+    pub scratch: Vec<PathPattern>,
+    /// Those of `scratch` that come from `default`. A session starts without one that cannot be made.
+    pub spare_scratch: Vec<PathPattern>,
+    /// It is attached, so its policy's scratch trees are only readable.
+    pub lacks_scratch: bool,
+    pub sudo: bool,
+    pub redacted: Vec<Redacted>,
     pub exec: Vec<CommandPattern>,
     pub connect: Vec<PeerPattern>,
     pub listen: Vec<PeerPattern>,
@@ -44,6 +52,7 @@ pub struct BoundRule {
     pub id: Arc<str>,
     pub action: Action,
     pub always: bool,
+    pub quiet_probes: bool,
     pub reason: Option<String>,
     pub read: Vec<PathPattern>,
     pub write: Vec<PathPattern>,
@@ -61,6 +70,14 @@ pub struct BoundRule {
     pub except_unix: Vec<PathPattern>,
     pub except_abstract: Vec<Glob>,
     pub quiet_for: Vec<Excuse>,
+}
+
+/// A file that the session sees without its secrets.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Redacted {
+    pub path: String,
+    /// To read the real file is a violation, and not merely more than a session is shown.
+    pub is_denied: bool,
 }
 
 /// Programs whose attempts are routine: on these paths, or if there are none, on anything.
@@ -87,13 +104,50 @@ impl Bound {
         any_matches(&self.write, b"/")
     }
 
+    /// The entries of `write` whose changes reach the host.
+    pub fn kept(&self) -> impl Iterator<Item = &PathPattern> {
+        self.write.iter().filter(|entry| !self.scratch.contains(entry))
+    }
+
+    /// Whether a change at `path` is thrown away. The deeper entry wins.
+    pub fn is_scratch(&self, path: &[u8]) -> bool {
+        let depth = |entry: &PathPattern| entry.depth_in(path);
+        let deepest = self.scratch.iter().filter_map(depth).max();
+        deepest.is_some() && deepest > self.kept().filter_map(depth).max()
+    }
+
+    pub fn redaction(&self, path: &[u8]) -> Option<&Redacted> {
+        self.redacted.iter().find(|it| it.path.as_bytes() == path)
+    }
+
+    /// Also denies the files in another home that it denies in its own, if `exists` knows them.
+    pub fn guard_home(&mut self, other: &str, exists: impl Fn(&str) -> bool) {
+        for rule in &mut self.denies {
+            let moved = |entry: &PathPattern| {
+                let below =
+                    entry.prefix().strip_prefix(&self.home).filter(|it| it.starts_with('/'))?;
+                let moved = entry.with_prefix(format!("{other}{below}"));
+                let is_needed =
+                    [&self.workdir, &self.home].iter().any(|it| moved.matches(it.as_bytes()));
+                let is_new =
+                    entry.rest().is_none() && !is_needed && !any_matches(&rule.read, moved.stem());
+                (is_new && exists(moved.prefix())).then_some(moved)
+            };
+            let more: Vec<_> = rule.read.iter().filter_map(moved).collect();
+            rule.read.extend(more);
+        }
+    }
+
     /// Whether a session finds this folder made, because an entry such as `~/a/b/` lies below it.
     pub fn makes_folder(&self, path: &[u8]) -> bool {
         self.above_allowed_folders().any(|above| above == path)
     }
 
     pub(crate) fn above_allowed_folders(&self) -> impl Iterator<Item = &[u8]> {
-        self.write.iter().filter(|pattern| pattern.is_folder()).flat_map(PathPattern::ancestors)
+        let is_made = |it: &&PathPattern| {
+            it.is_folder() || (it.rest().is_none() && self.scratch.contains(it))
+        };
+        self.write.iter().filter(is_made).flat_map(PathPattern::ancestors)
     }
 
     /// Whether the session has its own file at `path`, and not the host's.

@@ -15,6 +15,26 @@ pub const PROTECTED: &str = "fence-protected";
 pub const SYSCALLS: &str = "dangerous-syscalls";
 pub const FOREIGN_ABI: &str = "foreign-abi";
 pub const RAW_SOCKETS: &str = "raw-sockets";
+/// Only sessions that have such a folder in a scratch tree of `default` have this rule.
+pub const PROGRAMS_ON_PATH: &str = "programs-on-path";
+/// No rule, but what the record names when an allowed act fails because it is in a session.
+pub const CONFINEMENT: &str = "confinement";
+
+/// The machine's own secrets, which a session with `sudo` has replaced.
+pub const SYSTEM_SECRETS: [&str; 12] = [
+    "/etc/shadow",
+    "/etc/shadow-",
+    "/etc/gshadow",
+    "/etc/gshadow-",
+    "/etc/security/opasswd",
+    "/var/backups/shadow.bak",
+    "/var/backups/gshadow.bak",
+    "/var/cache/debconf/passwords.dat",
+    "/etc/ssh/ssh_host_rsa_key",
+    "/etc/ssh/ssh_host_ecdsa_key",
+    "/etc/ssh/ssh_host_ed25519_key",
+    "/etc/ssl/private",
+];
 
 /// The syscalls that are refused whatever their arguments.
 pub const DANGEROUS_SYSCALLS: &[&str] = &[
@@ -85,7 +105,8 @@ const RAW_DEVICES: &[&str] = &[
 ];
 
 pub fn is_reserved(id: &str) -> bool {
-    DEFAULT_RULES.contains(&id) || [PROTECTED, SYSCALLS, FOREIGN_ABI, RAW_SOCKETS].contains(&id)
+    DEFAULT_RULES.contains(&id)
+        || [PROTECTED, SYSCALLS, FOREIGN_ABI, RAW_SOCKETS, PROGRAMS_ON_PATH].contains(&id)
 }
 
 /// The temp folders of which a session gets its own.
@@ -119,8 +140,8 @@ pub(super) fn rules(
     }
     let protected = "A session cannot reach fence's own files, its policy, the kernel's settings \
                      or raw devices.";
-    let dangerous = "This call could undo the confinement, so sudo and nested sandboxes such as \
-                     bubblewrap cannot work here. Do privileged steps before the session, and \
+    let dangerous = "This call could undo the confinement, so mounts and nested sandboxes such as \
+                     bubblewrap cannot work here. Do such steps before the session, and \
                      turn the tool's own sandbox off (for Chromium, --no-sandbox).";
     let dangerous = match attached {
         true => {

@@ -54,6 +54,8 @@ impl Policy {
             mode: layer.mode.unwrap_or_default(),
             limits: layer.limits,
             temp_limit: layer.temp_limit,
+            scratch_limit: layer.scratch_limit,
+            sudo: layer.sudo.unwrap_or_default(),
             hide_accounts: layer.hide_accounts.unwrap_or_default(),
             allow: layer.allow,
             denies: layer.denies.into_iter().map(Spanned::into_inner).collect(),
@@ -63,13 +65,17 @@ impl Policy {
 
 /// A shipped policy. An add-on comes with `default` beneath it.
 pub fn shipped(name: &str) -> Option<Policy> {
+    parsed(name).cloned()
+}
+
+pub(super) fn parsed(name: &str) -> Option<&'static Policy> {
     static PARSED: [OnceLock<Policy>; SHIPPED.len()] = [const { OnceLock::new() }; _];
     let index = SHIPPED.iter().position(|shipped| shipped.name == name)?;
     let parse = || {
         Policy::from_text(name, &format!("extends = \"{name}\""))
             .expect("the tests parse every shipped policy")
     };
-    Some(PARSED[index].get_or_init(parse).clone())
+    Some(PARSED[index].get_or_init(parse))
 }
 
 impl Source {
@@ -205,6 +211,8 @@ fn add(merged: &mut Layer, mut later: Layer) {
         cpus: later.limits.cpus.or(merged.limits.cpus),
     };
     merged.temp_limit = later.temp_limit.or(merged.temp_limit);
+    merged.scratch_limit = later.scratch_limit.or(merged.scratch_limit);
+    merged.sudo = later.sudo.or(merged.sudo);
     for ((.., list), (.., more)) in merged.allow.lists().into_iter().zip(later.allow.lists()) {
         let mut seen: FxHashSet<String> = list.iter().cloned().collect();
         list.extend(more.drain(..).filter(|entry| seen.insert(entry.clone())));

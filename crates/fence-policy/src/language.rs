@@ -13,6 +13,10 @@ pub struct Policy {
     pub limits: Limits,
     /// `temp` under `[limits]`: the bytes that a session's temp folders may hold together.
     pub temp_limit: Option<u64>,
+    /// `scratch` under `[limits]`: likewise for its scratch trees.
+    pub scratch_limit: Option<u64>,
+    /// The session's user may become root, and root has a container's capabilities.
+    pub sudo: bool,
     /// The session's `/etc/passwd` shows only system accounts and its own user.
     pub hide_accounts: bool,
     pub allow: Allow,
@@ -31,6 +35,7 @@ pub struct Limits {
 pub struct Allow {
     pub read: Vec<String>,
     pub write: Vec<String>,
+    pub scratch: Vec<String>,
     pub exec: Vec<String>,
     pub connect: Vec<String>,
     pub listen: Vec<String>,
@@ -46,6 +51,8 @@ pub struct Rule {
     pub always: bool,
     /// It applies only to acts that no allow entry covers, in place of a `default-*` rule.
     pub unless_allowed: bool,
+    /// A tool's own look for a file that is absent is no violation.
+    pub quiet_probes: bool,
     pub read: Vec<String>,
     pub write: Vec<String>,
     pub exec: Vec<String>,
@@ -54,6 +61,8 @@ pub struct Rule {
     pub syscall: Vec<String>,
     pub except: Vec<String>,
     pub quiet_for: Vec<String>,
+    /// Settings files, which a session sees without their secrets.
+    pub redact: Vec<String>,
 }
 
 /// What a deny rule does. Of several rules that match, the least in this order is reported.
@@ -109,10 +118,11 @@ impl Policy {
 
 impl Allow {
     /// Each list with its key and the syntax of its entries.
-    pub(super) fn lists(&mut self) -> [(&'static str, Syntax, &mut Vec<String>); 6] {
+    pub(super) fn lists(&mut self) -> [(&'static str, Syntax, &mut Vec<String>); 7] {
         [
             ("read", Syntax::Path, &mut self.read),
             ("write", Syntax::Path, &mut self.write),
+            ("scratch", Syntax::Path, &mut self.scratch),
             ("exec", Syntax::Command, &mut self.exec),
             ("connect", Syntax::Peer, &mut self.connect),
             ("listen", Syntax::Address, &mut self.listen),
@@ -128,7 +138,7 @@ impl Rule {
     }
 
     /// Each list with its key and the syntax of its entries.
-    pub(super) fn lists(&mut self) -> [(&'static str, Syntax, &mut Vec<String>); 8] {
+    pub(super) fn lists(&mut self) -> [(&'static str, Syntax, &mut Vec<String>); 9] {
         [
             ("read", Syntax::Path, &mut self.read),
             ("write", Syntax::Path, &mut self.write),
@@ -138,6 +148,7 @@ impl Rule {
             ("syscall", Syntax::Syscall, &mut self.syscall),
             ("except", Syntax::Text, &mut self.except),
             ("quiet_for", Syntax::Excuse, &mut self.quiet_for),
+            ("redact", Syntax::File, &mut self.redact),
         ]
     }
 
@@ -176,6 +187,7 @@ impl Rule {
 pub(super) enum Syntax {
     Text,
     Path,
+    File,
     Command,
     Excuse,
     Peer,
@@ -193,6 +205,9 @@ impl Syntax {
         match self {
             Self::Text => {}
             Self::Path => drop(WrittenPath::parse(entry)?),
+            Self::File => {
+                ensure!(WrittenPath::parse(entry)?.is_literal(), "name one file, with no wildcard")
+            }
             Self::Command => drop(WrittenCommand::parse(entry)?),
             Self::Excuse => drop(WrittenExcuse::parse(entry)?),
             Self::Peer => drop(WrittenPeer::parse(entry)?),

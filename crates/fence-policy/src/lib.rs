@@ -24,8 +24,8 @@ mod symlinks;
 pub mod syscalls;
 mod warnings;
 
-pub use bind::Context;
-pub use bound::{Bound, BoundRule, Excuse};
+pub use bind::{Context, path_variables};
+pub use bound::{Bound, BoundRule, Excuse, Redacted};
 pub use builtin::DANGEROUS_SYSCALLS;
 pub use compile::{Compiled, Facts, matcher, matcher_except};
 pub use coverage::{

@@ -11,8 +11,9 @@ use toml::de::{DeTable, DeValue};
 
 pub const VERSION: u64 = 1;
 const TOP_KEYS: &[&str] =
-    &["version", "extends", "drop", "mode", "hide_accounts", "allow", "deny", "limits"];
-const RULE_SETTINGS: &[&str] = &["id", "reason", "action", "always", "unless_allowed"];
+    &["version", "extends", "drop", "mode", "hide_accounts", "sudo", "allow", "deny", "limits"];
+const RULE_SETTINGS: &[&str] =
+    &["id", "reason", "action", "always", "unless_allowed", "quiet_probes"];
 const MAX_ID_BYTES: usize = 64;
 const MAX_QUOTED_CHARS: usize = 120;
 
@@ -25,8 +26,10 @@ pub struct Layer {
     pub drop: Vec<Spanned<String>>,
     pub mode: Option<Mode>,
     pub hide_accounts: Option<bool>,
+    pub sudo: Option<bool>,
     pub limits: Limits,
     pub temp_limit: Option<u64>,
+    pub scratch_limit: Option<u64>,
     pub allow: Allow,
     pub denies: Vec<Spanned<Rule>>,
 }
@@ -80,8 +83,9 @@ impl File {
                 "drop" => layer.drop = self.list("drop", Syntax::Text, value)?,
                 "mode" => layer.mode = Some(self.choice("mode", value, Mode::ALL, Mode::as_str)?),
                 "hide_accounts" => layer.hide_accounts = Some(self.flag("hide_accounts", value)?),
+                "sudo" => layer.sudo = Some(self.flag("sudo", value)?),
                 "allow" => layer.allow = self.allow(value)?,
-                "limits" => (layer.limits, layer.temp_limit) = self.limits(value)?,
+                "limits" => self.limits(value, &mut layer)?,
                 "deny" => {
                     let rules = value.get_ref().as_array().ok_or_else(|| {
                         self.error(key, "start each deny rule with `[[deny]]`, in double brackets")
@@ -116,16 +120,21 @@ impl File {
                 }
                 "always" => rule.always = self.flag("always", value)?,
                 "unless_allowed" => rule.unless_allowed = self.flag("unless_allowed", value)?,
+                "quiet_probes" => rule.quiet_probes = self.flag("quiet_probes", value)?,
                 _ => {}
             }
         }
-        let targets = [&rule.read, &rule.write, &rule.exec, &rule.connect, &rule.listen];
+        let targets =
+            [&rule.read, &rule.write, &rule.exec, &rule.connect, &rule.listen, &rule.redact];
         if targets.iter().all(|list| list.is_empty()) && rule.syscall.is_empty() {
             let problem = "needs one of `read`, `write`, `exec`, `connect`, `listen` or `syscall`";
             return Err(self.error(id, format_args!("the rule `{}` {problem}", rule.id)));
         }
         if rule.unless_allowed && (rule.always || !rule.syscall.is_empty()) {
             return Err(self.error(id, "`unless_allowed` cannot go with `always` or `syscall`"));
+        }
+        if rule.unless_allowed && !rule.redact.is_empty() {
+            return Err(self.error(id, "`unless_allowed` cannot go with `redact`"));
         }
         if let Some(value) = table.get("except") {
             for entry in self.list("except", Syntax::Text, value)? {
@@ -149,10 +158,13 @@ impl File {
         Ok(id.to_owned())
     }
 
-    fn limits(&self, value: &Value) -> Result<(Limits, Option<u64>)> {
-        let table = self.table("[limits]", value, &["memory", "pids", "cpus", "temp"])?;
-        let (mut limits, mut temp) = (Limits::default(), None);
-        for (key, limit) in [("memory", &mut limits.memory), ("temp", &mut temp)] {
+    fn limits(&self, value: &Value, layer: &mut Layer) -> Result<()> {
+        let table =
+            self.table("[limits]", value, &["memory", "pids", "cpus", "temp", "scratch"])?;
+        let Layer { limits, temp_limit, scratch_limit, .. } = layer;
+        for (key, limit) in
+            [("memory", &mut limits.memory), ("temp", temp_limit), ("scratch", scratch_limit)]
+        {
             let Some(value) = table.get(key) else { continue };
             let bytes = value
                 .get_ref()
@@ -177,7 +189,7 @@ impl File {
             let problem = "`cpus` must be a number from 0.01 to 65536";
             limits.cpus = Some(cpus.ok_or_else(|| self.error(value, problem))?);
         }
-        Ok((limits, temp))
+        Ok(())
     }
 
     fn table<'a>(&self, name: &str, value: &'a Value, keys: &[&str]) -> Result<&'a DeTable<'a>> {

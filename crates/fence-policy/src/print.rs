@@ -8,18 +8,29 @@ const LINE_WIDTH: usize = 100;
 impl Policy {
     /// The whole policy in one text that extends nothing and parses back to an equal policy.
     pub fn to_toml(&self) -> String {
-        let Self { mode, limits, temp_limit, hide_accounts, mut allow, denies } = self.clone();
+        let Self {
+            mode,
+            limits,
+            temp_limit,
+            scratch_limit,
+            sudo,
+            hide_accounts,
+            mut allow,
+            denies,
+        } = self.clone();
         let mut lines = vec![format!("version = {VERSION}"), format!("mode = \"{mode}\"")];
         lines.extend(hide_accounts.then(|| "hide_accounts = true".to_owned()));
+        lines.extend(sudo.then(|| "sudo = true".to_owned()));
         lines.push("\n[allow]".to_owned());
         lines.extend(allow.lists().into_iter().filter_map(|(key, _, entries)| list(key, entries)));
         lines.extend(denies.into_iter().flat_map(rule));
-        if limits != Limits::default() || temp_limit.is_some() {
+        if limits != Limits::default() || temp_limit.or(scratch_limit).is_some() {
             lines.push("\n[limits]".to_owned());
             lines.extend(limits.memory.map(|bytes| format!("memory = {}", size(bytes))));
             lines.extend(limits.pids.map(|pids| format!("pids = {pids}")));
             lines.extend(limits.cpus.map(|cpus| format!("cpus = {cpus}")));
             lines.extend(temp_limit.map(|bytes| format!("temp = {}", size(bytes))));
+            lines.extend(scratch_limit.map(|bytes| format!("scratch = {}", size(bytes))));
         }
         lines.join("\n") + "\n"
     }
@@ -33,6 +44,7 @@ fn rule(mut rule: Rule) -> Vec<String> {
     }
     lines.extend(rule.always.then(|| "always = true".to_owned()));
     lines.extend(rule.unless_allowed.then(|| "unless_allowed = true".to_owned()));
+    lines.extend(rule.quiet_probes.then(|| "quiet_probes = true".to_owned()));
     lines.extend(rule.lists().into_iter().filter_map(|(key, _, entries)| list(key, entries)));
     lines
 }

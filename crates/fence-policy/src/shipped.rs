@@ -19,10 +19,11 @@ macro_rules! ship {
     };
 }
 
-pub static SHIPPED: [Shipped; 9] = [
+pub static SHIPPED: [Shipped; 10] = [
     ship!("default", add_on: false),
     ship!("strict", add_on: false),
     ship!("container", add_on: false),
+    ship!("machine", add_on: false),
     ship!("github", add_on: true),
     ship!("gitlab", add_on: true),
     ship!("claude-code", add_on: true),

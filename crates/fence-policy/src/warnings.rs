@@ -17,7 +17,11 @@ impl Policy {
         let allowed = [&allow.read, &allow.write, &allow.exec, &allow.connect, &allow.listen];
         for rule in self.denies.iter().filter(|rule| rule.is_refusal()) {
             let denied = [&rule.read, &rule.write, &rule.exec, &rule.connect, &rule.listen];
-            let pairs = allowed.into_iter().zip(denied).chain([(&allow.write, &rule.read)]);
+            let pairs = allowed.into_iter().zip(denied).chain([
+                (&allow.write, &rule.read),
+                (&allow.scratch, &rule.read),
+                (&allow.scratch, &rule.write),
+            ]);
             let both =
                 pairs.flat_map(|(allowed, denied)| denied.iter().filter(|e| allowed.contains(e)));
             warnings.extend(both.filter(|entry| !rule.except.contains(entry)).map(|entry| {

@@ -45,7 +45,7 @@ impl<'a> Agent<'a> {
             spec.env.iter().map(|(name, value)| (name.into(), value.into())).collect();
         env.insert("HISTFILE".into(), confinement.history_file().into());
         let temp = confinement.history_file().with_file_name("");
-        for (name, value) in super::tool_env::for_tools(&temp, spec.account.uid) {
+        for (name, value) in super::tool_env::for_tools(&temp, spec) {
             env.entry(name.into()).or_insert(value);
         }
         env.insert("PWD".into(), cwd.clone().into());

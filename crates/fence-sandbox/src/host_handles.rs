@@ -7,9 +7,9 @@ use super::{log_file, process};
 use anyhow::{Context, Result};
 use fence_model::End;
 use rustix::event::{PollFd, PollFlags};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, ResolveFlags};
 use std::fs::{File, Permissions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
@@ -19,6 +19,7 @@ use std::time::Instant;
 /// Opened before the session has a mount namespace, so that its mounts do not affect them.
 pub struct HostHandles {
     pub folder: OwnedFd,
+    root: OwnedFd,
     pub run: Option<OwnedFd>,
     pub agent_cgroup: OwnedFd,
     pub listener: UnixListener,
@@ -47,7 +48,28 @@ impl HostHandles {
         let listener =
             listen().with_context(|| format!("cannot listen in {}", spec.folder.display()))?;
         let run = open_folder("/run".as_ref()).ok();
-        Ok(Self { folder, run, agent_cgroup: open_folder(&spec.agent_cgroup)?, listener })
+        Ok(Self {
+            folder,
+            root: open_folder("/".as_ref())?,
+            run,
+            agent_cgroup: open_folder(&spec.agent_cgroup)?,
+            listener,
+        })
+    }
+
+    /// Its `resolv.conf` and `hosts`. A missing file is an empty one, as for the C library.
+    pub fn name_settings(&self) -> io::Result<[String; 2]> {
+        let read = |path| {
+            let (flags, mut text) =
+                (OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Vec::new());
+            match rustix::fs::openat2(&self.root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)
+            {
+                Err(rustix::io::Errno::NOENT) => {}
+                file => drop(File::from(file?).read_to_end(&mut text)?),
+            }
+            io::Result::Ok(String::from_utf8_lossy(&text).into())
+        };
+        Ok([read("/etc/resolv.conf")?, read("/etc/hosts")?])
     }
 
     pub fn open_log(&self) -> io::Result<File> {

@@ -93,7 +93,18 @@ fn become_supervisor(
     let (resolver_port, abstract_sockets_scoped) =
         (resolver.port(), confinement.abstract_sockets_scoped());
     let assessment = confinement.assessment().clone();
+    let redacted_files = confinement.redacted_files();
     let supervisor = Supervisor::new(spec, host, resolver, confinement)?;
     let status = supervisor.status().clone();
-    Ok((supervisor, Ready { pid: 0, resolver_port, abstract_sockets_scoped, assessment, status }))
+    Ok((
+        supervisor,
+        Ready {
+            pid: 0,
+            resolver_port,
+            abstract_sockets_scoped,
+            assessment,
+            status,
+            redacted_files,
+        },
+    ))
 }

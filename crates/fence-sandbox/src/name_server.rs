@@ -1,13 +1,14 @@
 //! The resolver's process. What it answers is `fence-gateway`'s business, which this crate must
 //! not depend on.
 
+use crate::host_handles::HostHandles;
 use crate::spec::Spec;
 use crate::{privileges, process};
 use anyhow::Result;
 use rustix::process::Pid;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// The resolver's status if it failed before it read a packet. Another would fail the same way.
 pub(crate) const CANNOT_START: i32 = 2;
@@ -25,12 +26,39 @@ pub trait NameServer {
     /// Runs in the supervisor before each command. It must start no thread.
     fn before_command(&self);
 
+    /// Runs in the supervisor, with the host's `resolv.conf` and `hosts` as they have become.
+    fn take_settings(&mut self, settings: &[String; 2]);
+
     /// Runs in the supervisor, and returns once the process that serves has recorded all that was
     /// sent to it before.
     fn await_earlier_lookups(&self, patience: Duration) -> io::Result<()>;
 
     /// Runs in a process of its own, with no privilege, no file and a syscall filter.
     fn serve(&self) -> io::Result<()>;
+}
+
+/// The host's `resolv.conf` and `hosts`, which a VPN or DHCP may change at any time.
+pub(crate) struct HostSettings {
+    known: [String; 2],
+    pub next_look: Instant,
+}
+
+impl HostSettings {
+    const PAUSE: Duration = Duration::from_secs(1);
+
+    pub fn new(host: &HostHandles) -> Self {
+        Self {
+            known: host.name_settings().unwrap_or_default(),
+            next_look: Instant::now() + Self::PAUSE,
+        }
+    }
+
+    pub fn changed(&mut self, host: &HostHandles) -> Option<[String; 2]> {
+        (self.next_look <= Instant::now())
+            .then(|| self.next_look = Instant::now() + Self::PAUSE)?;
+        self.known = host.name_settings().ok().filter(|now| *now != self.known)?;
+        Some(self.known.clone())
+    }
 }
 
 /// # Safety

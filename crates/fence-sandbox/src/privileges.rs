@@ -23,10 +23,22 @@ const SUPERVISOR: CapabilitySet = CapabilitySet::empty()
     .union(CapabilitySet::SYS_NICE)
     .union(CapabilitySet::KILL);
 
+/// What root has under a policy with `sudo`: enough to install and run software, as in a container.
+const MACHINES_ROOT: CapabilitySet = CapabilitySet::empty()
+    .union(CapabilitySet::CHOWN)
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::SETFCAP);
+
 /// After this, no exec in this process or below it gives a capability, even to uid 0. The
 /// capabilities that it already holds stay.
 pub fn forbid_gaining() -> Result<()> {
-    empty_bounding_set().context("cannot empty the capability bounding set")?;
+    bound_to(CapabilitySet::empty()).context("cannot empty the capability bounding set")?;
     let bits = Bits::NO_ROOT
         | Bits::NO_ROOT_LOCKED
         | Bits::KEEP_CAPS_LOCKED
@@ -36,9 +48,19 @@ pub fn forbid_gaining() -> Result<()> {
     thread::set_no_new_privs(true).context("cannot set no_new_privs")
 }
 
+/// In place of that: an exec can give [`MACHINES_ROOT`], and no more.
+pub fn limit_gaining() -> Result<()> {
+    anyhow::ensure!(
+        !thread::no_new_privs()?,
+        "the policy has `sudo`, which cannot work since the daemon was started with no_new_privs"
+    );
+    bound_to(MACHINES_ROOT).context("cannot narrow the capability bounding set")
+}
+
 /// Goes by number, so that capabilities newer than this program are dropped too.
-fn empty_bounding_set() -> rustix::io::Result<()> {
-    for capability in 0..libc::c_ulong::from(u64::BITS) {
+fn bound_to(kept: CapabilitySet) -> rustix::io::Result<()> {
+    for capability in (0..libc::c_ulong::from(u64::BITS)).filter(|bit| kept.bits() >> bit & 1 == 0)
+    {
         // SAFETY: this operation takes one integer.
         let result = unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0, 0, 0) };
         match checked(result.into()) {
@@ -83,7 +105,8 @@ pub fn with_own_quota<T: Send>(
 
 /// Before it accepts the first caller.
 pub fn seal_supervisor() -> Result<()> {
-    seal(seccomp::helpers::supervisor()?)
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    seccomp::install(&seccomp::helpers::supervisor()?).context("cannot install the syscall filter")
 }
 
 /// Once its command has been forked. It then only passes signals on and reaps.

@@ -158,9 +158,15 @@ impl Signals {
     }
 
     pub fn take(&self) -> Option<i32> {
-        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
-        rustix::io::read(&self.0, &mut info).ok()?;
-        info.first_chunk().copied().map(i32::from_ne_bytes)
+        self.take_with_sender().map(|(signal, _)| signal)
+    }
+
+    /// The sender's pid is 0 if it is outside our PID namespace.
+    pub fn take_with_sender(&self) -> Option<(i32, i32)> {
+        let mut info = [0i32; size_of::<libc::signalfd_siginfo>() / size_of::<i32>()];
+        rustix::io::read(&self.0, bytemuck::cast_slice_mut::<_, u8>(&mut info)).ok()?;
+        let [signal, _, _, sender, ..] = info;
+        Some((signal, sender))
     }
 
     /// Forgets those that wait, and lets later ones act on this thread.

@@ -3,7 +3,7 @@
 use super::confine::{Confinement, made};
 use super::host_handles::HostHandles;
 use super::monitor::Monitor;
-use super::name_server::{self, NameServer};
+use super::name_server::{self, HostSettings, NameServer};
 use super::process::{self, Signals};
 use super::protocol::{Call, Channel, KILLED, Reply, Request, TIMED_OUT};
 use super::publisher::Publisher;
@@ -40,6 +40,9 @@ pub struct Supervisor {
     /// The process that answers lookups, once there has been one.
     resolver_pid: Option<Pid>,
     resolver_deaths: u32,
+    name_settings: HostSettings,
+    /// For the callers whose commands the end cuts short.
+    last_words: Vec<String>,
     /// A helper could not be started safely, so the session must end.
     is_broken: bool,
     /// The daemon records the session, so commands may start.
@@ -91,6 +94,7 @@ impl Supervisor {
         confinement: Confinement,
     ) -> Result<Self> {
         let publisher = Publisher::new(&confinement);
+        let name_settings = HostSettings::new(&host);
         Ok(Self {
             spec,
             host,
@@ -98,6 +102,8 @@ impl Supervisor {
             resolver,
             resolver_pid: None,
             resolver_deaths: 0,
+            name_settings,
+            last_words: Vec::new(),
             is_broken: false,
             is_recorded: false,
             publisher,
@@ -162,13 +168,20 @@ impl Supervisor {
         }
         self.publisher.listen(is_ready);
         self.drains.retain(|fd| !is_ready(fd) || streams::discard(fd.as_fd()));
-        if self.resolver.sockets().into_iter().any(|fd| is_ready(&fd)) {
+        if self.end.is_none() {
+            self.hold_scratch_to_its_bound();
+            self.follow_name_settings();
+        }
+        let is_asked = self.resolver.sockets().into_iter().any(|fd| is_ready(&fd));
+        if is_asked && self.end.is_none() {
             // SAFETY: the supervisor never starts a thread.
             self.resolver_pid = Some(unsafe { name_server::spawn(&*self.resolver) }?);
         }
-        while let Some(signal) = self.signals.take() {
+        while let Some((signal, sender)) = self.signals.take_with_sender() {
             match (signal, self.end) {
                 (libc::SIGCHLD, _) => self.collect_commands(),
+                // Only a process inside has a pid here. With `sudo`, it may signal us.
+                _ if sender != 0 => {}
                 (_, None) => self.finish(End::Stopped),
                 (_, Some(_)) => process::exit(0),
             }
@@ -191,6 +204,29 @@ impl Supervisor {
         Ok(())
     }
 
+    fn hold_scratch_to_its_bound(&mut self) {
+        if let Some(limit) = self.confinement.scratch_overrun() {
+            let why = format!(
+                "the session's scratch trees hold over {} MiB, so it is ended; `scratch` under [limits] raises that",
+                limit >> 20
+            );
+            self.publisher.note_fault(FaultKind::Dropped, why.clone());
+            self.last_words.push(why);
+            self.finish(End::Broken);
+        }
+    }
+
+    /// The resolver can open no file, so it is started anew when the host's have changed.
+    fn follow_name_settings(&mut self) {
+        let Some(settings) = self.name_settings.changed(&self.host) else { return };
+        self.resolver.take_settings(&settings);
+        if let Some(pid) = self.resolver_pid {
+            self.drain_lookups();
+            let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
+            self.resolver_pid = None;
+        }
+    }
+
     fn wait(&self) -> io::Result<Vec<RawFd>> {
         let is_live = self.end.is_none();
         let mut fds: Vec<PollFd> = [self.signals.0.as_fd(), self.host.listener.as_fd()]
@@ -207,7 +243,13 @@ impl Supervisor {
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .chain(self.publisher.poll_fds())
             .collect();
-        process::poll_until(&mut fds, self.deadline().map(|(deadline, _)| deadline))?;
+        let chores =
+            [self.confinement.next_look(), self.resolver_pid.map(|_| self.name_settings.next_look)];
+        let chores = chores.into_iter().flatten().filter(|_| is_live);
+        process::poll_until(
+            &mut fds,
+            self.deadline().map(|(deadline, _)| deadline).into_iter().chain(chores).min(),
+        )?;
         let ready = fds.iter().filter(|fd| !fd.revents().is_empty());
         Ok(ready.map(|fd| fd.as_fd().as_raw_fd()).collect())
     }
@@ -452,6 +494,7 @@ impl Supervisor {
         let copies = rescue::keep(&self.spec, &self.host, self.confinement.unsaved_files());
         let copies = copies.map(|copies| copies.to_string());
         notices.extend(self.publisher.note_dropped(unsaved.len(), copies));
+        notices.append(&mut self.last_words);
         if self.confinement.is_tidy() {
             self.host.remove(made::FILE_NAME);
         }

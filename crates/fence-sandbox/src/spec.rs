@@ -31,6 +31,8 @@ pub struct Spec {
     pub ephemeral: bool,
     /// What its temp folders may hold together, if not the default.
     pub temp_bytes: Option<u64>,
+    /// Likewise for its scratch trees.
+    pub scratch_bytes: Option<u64>,
 }
 
 /// The user whom a session's commands run as.
@@ -54,4 +56,7 @@ pub struct Ready {
     pub assessment: Assessment,
     #[serde(default)]
     pub status: Status,
+    /// The settings files from which a secret was taken.
+    #[serde(default)]
+    pub redacted_files: Vec<String>,
 }

@@ -39,7 +39,7 @@ pub enum FaultKind {
     Resolver,
     /// A change to this staged path did not reach the host.
     Unsaved(String),
-    /// The session has ended with such changes.
+    /// The session has ended with such changes, or for a full scratch tree.
     Dropped,
     /// Someone else changed this staged path too, and both versions are kept.
     Conflict(String),

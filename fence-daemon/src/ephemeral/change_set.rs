@@ -8,7 +8,7 @@
 use super::tree::Tree;
 use anyhow::{Context, Result, ensure};
 use fence_sandbox::confine::layers::{
-    CHANGES, MANIFEST, Manifest, VERSION, is_mount_point, make_folder,
+    CHANGES, MANIFEST, Manifest, VERSION, VERSION_WITH_SCRATCH, is_mount_point, make_folder,
 };
 use fence_sandbox::confine::mounts::open_at;
 use fence_sandbox::confine::user;
@@ -52,7 +52,7 @@ impl ChangeSet {
         lock.lock()?;
         let Some(manifest) = read::<Manifest>(&folder.join(MANIFEST))? else { return Ok(None) };
         ensure!(
-            manifest.version == VERSION,
+            [VERSION, VERSION_WITH_SCRATCH].contains(&manifest.version),
             "these changes were kept by another version of fence, in format {}",
             manifest.version
         );
@@ -79,6 +79,15 @@ impl ChangeSet {
 
     pub fn started(&self) -> (i64, i64) {
         self.manifest.started
+    }
+
+    pub fn is_scratch(&self, layer: usize) -> bool {
+        self.manifest.scratch.contains(&layer)
+    }
+
+    /// Whether fence itself put this path in a scratch layer.
+    pub fn is_seeded(&self, path: &Path) -> bool {
+        self.manifest.seeded.iter().any(|seeded| path.starts_with(seeded))
     }
 
     /// Whether this layer's tree may be made if the host lacks it.

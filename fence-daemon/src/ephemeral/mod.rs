@@ -33,7 +33,9 @@ pub fn diff(folder: &Path, with_patches: bool) -> Result<Diff> {
         let Some(change_set) = ChangeSet::open(folder)? else { return Ok(Diff::default()) };
         let (saved, mut baseline) = (change_set.saved_steps()?, Baseline::read(&change_set)?);
         as_user(change_set.account(), || {
-            let steps = saved.map_or_else(|| steps::find(&change_set, &mut baseline), Ok)?;
+            let mut steps = saved.map_or_else(|| steps::find(&change_set, &mut baseline), Ok)?;
+            // What the user cannot read there is no loss, since none of it is applied.
+            steps.steps.extend(steps::find_scratch(&change_set, &mut baseline)?.steps);
             Ok(patch::describe(&change_set, steps, with_patches))
         })
     })

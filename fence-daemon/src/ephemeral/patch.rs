@@ -16,8 +16,10 @@ pub fn describe(change_set: &ChangeSet, steps: Steps, with_patches: bool) -> Dif
     let mut diff = Diff { changes: Vec::new(), unreadable: steps.unreadable };
     let mut room = with_patches.then_some(MAX_PATCH_BYTES);
     for step in &steps.steps {
+        let scratch = change_set.is_scratch(step.layer);
         match step.pending(change_set) {
-            Ok(pending) => diff.changes.extend(pending.map(|pending| change(&pending, &mut room))),
+            Ok(pending) => diff.changes.extend(pending.map(|it| change(&it, scratch, &mut room))),
+            Err(_) if scratch => {}
             Err(error) => diff.unreadable.push(failure(&step.path(change_set), error)),
         }
     }
@@ -25,7 +27,7 @@ pub fn describe(change_set: &ChangeSet, steps: Steps, with_patches: bool) -> Dif
     diff
 }
 
-fn change(step: &Pending, room: &mut Option<usize>) -> Change {
+fn change(step: &Pending, scratch: bool, room: &mut Option<usize>) -> Change {
     let (old, new) = (step.old.as_ref(), step.new.as_ref());
     let patch = room.as_mut().map(|room| {
         let text = match *room {
@@ -43,7 +45,8 @@ fn change(step: &Pending, room: &mut Option<usize>) -> Change {
             _ => ChangeKind::Modified,
         },
         kind: new.or(old).and_then(Entry::kind).unwrap_or(EntryKind::File),
-        conflict: step.conflict,
+        conflict: step.conflict && !scratch,
+        scratch,
         patch: patch.filter(|text| !text.is_empty()),
     }
 }

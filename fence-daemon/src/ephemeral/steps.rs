@@ -86,8 +86,17 @@ impl Step {
 
 /// The caller has the user's rights.
 pub fn find(change_set: &ChangeSet, baseline: &mut Baseline) -> Result<Steps> {
-    let mut found = Steps::default();
-    for (number, layer) in change_set.layers.iter().enumerate() {
+    find_in(change_set, baseline, false)
+}
+
+/// The same for its scratch trees. These steps are only ever shown.
+pub fn find_scratch(change_set: &ChangeSet, baseline: &mut Baseline) -> Result<Steps> {
+    find_in(change_set, baseline, true)
+}
+
+fn find_in(change_set: &ChangeSet, baseline: &mut Baseline, scratch: bool) -> Result<Steps> {
+    let (mut found, layers) = (Steps::default(), change_set.layers.iter().enumerate());
+    for (number, layer) in layers.filter(|(number, _)| change_set.is_scratch(*number) == scratch) {
         let mut walk = Walk { change_set, number, layer, baseline, found: &mut found };
         let top = Path::new("");
         if let Err(error) = walk.folder(top, layer.upper.entry(top)?, Some(&layer.path)) {
@@ -142,6 +151,9 @@ impl Walk<'_> {
     fn entry(&mut self, name: &Path, lower: Option<&Path>, parent: &Path) -> io::Result<()> {
         let (host, upper) = (&self.change_set.host, self.layer.upper.entry(name)?);
         let path = self.layer.path.join(name);
+        if self.change_set.is_seeded(&path) {
+            return Ok(());
+        }
         let old = host.entry(&path)?;
         old.iter().for_each(|old| self.baseline.note(self.change_set, &path, old));
         let (new, source) = match (self.layer.upper.entry(name)?, lower) {

@@ -4,7 +4,7 @@
 //! to its end, and whoever reads that stream sees the line before the stream ends.
 
 use super::stderr::{self, Identity, PLAIN_FILE_SYSTEMS, StderrHandle};
-use fence_model::{Event, Session};
+use fence_model::{Event, Session, Suspects};
 use rustc_hash::FxHashMap;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::net::{AddressFamily, SendFlags};
@@ -33,6 +33,7 @@ struct Held {
     identity: Identity,
     stream: Stream,
     lines: u32,
+    suspects: Suspects,
 }
 
 enum Stream {
@@ -61,14 +62,33 @@ impl Feedback {
         if event.details().parent.is_none() && !self.is_attached {
             self.callers.insert(command, identity);
         } else if !self.callers.values().any(|&callers| callers == identity) {
-            self.held
-                .insert(command, Held { pid, identity, stream: Stream::of(stderr)?, lines: 0 });
+            self.held.insert(
+                command,
+                Held {
+                    pid,
+                    identity,
+                    stream: Stream::of(stderr)?,
+                    lines: 0,
+                    suspects: Suspects::default(),
+                },
+            );
         }
         Some(())
     }
 
-    pub fn command_ended(&mut self, command: u32) {
-        self.held.remove(&command);
+    /// Keeps a quiet refusal, in case its command fails.
+    pub fn suspect(&mut self, event: &Event) {
+        if let Some(held) = event.command.and_then(|command| self.held.get_mut(&command)) {
+            held.suspects.add(event);
+        }
+    }
+
+    pub fn command_ended(&mut self, command: u32, has_failed: bool) {
+        if let Some(held) = self.held.remove(&command).filter(|_| has_failed) {
+            let mut lines = String::new();
+            held.suspects.append_to(&mut lines);
+            (!lines.is_empty()).then(|| held.stream.write(lines.as_bytes()));
+        }
         self.callers.remove(&command);
     }
 

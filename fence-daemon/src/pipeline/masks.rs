@@ -21,6 +21,14 @@ impl MaskTable {
     pub fn replace(&self, masks: &[(u64, OsString)]) {
         *self.0.lock() = masks.iter().cloned().collect();
     }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
+    pub fn has_below(&self, path: &str) -> bool {
+        self.0.lock().values().any(|masked| std::path::Path::new(masked).starts_with(path))
+    }
 }
 
 impl Translator {

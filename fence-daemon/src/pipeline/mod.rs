@@ -20,6 +20,7 @@ mod recent_peers;
 mod record;
 mod root;
 mod session_events;
+mod side_effects;
 mod stderr;
 mod stderr_capture;
 mod tracker;

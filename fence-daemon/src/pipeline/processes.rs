@@ -21,6 +21,7 @@ const IO_URING: &str = "fence cannot see what is done through io_uring.";
 impl Translator {
     pub(super) fn exec(&mut self, record: &Record, event: &mut Event) {
         let [program, invoked, argv] = record.parts;
+        self.probes.started(record.pid, (!record.has(RecordFlags::CUT)).then_some(argv));
         let (invoked, argv) = (fence_policy::resolve(&NoSymlinks, invoked, false), arguments(argv));
         let [low, high, allowed, stopped] = record.detail.to_le_bytes();
         let finding = Some(Finding { rank: u16::from_le_bytes([low, high]), allowed, stopped });
@@ -44,6 +45,7 @@ impl Translator {
     }
 
     pub(super) fn exit(&mut self, record: &Record, event: &mut Event) {
+        self.probes.ended(record.pid);
         (event.kind, event.op, event.target) = (Kind::Exit, "exit".into(), event.exe.to_string());
         event.details_mut().status = exit_status(record.detail);
     }
@@ -112,7 +114,8 @@ impl Translator {
             }
             Subject::COMMAND_END => {
                 event.details_mut().status = exit_status(record.detail);
-                self.with_feedback(|feedback| feedback.command_ended(record.command));
+                let has_failed = event.details().status.is_some_and(|status| status != 0);
+                self.with_feedback(|feedback| feedback.command_ended(record.command, has_failed));
                 "end"
             }
             _ => "more",

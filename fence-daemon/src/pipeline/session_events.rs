@@ -13,6 +13,7 @@ impl SessionTracker {
         let details = event.details_mut();
         (details.cwd, details.home) = (Some(session.workdir.clone()), Some(session.home.clone()));
         (details.mode, details.user) = (Some(session.mode), Some(session.user.clone()));
+        details.variables = (!session.variables.is_empty()).then(|| session.variables.clone());
         details.policy_digest = Some(session.policy_digest.clone());
         details.fence_version = Some(env!("CARGO_PKG_VERSION").into());
         add_coverage(details, session);

@@ -46,6 +46,7 @@ impl SessionTracker {
             mode: session.mode,
             is_attached: session.attached,
             feedback: Arc::new(Mutex::new(Feedback::of(&session))),
+            redacted_files: session.redacted_files.clone(),
             policy,
             masks,
             uid,

@@ -14,7 +14,7 @@ use fence_common::automaton::Endpoint;
 use fence_common::record::{Header, RecordFlags, Subject};
 use fence_model::{Event, Mode, Outcome, Time, Verdict, result_name};
 use fence_policy::Compiled;
-use fence_policy::judge::{Act, Attempt, Judgement, judge};
+use fence_policy::judge::{Act, Attempt, Judgement, Probes, judge};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -30,6 +30,8 @@ pub struct Profile {
     pub policy: Arc<Compiled>,
     pub masks: MaskTable,
     pub uid: u32,
+    /// The settings files from which a secret was taken.
+    pub redacted_files: Vec<String>,
     /// It is only ever taken if a stuck worker has it.
     pub feedback: Arc<Mutex<Feedback>>,
 }
@@ -40,6 +42,7 @@ pub struct Translator {
     pub root: Root,
     pub peers: RecentPeers,
     pub history: History,
+    pub probes: Probes,
     /// A violation has happened that ends the session.
     pub must_kill: bool,
     /// Some forbidden change to a file would only be recorded.
@@ -56,6 +59,7 @@ impl Translator {
             root,
             peers: RecentPeers::default(),
             history: History::default(),
+            probes: Probes::default(),
             must_kill: false,
             has_unheld_files: false,
             booted: 0,
@@ -82,9 +86,12 @@ impl Translator {
         let Some(record) = record else {
             return Some(self.undecoded("a record could not be understood"));
         };
-        let event = self.event_of(&record, &Namer { read_ahead })?;
+        let mut event = self.event_of(&record, &Namer { read_ahead })?;
+        super::side_effects::note(&self.profile, record.error(), &mut event);
         if event.is_violation() {
             self.with_feedback(|feedback| feedback.tell(&event));
+        } else if event.verdict == Verdict::Quiet {
+            self.with_feedback(|feedback| feedback.suspect(&event));
         }
         if let Some(stderr) = stderr {
             self.with_feedback(|feedback| feedback.command_started(&event, *stderr));
@@ -171,7 +178,9 @@ impl Translator {
         let killed = record.has(RecordFlags::KILLED);
         let attempt =
             Attempt { act, errno: record.error(), killed, enforced: true, exe: record.exe };
-        judge(&self.profile.policy, &attempt)
+        let mut judgement = judge(&self.profile.policy, &attempt);
+        self.probes.excuse(&self.profile.policy, record.pid, &attempt, &mut judgement);
+        judgement
     }
 
     pub fn apply(&mut self, judgement: Judgement, event: &mut Event) {

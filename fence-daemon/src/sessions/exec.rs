@@ -6,7 +6,7 @@ use crate::journal::Query;
 use crate::service::Refusal;
 use anyhow::Result;
 use fence_model::exit_status::KILLED;
-use fence_model::{CallTally, Conclusion, ExecReply, ExecRequest, Kind, State, Verdict};
+use fence_model::{CallTally, Conclusion, ExecReply, ExecRequest, Kind, State, Suspects, Verdict};
 use fence_sandbox::capture::{self, OutputLimits};
 use fence_sandbox::protocol::Call;
 
@@ -69,6 +69,17 @@ impl Registry {
             let parting =
                 if reply.stderr.is_empty() || reply.stderr.ends_with('\n') { "" } else { "\n" };
             reply.stderr += &format!("{parting}fence: {}\n", violation.refusal());
+        }
+        if reply.exit_code != 0 {
+            let quiet = Query { verdict: Some(Verdict::Quiet), ..query.clone() };
+            let mut suspects = Suspects::default();
+            self.journal
+                .events(&quiet)
+                .map_err(unavailable)?
+                .events
+                .iter()
+                .for_each(|it| suspects.add(it));
+            suspects.append_to(&mut reply.stderr);
         }
         reply.truncated |= page.next.is_some();
         reply.violations = page.events;

@@ -5,6 +5,7 @@ mod attach;
 mod cgroup;
 mod choice;
 mod container;
+mod environment;
 mod exec;
 mod follow;
 mod followed;
@@ -25,6 +26,7 @@ mod site;
 mod start;
 mod subject;
 mod tags;
+mod traps;
 mod unapplied;
 
 pub use cgroup::Cgroup;

@@ -94,7 +94,13 @@ pub fn policy(request: &NewSession, caller: Caller, folder: &Path) -> Result<Nam
     } else if let Some(policy) = fence_policy::shipped(name) {
         Named { name: name.into(), policy, files: Vec::new() }
     } else if is_plain && in_folder.is_file() {
-        load(&in_folder.to_string_lossy())?
+        load(&[in_folder.to_string_lossy().into()])?
+    } else if is_plain && name.contains('+') {
+        let place = |part: &str| match Shipped::find(part) {
+            Some(_) => part.to_owned(),
+            None => folder.join(format!("{part}.toml")).to_string_lossy().into(),
+        };
+        load(&Vec::from_iter(name.split('+').map(place)))?
     } else if is_plain {
         let folder = folder.display();
         bail!("no policy is called `{name}`, shipped or in {folder}{}", Shipped::suggestion(name))
@@ -105,7 +111,7 @@ pub fn policy(request: &NewSession, caller: Caller, folder: &Path) -> Result<Nam
         );
         ensure!(name.starts_with('/'), "the policy file `{name}` is not an absolute path");
         ensure!(Path::new(name).is_file(), "there is no policy file {name}");
-        load(name)?
+        load(&[name.into()])?
     };
     check_name("the policy's name", &named.name)?;
     for file in &request.policy_files {
@@ -116,6 +122,7 @@ pub fn policy(request: &NewSession, caller: Caller, folder: &Path) -> Result<Nam
         (Kind::Read, &request.allow_read),
         (Kind::Write, &request.allow_write),
         (Kind::Connect, &request.allow_connect),
+        (Kind::Listen, &request.allow_listen),
     ];
     for (kind, entries) in extra {
         entries.iter().try_for_each(|entry| named.policy.allow(kind, entry))?;
@@ -123,8 +130,8 @@ pub fn policy(request: &NewSession, caller: Caller, folder: &Path) -> Result<Nam
     Ok(named)
 }
 
-fn load(file: &str) -> Result<Named> {
-    let loaded = host::load_policy(file)?;
+fn load(files: &[String]) -> Result<Named> {
+    let loaded = host::load_policies(files)?;
     let files = loaded.files.iter().map(|file| file.to_string_lossy().into()).collect();
     Ok(Named { name: loaded.name, policy: loaded.policy, files })
 }
@@ -208,7 +215,10 @@ impl User {
         let passed = passed.into_iter().map(|(name, value)| (&**name, &**value));
         let given = request.env.iter().map(|(name, value)| (&**name, &**value));
         let all = defaults.into_iter().chain(passed).chain([("HOME", home)]).chain(given);
-        let variables = all.map(|(name, value)| (name.into(), value.into())).collect();
+        let mut variables = all.map(|(name, value)| (name.into(), value.into())).collect();
+        if withheld.iter().any(|(name, _)| name.starts_with("GIT_CONFIG_")) {
+            super::environment::renumber_git_settings(&mut variables);
+        }
         (variables, withheld.into_iter().map(|(name, _)| name.clone()).collect())
     }
 }

@@ -6,7 +6,7 @@ use super::policy_cache::InstalledPolicy;
 use super::request::{self, Named, User};
 use super::saved::Saved;
 use super::site::scratch_folder;
-use super::{Registry, invalid, unavailable};
+use super::{Registry, environment, invalid, traps, unavailable};
 use crate::kernel::{LsmState, rules_of};
 use crate::pipeline::{Root, Watched};
 use crate::service::{Caller, Refusal};
@@ -17,6 +17,7 @@ use fence_policy::host::{self, CheckedSymlinks};
 use fence_policy::{Assessment, Bound};
 use fence_sandbox::protocol::SOCKET_NAME;
 use fence_sandbox::spec::{Ready, Spec};
+use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
@@ -48,18 +49,30 @@ impl Registry {
         user.check_workdir(&workdir).map_err(invalid)?;
         let home = request.home.as_ref().or(request.env.get("HOME")).cloned();
         let home = home.unwrap_or_else(|| user.home.to_string_lossy().into());
+        if named.policy.sudo && !caller.is_root() {
+            let why = format!(
+                "the policy `{}` has `sudo`, whose root can read the whole machine, so only root may start it. \
+                 Use `sudo fencectl`",
+                named.name
+            );
+            return Err(Refusal::Forbidden(why));
+        }
+        let (mut env, withheld) = user.environment(request, &named.policy, &home);
+        session.variables = fence_policy::path_variables(&env);
         let bind = || {
-            let context = self
-                .site
-                .context(named.policy.context(&workdir, &home, request.mode), &named.files);
+            let own = named.policy.context(&workdir, &home, request.mode);
+            let own = fence_policy::Context { variables: session.variables.clone(), ..own };
+            let context = self.site.context(own, &named.files);
             let entries = request.allow_read.iter().chain(&request.allow_write);
             named.policy.bind(&context, &CheckedSymlinks::new(&context, entries)?)
         };
         // Symlinks are read with the caller's rights, or root's would show where they lead.
         let bound = if caller.is_root() { bind() } else { user.acts(bind).flatten() };
-        let installed =
-            bound.and_then(|bound| self.policy_cache.get(&self.kernel, bound)).map_err(invalid)?;
-        let (env, withheld) = user.environment(request, &named.policy, &home);
+        let mut bound = bound.map_err(invalid)?;
+        self.guard_other_homes(&mut bound, caller);
+        let installed = self.policy_cache.get(&self.kernel, bound).map_err(invalid)?;
+        environment::drop_unwritable_temp(&mut env, request, &installed.policy);
+        session.warnings.extend(traps::of(&installed.policy, &env, request.ephemeral));
 
         if let Some(parent) = &request.cgroup_parent {
             self.place_below(&session.id, parent, caller, &user)?;
@@ -78,6 +91,7 @@ impl Registry {
             single_command: request.single_command,
             ephemeral: request.ephemeral,
             temp_bytes: named.policy.temp_limit,
+            scratch_bytes: named.policy.scratch_limit,
             folder,
             env,
             timeout,
@@ -91,6 +105,25 @@ impl Registry {
             .map_err(unavailable)?;
         self.make_cgroups(&cgroup, &named.policy.limits)?;
         self.supervise(launcher, spec, &named, &installed, session).map_err(unavailable)
+    }
+
+    /// A policy's `~` is this session's home, and another session's may hold the same secrets.
+    fn guard_other_homes(&self, bound: &mut Bound, caller: Caller) {
+        const MAX_HOMES: usize = 32;
+        let mut others = BTreeMap::new();
+        for live in self.all().into_iter().filter(|live| !live.masks.is_empty()) {
+            let session = live.session.lock();
+            let is_shown = caller.is_root() || session.owner == caller.uid;
+            if is_shown && session.home != bound.home && !bound.is_private(session.home.as_bytes())
+            {
+                others.insert(session.home.clone(), live.masks.clone());
+            }
+        }
+        for (home, masks) in
+            others.into_iter().filter(|(home, masks)| masks.has_below(home)).take(MAX_HOMES)
+        {
+            bound.guard_home(&home, |path| masks.has_below(path));
+        }
     }
 
     fn supervise(
@@ -136,6 +169,7 @@ impl Registry {
         rules.flags.set(SessionFlags::CHECKS_LINKS, has_gap);
         self.kernel.put_session(spec.key, rules)?;
         (session.coverage, session.caveats) = (coverage, caveats);
+        session.redacted_files = ready.redacted_files;
 
         let saved = Saved::new(spec.key, &session, &spec.bound, spec.account.clone(), None);
         let unsaved = saved.write(&spec.folder)?;

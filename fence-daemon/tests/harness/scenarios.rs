@@ -171,3 +171,22 @@ fn a_syntax_error_shows_its_line_with_what_is_invisible_in_it() {
     fence.write("pasted.toml", "[[scenario]]\nname =\u{a0}'a'");
     fence.fencectl(&["test", "pasted.toml"]).assert_status(2).assert_stderr_has("name =\\u{a0}'a'");
 }
+
+#[test]
+fn a_scenario_can_assert_on_a_files_content() {
+    let fence = Fence::start();
+    let scenario = |files: &str| {
+        format!(
+            "[[scenario]]\nname = 'a'\nfiles.'~/key' = 'done'\nrun = 'echo done >out; ln -s ~/key link'\nexpect.files = {files}\n"
+        )
+    };
+    let cases = [
+        "{ out = '^done$', '~/key' = true, other = false }",
+        "{ out = 'not' }",
+        "{ other = '' }",
+        "{ out = false }",
+        "{ link = 'done' }",
+    ];
+    let run = test(&fence, &cases.map(scenario).concat(), &["--json"]);
+    assert_eq!(statuses(&run), ["passed", "failed", "failed", "failed", "failed"]);
+}

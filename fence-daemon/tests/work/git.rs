@@ -52,6 +52,18 @@ fn a_linked_worktree_commits_but_cannot_change_hooks_or_config() {
 }
 
 #[test]
+fn a_subfolder_of_a_repository_commits_but_cannot_change_hooks_or_config() {
+    as_each_user(|fence| {
+        let main = repository(fence, "main");
+        commits_but_cannot_plant(
+            fence,
+            &fence.mkdir(&format!("{main}/a/b")),
+            &format!("{main}/.git"),
+        );
+    });
+}
+
+#[test]
 fn a_submodule_commits_but_cannot_change_hooks_or_config() {
     let fence = &Fence::start();
     let (main, library) = (repository(fence, "main"), repository(fence, "library"));

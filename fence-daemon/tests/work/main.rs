@@ -15,7 +15,12 @@ mod packages;
 mod processes;
 #[path = "../policy/random.rs"]
 mod random;
+mod scratch;
+mod settings;
 mod shell;
+mod throwaway;
+mod told;
+mod variables;
 
 use support::{Fence, User};
 

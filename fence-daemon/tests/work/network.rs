@@ -45,17 +45,78 @@ for family, host in (socket.AF_INET, '127.0.0.1'), (socket.AF_INET6, '::1'):
 }
 
 #[test]
-fn a_server_on_every_address_needs_the_line_that_the_refusal_gives() {
-    let program = "const server = http.createServer((_, reply) => reply.end('hi')).listen(0, async () => {
-        console.log(await (await fetch(`http://localhost:${server.address().port}`)).text()); process.exit() })";
+fn a_server_on_every_address_admits_only_this_machine_unless_that_address_is_allowed() {
     let fence = Fence::start();
-    let refused = fence.run(&[], &["node", "-e", program]);
-    let hint = refused.event(json!({"rule": "default-listen"})).details().hint.clone().unwrap();
-    let policy = fence.policy(&hint.replace("[allow] ", "[allow]\n"));
-    fence
-        .run(&["--policy", &policy], &["node", "-e", program])
-        .assert_clean()
-        .assert_stdout("hi\n");
+    let mut far = fence.command("unshare");
+    let far = Daemon::start(far.args(["--net", "sleep", "600"]));
+    let pid = far.0.id();
+    let own = fs::read_link("/proc/thread-self/ns/net").unwrap();
+    wait_until("its namespace", || fs::read_link(format!("/proc/{pid}/ns/net")).unwrap() != own);
+    let link = format!(
+        "set -e; ip link add near type veth peer name far netns {pid}; ip address add 192.0.2.1/24 dev near
+        ip link set near up; nsenter -n -t {pid} sh -c 'ip address add 192.0.2.2/24 dev far; ip link set far up'"
+    );
+    fence.unfenced(&link).assert_status(0);
+    let server = "import socket, threading
+def stream(it):
+    it.listen()
+    while True: it.accept()[0].send(b'y')
+def datagrams(it):
+    while True: it.sendto(b'y', it.recvfrom(9)[1])
+bound, unbound, udp = socket.socket(socket.AF_INET6), socket.socket(), socket.socket(type=socket.SOCK_DGRAM)
+bound.bind(('::', 8000)); udp.bind(('', 8000)); bound.listen()
+try: unbound.bind(('', 8000))
+except OSError: unbound.listen()
+for work, it in (stream, bound), (stream, unbound), (datagrams, udp): threading.Thread(target=work, args=[it]).start()
+open('port', 'w').write(str(unbound.getsockname()[1]))";
+    let client = "import socket
+for kind, port in (1, 8000), (1, int(open('port').read())), (2, 8000):
+    it = socket.socket(type=kind); it.settimeout(1)
+    try: it.connect(('192.0.2.1', port)); kind == 2 and it.send(b'?'); print(it.recv(1).decode(), end='')
+    except TimeoutError: print('n', end='')";
+    fence.write("server.py", server);
+    fence.write("client.py", client);
+    for (option, from_afar) in [
+        ("--mode=enforce", "nnn"),
+        ("--allow-listen=0.0.0.0:8000", "nny"),
+        ("--allow-listen=*", "yyy"),
+    ] {
+        let id = fence.session(&[option]);
+        let script = "rm -f port; python3 server.py >&- 2>&- & until [ -s port ]; do sleep 0.05; done; python3 client.py";
+        fence.exec(&id, script).assert_clean().assert_stdout("yyy");
+        fence.unfenced("python3 client.py").assert_stdout("yyy");
+        fence.unfenced(&format!("nsenter -n -t {pid} python3 client.py")).assert_stdout(from_afar);
+        fence.fencectl(&["kill", &id]);
+    }
+}
+
+#[test]
+fn a_session_follows_the_hosts_name_settings_as_they_change() {
+    with_own_etc(|| {
+        let replace = |server: &str| {
+            fs::write("/run/resolve/draft", format!("nameserver {server}\n")).unwrap();
+            fs::rename("/run/resolve/draft", "/run/resolve/stub.conf").unwrap();
+        };
+        fs::create_dir("/run/resolve").unwrap();
+        replace("127.0.0.53");
+        fs::remove_file("/etc/resolv.conf").ok();
+        std::os::unix::fs::symlink("../run/resolve/stub.conf", "/etc/resolv.conf").unwrap();
+        let _old = Resolver::start_at("127.0.0.53:53", &[("api.example.test", "127.0.0.8")]);
+        let _new = Resolver::start_at("127.0.0.54:53", &[("api.example.test", "127.0.0.9")]);
+        let fence = Fence::start();
+        let id = fence.session(&["--allow-connect=api.example.test"]);
+        let finds = |address: &str| {
+            wait_until(address, || {
+                fence.exec(&id, "getent ahostsv4 api.example.test").stdout.starts_with(address)
+            });
+        };
+        finds("127.0.0.8");
+        replace("127.0.0.54");
+        finds("127.0.0.9");
+        fs::write("/etc/hosts", "127.0.0.10 api.example.test\n").unwrap();
+        finds("127.0.0.10");
+        fence.fencectl(&["stop", &id, "--fail-on-violation"]).assert_status(0);
+    });
 }
 
 #[test]

@@ -54,6 +54,16 @@ impl File {
         read(read::<u64>(self.0 + offset!(file_inode)) + offset!(inode_number))
     }
 
+    /// A copy that the supervisor has mounted over a denied file. It marks those with the sticky bit.
+    #[inline(always)]
+    pub fn is_redacted_copy(self) -> bool {
+        const TYPE_AND_STICKY: u16 = 0o171_000;
+        const STICKY_FILE: u16 = 0o101_000;
+        let (path, inode) = (self.path(), read::<u64>(self.0 + offset!(file_inode)));
+        read::<u16>(inode + offset!(inode_mode)) & TYPE_AND_STICKY == STICKY_FILE
+            && path.mount().root().0 == path.dentry.0
+    }
+
     /// Only for a file that is known to be a socket.
     #[inline(always)]
     pub fn sock(self) -> Sock {

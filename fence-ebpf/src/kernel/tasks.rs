@@ -14,6 +14,12 @@ impl Task {
         read(self.0 + offset!(task_tgid))
     }
 
+    /// npm names itself after its command, as in `npm exec`.
+    #[inline(always)]
+    pub fn is_npm(self) -> bool {
+        read::<u32>(self.0 + offset!(task_name)) == u32::from_ne_bytes(*b"npm ")
+    }
+
     #[inline(always)]
     pub fn parent(self) -> Self {
         Self(read(self.0 + offset!(task_parent)))

@@ -36,6 +36,7 @@ pub fn open(scratch: &mut Scratch, session: &Session, file: File) -> bool {
         scratch.header.subject = Subject::FAILED_EXEC;
     }
     qualified(scratch, session, action) == KernelAction::Stop
+        && !(scratch.header.subject == Subject::READ && file.is_redacted_copy())
 }
 
 #[inline(never)]

@@ -3,7 +3,7 @@
 use crate::client::Client;
 use anyhow::{Result, ensure};
 use fence_model::exit_status::KILLED;
-use fence_model::{CallTally, Conclusion, Query, Session, State};
+use fence_model::{CallTally, Conclusion, Query, Session, State, Suspects};
 use fence_sandbox::client::SupervisorClient;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -11,6 +11,15 @@ use std::time::{Duration, Instant};
 /// How long the daemon may take to notice that a supervisor has gone.
 const END_PATIENCE: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
+
+/// What fence did quietly among the events that `filter` selects. Nothing, if they cannot be read.
+pub fn suspects(client: &Client, filter: &str) -> Suspects {
+    const MAX_EVENTS: usize = 1000;
+    let (page, mut suspects) =
+        (client.page(&format!("{filter}&verdict=quiet"), MAX_EVENTS), Suspects::default());
+    page.iter().flat_map(|page| &page.events).for_each(|event| suspects.add(event));
+    suspects
+}
 
 /// A session as it was before a call.
 pub struct Baseline {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use fence_model::Conclusion;
 use fence_model::text::{counted, printable};
 use fence_policy::Policy;
-use fence_policy::host::load_policy;
+use fence_policy::host::load_policies;
 use findings::Findings;
 use meter::Meter;
 use std::io::{BufWriter, IsTerminal, Write};
@@ -20,9 +20,9 @@ pub struct Args {
     /// An strace log, a folder of `strace -ff` files or a fence recording; `-` is stdin
     #[arg(required = true, value_name = "LOG")]
     logs: Vec<PathBuf>,
-    /// A shipped policy's name, or a file [default: default]
+    /// A shipped policy's name, or a file; several add up [default: default]
     #[arg(long, short, value_name = "NAME|FILE")]
-    policy: Option<String>,
+    policy: Vec<String>,
     #[command(flatten)]
     setting: Setting,
     #[arg(long, value_enum, default_value_t)]
@@ -66,7 +66,7 @@ impl Setting {
 }
 
 pub fn run(args: Args) -> Result<i32> {
-    let loaded = load_policy(args.policy.as_deref().unwrap_or("default"))?;
+    let loaded = load_policies(&args.policy)?;
     let options = Options { all: args.all, ..args.setting.options(&loaded.policy)? };
     let format = if args.json { Format::Json } else { args.format };
     // Someone may be watching a run as it goes.
@@ -83,7 +83,7 @@ pub fn run(args: Args) -> Result<i32> {
         Ok(())
     })?;
     drop(meter);
-    if args.policy.is_none() {
+    if args.policy.is_empty() {
         summary.doubt_lifted_violations();
     }
     findings.finish(&mut out, &summary)?;

@@ -67,6 +67,7 @@ fn write_change(out: &mut impl Write, change: &Change) -> io::Result<()> {
     };
     let slash = if change.kind == EntryKind::Folder { "/" } else { "" };
     let note = if change.conflict { "  (conflict: the host has changed it too)" } else { "" };
+    let note = if change.scratch { "  (scratch: it is never applied)" } else { note };
     writeln!(out, "{word:8} {}{slash}{note}", printable(&change.path))?;
     for line in change.patch.iter().flat_map(|patch| patch.split_terminator('\n')) {
         writeln!(out, "{}", line.split('\t').map(printable).collect::<Vec<_>>().join("\t"))?;

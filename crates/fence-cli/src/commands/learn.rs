@@ -7,7 +7,7 @@ use crate::offline::{self, Gaps, Judged, Options, Summary};
 use anyhow::{Context, Result};
 use fence_model::SessionDetail;
 use fence_model::text::counted;
-use fence_policy::host::load_policy;
+use fence_policy::host::{load_policies, load_policy};
 use std::io::Write;
 use std::path::PathBuf;
 
@@ -16,15 +16,15 @@ pub struct Args {
     /// A session's id or name, or anything that `check` reads
     #[arg(required = true, value_name = "ID|LOG")]
     runs: Vec<PathBuf>,
-    /// The policy to extend
+    /// The policy to extend; several add up
     #[arg(long, short, default_value = "default", value_name = "NAME|FILE")]
-    policy: String,
+    policy: Vec<String>,
     #[command(flatten)]
     setting: Setting,
 }
 
 pub fn run(args: Args, daemon: &Address) -> Result<i32> {
-    let base = load_policy(&args.policy)?;
+    let base = load_policies(&args.policy)?;
     let options = args.setting.options(&base.policy)?;
     let is_log = |run: &PathBuf| run == "-" || run.exists() || run.to_string_lossy().contains('/');
     let (logs, sessions): (Vec<_>, Vec<_>) = args.runs.into_iter().partition(is_log);
@@ -45,8 +45,12 @@ pub fn run(args: Args, daemon: &Address) -> Result<i32> {
         let violations = counted(learner.denials, "violation");
         eprintln!("fence: the policy leaves {violations} of deny rules, listed in its comments");
     }
-    let extends = base.files.first().map_or(args.policy.into(), |file| file.to_string_lossy());
-    std::io::stdout().write_all(learner.finish(&extends, &gaps).as_bytes())?;
+    let entry = |given: String| {
+        let file = load_policy(&given).ok().and_then(|loaded| loaded.files.into_iter().next());
+        file.map_or(given, |file| file.to_string_lossy().into())
+    };
+    let extends: Vec<_> = args.policy.into_iter().map(entry).collect();
+    std::io::stdout().write_all(learner.finish_over(&extends, &gaps).as_bytes())?;
     Ok(0)
 }
 

@@ -167,6 +167,10 @@ fn add_record(
         client.page(&format!("session={id}&call={call}&verdict=violation"), MAX_VIOLATIONS)?;
     reply.truncated |= page.next.is_some();
     reply.violations = page.events;
+    if reply.exit_code != 0 {
+        super::call::suspects(client, &format!("session={id}&call={call}"))
+            .append_to(&mut reply.stderr);
+    }
     let baseline = baseline.context("the session's earlier counts are unknown")?;
     let after = baseline.session_after(client, reply.exit_code)?;
     reply.conclude(&match reply.violations.is_empty() {

@@ -29,6 +29,7 @@ pub fn run(args: Args, socket: &Path) -> Result<i32> {
     let (written, policy) = args.setting.compile(socket)?;
     let user = match args.setting.other_user()? {
         Some(user) => Identity {
+            overrides_modes: false,
             uid: user.uid(),
             groups: user
                 .groups()
@@ -38,6 +39,7 @@ pub fn run(args: Args, socket: &Path) -> Result<i32> {
                 .collect(),
         },
         None => Identity {
+            overrides_modes: false,
             uid: geteuid().as_raw(),
             groups: getgroups()?.into_iter().chain([getegid()]).map(|gid| gid.as_raw()).collect(),
         },
@@ -46,7 +48,7 @@ pub fn run(args: Args, socket: &Path) -> Result<i32> {
     let out = &mut io::stdout().lock();
     match args.json {
         true => writeln!(out, "{}", serde_json::to_string_pretty(&reach)?)?,
-        false => print(out, &args.setting.policy, &reach)?,
+        false => print(out, &args.setting.policy.join(" and "), &reach)?,
     }
     Ok(0)
 }
@@ -60,6 +62,7 @@ fn print(out: &mut impl Write, policy: &str, reach: &Reach) -> io::Result<()> {
     }
     let private = reach.private.iter().map(|folder| format!("{folder}  (the session's own)"));
     section(out, "Writable", reach.writable.iter().map(tree).chain(private))?;
+    section(out, "Writable, and thrown away at the end", reach.scratch.iter().map(tree))?;
     section(out, "Readable, besides those and but for the deny rules", &reach.readable)?;
     let secrets = reach.credentials.iter().map(|file| format!("{}  ({})", file.path, file.kind));
     section(out, "Readable files that look like credentials", secrets)?;

@@ -5,7 +5,7 @@ use crate::client::{Address, Client, session_path};
 use crate::offline::{self, Gap, Judged, Options, ShellStrings};
 use anyhow::{Context, Result, ensure};
 use fence_model::SessionDetail;
-use fence_policy::host::load_policy;
+use fence_policy::host::load_policies;
 use fence_viewer::Report;
 use std::io::Write;
 use std::path::PathBuf;
@@ -17,7 +17,7 @@ pub struct Args {
     run: PathBuf,
     /// Judge a log by this policy [default: a recording's own verdicts, or `default`]
     #[arg(long, short, value_name = "NAME|FILE")]
-    policy: Option<String>,
+    policy: Vec<String>,
     #[command(flatten)]
     setting: Setting,
 }
@@ -31,7 +31,7 @@ pub fn run(args: Args, daemon: &Address) -> Result<i32> {
         of_log(&args)?
     } else {
         ensure!(
-            args.policy.is_none(),
+            args.policy.is_empty(),
             "there is no file `{name}`, and --policy is for logs; to judge a session again, use \
              `fencectl events ID --json | fencectl report - --policy POLICY`"
         );
@@ -57,8 +57,8 @@ fn of_session(key: &str, daemon: &Address) -> Result<String> {
 }
 
 fn of_log(args: &Args) -> Result<String> {
-    let loaded = load_policy(args.policy.as_deref().unwrap_or("default"))?;
-    let keep_verdicts = args.policy.is_none();
+    let loaded = load_policies(&args.policy)?;
+    let keep_verdicts = args.policy.is_empty();
     let options = Options { all: true, keep_verdicts, ..args.setting.options(&loaded.policy)? };
     let (mut report, mut commands) = (Report::default(), ShellStrings::default());
     let mut recorded_session = None;

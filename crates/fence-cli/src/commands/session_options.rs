@@ -2,15 +2,18 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use fence_model::{Mode, NewSession};
-use fence_policy::host;
+use fence_policy::{Shipped, host};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Session options")]
 pub struct SessionOptions {
-    /// A shipped policy or a policy file [default: default]
-    #[arg(long, short, value_name = "NAME|FILE")]
+    /// A shipped policy or a policy file; several add up [default: default]
+    #[arg(long = "policy", short, value_name = "NAME|FILE")]
+    pub policies: Vec<String>,
+    /// For a program that fills these in itself. It comes before `policies`.
+    #[arg(skip)]
     pub policy: Option<String>,
     /// The work folder, where commands start [default: the current one]
     #[arg(long, short, value_name = "DIR")]
@@ -42,6 +45,9 @@ pub struct SessionOptions {
     /// Also allow connecting to this host, address or unix:PATH
     #[arg(long, value_name = "HOST[:PORT]")]
     pub allow_connect: Vec<String>,
+    /// Also allow listening on this address, for other machines too
+    #[arg(long, value_name = "ADDRESS[:PORT]")]
+    pub allow_listen: Vec<String>,
     /// End the session after this long, such as 30s or 2h
     #[arg(long, value_name = "DURATION")]
     pub timeout: Option<String>,
@@ -115,25 +121,30 @@ impl SessionOptions {
             allow_read: paths(&self.allow_read)?,
             allow_write: paths(&self.allow_write)?,
             allow_connect: self.allow_connect.iter().map(peer).collect::<Result<_>>()?,
+            allow_listen: self.allow_listen.clone(),
             timeout: self.timeout.clone(),
             ephemeral: self.ephemeral,
             ..NewSession::default()
         };
-        if let Some(policy) = &self.policy {
-            add_policy(&mut request, policy)?;
-        }
+        add_policies(
+            &mut request,
+            &Vec::from_iter(self.policy.iter().chain(&self.policies).cloned()),
+        )?;
         Ok(request)
     }
 }
 
-fn add_policy(request: &mut NewSession, policy: &str) -> Result<()> {
+fn add_policies(request: &mut NewSession, policies: &[String]) -> Result<()> {
     // Any other plain name may be in the daemon's policy folder.
-    let is_name = !policy.contains(['/', '.']) && !Path::new(policy).is_file();
-    if is_name || fence_policy::shipped(policy).is_some() {
-        request.policy = Some(policy.to_owned());
+    let is_name = |policy: &String| {
+        (!policy.contains(['/', '.']) && !Path::new(policy).is_file())
+            || Shipped::find(policy).is_some()
+    };
+    if policies.iter().all(is_name) {
+        request.policy = (!policies.is_empty()).then(|| policies.join("+"));
         return Ok(());
     }
-    let loaded = host::load_policy(policy)?;
+    let loaded = host::load_policies(policies)?;
     request.policy = Some(loaded.name);
     request.policy_text = Some(loaded.policy.to_toml());
     request.policy_files = loaded.files.iter().map(|file| absolute(file)).collect::<Result<_>>()?;

@@ -110,6 +110,7 @@ fn facts(SessionDetail { session, expired }: &SessionDetail) -> Table {
     fact("Lasted", &lasted(session));
     session.warnings.iter().for_each(|warning| fact("Warning", warning));
     fact("Withheld", &session.withheld_env.join(", "));
+    fact("Redacted", &session.redacted_files.join(", "));
     for &level in Coverage::ALL {
         let rules = session.coverage.iter().filter(|(_, coverage)| **coverage == level);
         let rules: Vec<_> = rules.map(|(rule, _)| rule.as_str()).collect();

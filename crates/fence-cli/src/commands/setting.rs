@@ -10,9 +10,9 @@ use uzers::os::unix::UserExt;
 
 #[derive(Default, clap::Args)]
 pub struct Setting {
-    /// A shipped policy or a policy file
+    /// A shipped policy or a policy file; several add up
     #[arg(long, short, global = true, value_name = "NAME|FILE", default_value = "default")]
-    pub policy: String,
+    pub policy: Vec<String>,
     /// The work folder [default: the current one]
     #[arg(long, short, global = true, value_name = "DIR")]
     workdir: Option<PathBuf>,
@@ -29,7 +29,7 @@ pub struct Setting {
 
 impl Setting {
     pub fn of_policy(policy: &str) -> Self {
-        Self { policy: policy.to_owned(), ..Self::default() }
+        Self { policy: vec![policy.to_owned()], ..Self::default() }
     }
 
     /// The session's user, if that is not the caller.
@@ -40,7 +40,7 @@ impl Setting {
 
     /// The policy as written, and as a session behind `socket` would have it.
     pub fn compile(&self, socket: &Path) -> Result<(Policy, Compiled)> {
-        let loaded = host::load_policy(&self.policy)?;
+        let loaded = host::load_policies(&self.policy)?;
         let home = match (&self.home, self.other_user()?) {
             (Some(home), _) => home.clone(),
             (None, Some(user)) => user.home_dir().to_owned(),
@@ -50,10 +50,11 @@ impl Setting {
         let context = fence_policy::Context {
             hidden: vec![absolute(&host::state_folder())?, absolute(socket)?],
             read_only: loaded.files.iter().map(|file| absolute(file)).collect::<Result<_>>()?,
+            variables: host::own_variables(),
             ..loaded.policy.context(&workdir, &absolute(&home)?, self.mode)
         };
         let compiled = loaded.policy.bind(&context, &HostSymlinks).and_then(Compiled::new);
-        let compiled = compiled.with_context(|| self.policy.clone())?;
+        let compiled = compiled.with_context(|| self.policy.join(" and "))?;
         Ok((loaded.policy, compiled))
     }
 }

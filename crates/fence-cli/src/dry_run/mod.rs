@@ -72,10 +72,9 @@ impl DryRun<'_> {
     }
 
     pub fn judge(&self, act: Act) -> Judgement {
-        judge(
-            self.policy,
-            &Attempt { act, errno: 0, killed: false, enforced: false, exe: self.exe },
-        )
+        // A session would read a settings file's copy.
+        let enforced = matches!(act, Act::Read { .. });
+        judge(self.policy, &Attempt { act, errno: 0, killed: false, enforced, exe: self.exe })
     }
 
     pub fn read(&self, path: &[u8]) -> Judgement {

@@ -3,7 +3,8 @@
 use super::DryRun;
 use anyhow::{Context, Result};
 use fence_model::text::from_bytes;
-use fence_model::{Kind, Verdict};
+use fence_model::{Kind, Mode, Verdict};
+use fence_policy::PathPattern;
 use fence_policy::builtin::DEFAULT_CONNECT;
 use fence_policy::judge::{Act, Judgement};
 use std::net::SocketAddr;
@@ -44,11 +45,11 @@ impl DryRun<'_> {
         Ok(match question {
             Question::Read(path) => {
                 let path = self.resolve(path);
-                Answer::new(Kind::Read, from_bytes(&path), self.read(&path))
+                self.file_answer(Kind::Read, &path, self.read(&path))
             }
             Question::Write(path) => {
                 let path = self.resolve(path);
-                Answer::new(Kind::Write, from_bytes(&path), self.write(&path))
+                self.file_answer(Kind::Write, &path, self.write(&path))
             }
             Question::Connect(peer) => {
                 let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
@@ -71,13 +72,42 @@ impl DryRun<'_> {
                 self.peer_answer(target, self.connect_unix(&name), may_be_own)
             }
             &Question::Listen(address) => {
-                Answer::new(Kind::Listen, address, self.judge(Act::Listen { address }))
+                let judgement = self.judge(Act::Listen { address });
+                let is_local = judgement.verdict == Verdict::Allow
+                    && self.policy.match_listen(address).is_local_only();
+                let note = is_local.then_some(
+                    "Only this machine can connect. `--allow-listen` opens it to others.",
+                );
+                Answer { note, ..Answer::new(Kind::Listen, address, judgement) }
             }
             Question::Exec(argv) => self.exec_answer(argv)?,
             Question::Syscall(name) => {
                 Answer::new(Kind::Syscall, name, self.judge(Act::Syscall { name }))
             }
         })
+    }
+
+    fn file_answer(&self, kind: Kind, path: &[u8], judgement: Judgement) -> Answer {
+        let bound = self.policy.bound();
+        let is_named = |it: &PathPattern| it.stem().starts_with(b"/run/") && it.matches(path);
+        let is_hidden = path.starts_with(b"/run/")
+            && bound.mode != Mode::Audit
+            && !bound.any_unix
+            && !bound.read.iter().chain(&bound.write).chain(&bound.unix).any(is_named);
+        let note = match kind {
+            _ if judgement.verdict != Verdict::Allow => None,
+            Kind::Read if bound.redaction(path).is_some() => {
+                Some("A session sees it without its secrets.")
+            }
+            Kind::Write if bound.is_scratch(path) => {
+                Some("It is in a scratch tree, so the change is thrown away at the end.")
+            }
+            Kind::Read if is_hidden => Some(
+                "A session has a /run of its own, which shows only what an entry or PATH names there.",
+            ),
+            _ => None,
+        };
+        Answer { note, ..Answer::new(kind, from_bytes(path), judgement) }
     }
 
     fn peer_answer(&self, target: String, judgement: Judgement, may_be_own: bool) -> Answer {

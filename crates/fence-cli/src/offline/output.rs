@@ -5,6 +5,7 @@ use super::{Before, Judged, Options, Summary};
 use anyhow::{Context as _, Result};
 use fence_model::Event;
 use fence_policy::{Compiled, Symlinks};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 pub struct Output<'a> {
@@ -22,6 +23,7 @@ impl<'a> Output<'a> {
     pub fn compile(
         &mut self,
         (workdir, home): (Option<&str>, Option<&str>),
+        variables: Option<BTreeMap<String, String>>,
         links: &impl Symlinks,
     ) -> Result<Compiled> {
         let text = |path: PathBuf| path.to_string_lossy().into_owned();
@@ -33,7 +35,8 @@ impl<'a> Output<'a> {
             Some(home) => home.to_owned(),
             None => text(std::env::home_dir().context("no home folder; give --home")?),
         };
-        let context = self.options.policy.context(&workdir, &home, None);
+        let mut context = self.options.policy.context(&workdir, &home, None);
+        context.variables = variables.unwrap_or_else(fence_policy::host::own_variables);
         let bound = self.options.policy.bind(&context, links)?;
         self.summary.workdir.clone_from(&bound.workdir);
         self.summary.home.clone_from(&bound.home);

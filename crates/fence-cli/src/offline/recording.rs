@@ -65,8 +65,8 @@ fn check_version(name: &str, line: u64, version: u32) -> Result<()> {
     Ok(())
 }
 
-/// A session's work folder and home.
-type Folders = (Option<String>, Option<String>);
+/// A session's work folder, home and variables.
+type Folders = (Option<String>, Option<String>, Option<std::collections::BTreeMap<String, String>>);
 
 /// A session whose end has not been read.
 #[derive(Default)]
@@ -158,7 +158,11 @@ impl Replay {
         );
         if is_start(event) {
             let absolute = |path: &Option<String>| path.clone().filter(|p| p.starts_with('/'));
-            session.folders = (absolute(&event.details().cwd), absolute(&event.details().home));
+            session.folders = (
+                absolute(&event.details().cwd),
+                absolute(&event.details().home),
+                Some(event.details().variables.clone().unwrap_or_default()),
+            );
         }
         session.wholeness.add(event);
         session.last_line = line;
@@ -179,8 +183,11 @@ impl Replay {
                 self.compiled.clear();
             }
             // The recorded paths have no links left, so the rules must lose theirs too.
-            let policy =
-                output.compile((folders.0.as_deref(), folders.1.as_deref()), &HostSymlinks)?;
+            let policy = output.compile(
+                (folders.0.as_deref(), folders.1.as_deref()),
+                folders.2.clone(),
+                &HostSymlinks,
+            )?;
             self.compiled.insert(folders.clone(), Rc::new(policy));
         }
         Ok(self.compiled[folders].clone())

@@ -26,6 +26,10 @@ pub struct Reach {
     pub home: String,
     pub readable: Vec<String>,
     pub writable: Vec<Tree>,
+    /// Writable too, but nothing there reaches the host.
+    pub scratch: Vec<Tree>,
+    /// Its user may become root.
+    pub sudo: bool,
     /// The temp folders of which a session has its own.
     pub private: Vec<String>,
     /// Files that look like credentials by their name, and that the agent could read.
@@ -58,6 +62,8 @@ pub struct Tree {
 pub struct Identity {
     pub uid: u32,
     pub groups: Vec<u32>,
+    /// Unless its policy has `sudo`.
+    pub overrides_modes: bool,
 }
 
 const READ: u32 = 4;
@@ -68,7 +74,7 @@ impl Identity {
     fn has(&self, right: u32, file: &Metadata) -> bool {
         let is_member = || self.groups.contains(&file.gid());
         let shift = if file.uid() == self.uid { 6 } else { 3 * u32::from(is_member()) };
-        file.mode() >> shift & right != 0
+        self.overrides_modes || file.mode() >> shift & right != 0
     }
 
     fn may(&self, right: u32, path: &Path) -> bool {
@@ -79,6 +85,8 @@ impl Identity {
 
 pub fn survey(written: &Policy, dry_run: &DryRun, user: &Identity, search: &[String]) -> Reach {
     let bound = dry_run.policy.bound();
+    let root = Identity { uid: 0, groups: Vec::new(), overrides_modes: true };
+    let user = if bound.sudo { &root } else { user };
     let mut found = secrets::search(dry_run, user, search);
     let (sockets, closed_sockets) = sockets::survey(dry_run, user, &mut found.gaps);
     let everything = [PathPattern::literal("/")];
@@ -91,8 +99,11 @@ pub fn survey(written: &Policy, dry_run: &DryRun, user: &Identity, search: &[Str
     let readable = read.iter().filter(|tree| is_open(tree, dry_run.read(tree.prefix().as_bytes())));
     let writable =
         write.iter().filter(|tree| is_open(tree, dry_run.write(tree.prefix().as_bytes())));
+    let writable = writable.filter(|tree| !bound.scratch.contains(tree));
     Reach {
         v: 1,
+        scratch: bound.scratch.iter().map(|tree| describe(bound, tree)).collect(),
+        sudo: bound.sudo,
         mode: bound.mode,
         workdir: bound.workdir.clone(),
         home: bound.home.clone(),

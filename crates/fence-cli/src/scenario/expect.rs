@@ -1,8 +1,8 @@
 //! Holding what a scenario did against what it expects, one event at a time.
 
-use super::file::Expect;
+use super::file::{Content, Expect};
 use super::matcher::Matcher;
-use super::{Folders, Scenario};
+use super::{Folders, Scenario, scratch};
 use anyhow::Result;
 use fence_model::exit_status::TIMED_OUT;
 use fence_model::text::{abridged, counted};
@@ -195,6 +195,35 @@ impl<'a> Tally<'a> {
         let last = &lines[lines.len().saturating_sub(MAX_STDERR_LINES)..];
         self.notes.extend(last.iter().map(|line| format!("stderr:   {}", shortened(line))));
         self.missing = self.missing.max(reply.inconclusive.into());
+        Ok(())
+    }
+
+    /// Once the session has ended.
+    pub fn add_files(&mut self, folders: &Folders) -> Result<()> {
+        for (name, wanted) in &self.scenario.expect.files {
+            let found = scratch::read_back(&scratch::place(name, folders)?);
+            let (is_met, expected) = match (wanted, &found) {
+                (Content::Exists(true), found) => (found.is_some(), "to exist".into()),
+                (Content::Exists(false), found) => (found.is_none(), "not to exist".into()),
+                (Content::Matching(pattern), found) => {
+                    let regex = regex::Regex::new(pattern)?;
+                    let matches = |text: &String| {
+                        regex.is_match(text) || regex.is_match(text.trim_end_matches('\n'))
+                    };
+                    (
+                        matches!(found, Some(Ok(text)) if matches(text)),
+                        format!("matching /{pattern}/"),
+                    )
+                }
+            };
+            let happened = match found {
+                _ if is_met => continue,
+                Some(Ok(text)) => format!("it held \"{}\"", shortened(&text)),
+                Some(Err(error)) => format!("it is there, and cannot be read: {error}"),
+                None => "there is no such file".into(),
+            };
+            self.failures.push(self.failure(format!("{name} {expected}"), happened, None));
+        }
         Ok(())
     }
 

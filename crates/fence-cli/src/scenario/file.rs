@@ -65,9 +65,22 @@ pub(super) struct Expect {
     pub exit: Option<i32>,
     pub stdout: Option<String>,
     pub stderr: Option<String>,
+    /// By name, as in the scenario's `files`.
+    pub files: BTreeMap<String, Content>,
     pub violations: Option<Vec<Table>>,
     pub events: Vec<Table>,
     pub never: Vec<Table>,
+}
+
+/// What a file must be afterwards.
+#[derive(Debug, Deserialize)]
+#[serde(
+    untagged,
+    expecting = "a regex for the file's content, or true or false for whether it exists"
+)]
+pub(super) enum Content {
+    Matching(String),
+    Exists(bool),
 }
 
 fn one_or_many<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
@@ -149,7 +162,17 @@ impl Scenario {
         if let Some(file) = self.policy.as_ref().filter(|policy| policy.contains(['/', '.'])) {
             host::load_policy(file)?;
         }
-        self.files.keys().try_for_each(|name| scratch::place(name, folders).map(drop))?;
+        ensure!(self.run.is_some() || expect.files.is_empty(), "`explain` changes no file");
+        for (name, content) in &expect.files {
+            if let Content::Matching(pattern) = content {
+                regex::Regex::new(pattern)
+                    .with_context(|| format!("the content of `{name}` is a regex"))?;
+            }
+        }
+        self.files
+            .keys()
+            .chain(expect.files.keys())
+            .try_for_each(|name| scratch::place(name, folders).map(drop))?;
         self.explain.iter().try_for_each(|act| explain::parse(act).map(drop))?;
         for pattern in expect.stdout.iter().chain(&expect.stderr) {
             regex::Regex::new(pattern).context("the expected output is a regex")?;

@@ -132,6 +132,7 @@ impl Runner {
         // Asked last, since retention may drop events while they are read.
         let SessionDetail { session, expired } = client.get(&path)?;
         tally.add_session(&session, expired);
+        tally.add_files(&scratch.folders)?;
         tally.add_reply(&reply)
     }
 

@@ -2,8 +2,12 @@
 
 use super::Folders;
 use anyhow::{Context, Result, ensure};
+use fence_sandbox::confine::mounts::open_at;
+use rustix::fs::OFlags;
+use rustix::io::Errno;
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
+use std::io::Read;
 use std::os::unix::fs::{PermissionsExt, lchown};
 use std::path::{Component, Path, PathBuf};
 use walkdir::WalkDir;
@@ -86,6 +90,20 @@ impl Drop for ScratchFolders {
             eprintln!("fence: cannot remove {}: {error}", self.root.display());
         }
     }
+}
+
+/// `None` if nothing is there. No link is followed, since the agent made them and the caller may be root.
+pub fn read_back(path: &Path) -> Option<std::io::Result<String>> {
+    const MAX_BYTES: u64 = 8 << 20;
+    let file = match open_at(rustix::fs::CWD, path, OFlags::RDONLY | OFlags::NONBLOCK) {
+        Err(Errno::NOENT | Errno::NOTDIR) => return None,
+        Err(Errno::LOOP) => return Some(Err(std::io::Error::other("it is a link, or behind one"))),
+        file => file.map(fs::File::from),
+    };
+    let mut bytes = Vec::new();
+    let read =
+        file.map_err(Into::into).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
+    Some(read.map(|_| String::from_utf8_lossy(&bytes).into()))
 }
 
 /// Where a key of `files` goes.

@@ -38,7 +38,7 @@ pub trait Reporter: Send + Sync {
 
 pub struct Answerer {
     rules: HostRules,
-    system: System,
+    pub system: System,
     reporter: Box<dyn Reporter>,
     /// A canonical name to the allowed name that led to it. Some programs go on to ask for it.
     aliases: Mutex<HashMap<String, String>>,

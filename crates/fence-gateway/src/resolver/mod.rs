@@ -53,6 +53,10 @@ impl Resolver {
         Ok(Self { sockets: bind()?, answerer, workers: AtomicUsize::new(0) })
     }
 
+    pub fn set_system(&mut self, system: System) {
+        self.answerer.system = system;
+    }
+
     pub fn port(&self) -> u16 {
         self.sockets.as_ref().and_then(|(udp, _)| udp.local_addr().ok()).map_or(0, |own| own.port())
     }

@@ -3,9 +3,10 @@
 use super::facts::{RuleLabels, label};
 use super::nfa::{Extent, Label, Nfa};
 use crate::pattern::{ByteSet, Glob, PathPattern, Peer, PeerPattern, Token};
-use crate::{Bound, BoundRule, builtin};
+use crate::{Action, Bound, BoundRule, builtin};
 use rustc_hash::FxHashMap;
 use std::hash::Hash;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub fn paths(bound: &Bound) -> Nfa {
     let mut nfa = Nfa::new();
@@ -52,6 +53,25 @@ pub fn addresses(
         add_addresses(&mut nfa, denied(rule), labels.read);
         add_addresses(&mut nfa, &rule.except_peers, labels.except);
     }
+    nfa
+}
+
+/// Where loopback is allowed, so is a bind to every address, but only this machine gets in.
+pub fn listeners(bound: &Bound) -> Nfa {
+    let mut nfa = addresses(bound, &bound.listen, |rule| &rule.listen);
+    let widened = |pattern: &PeerPattern| {
+        let has = |ip: IpAddr| pattern.matches_address((ip, pattern.port.unwrap_or(0)).into());
+        let (v4, v6) = (has(Ipv4Addr::LOCALHOST.into()), has(Ipv6Addr::LOCALHOST.into()));
+        let wide =
+            [(v4, Ipv4Addr::UNSPECIFIED.to_ipv6_mapped()), (v4 || v6, Ipv6Addr::UNSPECIFIED)];
+        let port = pattern.port;
+        let wide = wide.into_iter().filter(|it| it.0);
+        wide.map(move |(_, address)| PeerPattern { peer: Peer::Range { address, bits: 128 }, port })
+    };
+    add_addresses(&mut nfa, &Vec::from_iter(bound.listen.iter().flat_map(widened)), label::PRIVATE);
+    let refusing = bound.denies.iter().filter(|rule| rule.action != Action::Flag);
+    let denied = refusing.flat_map(|rule| &rule.listen).flat_map(widened);
+    add_addresses(&mut nfa, &Vec::from_iter(denied), label::NOT_PRIVATE);
     nfa
 }
 

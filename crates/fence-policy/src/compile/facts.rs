@@ -22,6 +22,7 @@ pub mod label {
     pub const RENAME_REPORTED: Label = 6;
     pub const READ_ALLOWED: Label = 7;
     pub const WRITE_ALLOWED: Label = 8;
+    /// A path in a temp folder, or an address that only this machine may reach.
     pub const PRIVATE: Label = 9;
     pub const NOT_PRIVATE: Label = 10;
     pub const ABOVE_ALLOWED_FOLDER: Label = 11;
@@ -34,6 +35,7 @@ const _: () = {
     assert!(read == 1 << READ_STOPPED && write == 1 << WRITE_STOPPED);
     assert!(rename == 1 << RENAME_STOPPED);
     assert!(MatchResult::ABOVE_ALLOWED_FOLDER == 1 << ABOVE_ALLOWED_FOLDER);
+    assert!(MatchResult::ALLOWED == 1 << READ_ALLOWED && MatchResult::PRIVATE == 1 << PRIVATE);
 };
 
 /// Rules with the same exceptions share a group of this many labels.

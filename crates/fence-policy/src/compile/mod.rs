@@ -54,7 +54,7 @@ impl Compiled {
             dfa.and_then(|dfa| table.add(&dfa)).with_context(|| too_large(what))
         };
         let connect = access::addresses(&bound, &bound.connect, |rule| &rule.connect);
-        let listen = access::addresses(&bound, &bound.listen, |rule| &rule.listen);
+        let listen = access::listeners(&bound);
         let paths = add("path", access::paths(&bound), Facts::path_result)?;
         let connect = add("connect", connect, Facts::peer_result)?;
         let listen = add("listen", listen, Facts::peer_result)?;

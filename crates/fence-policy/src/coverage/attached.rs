@@ -23,8 +23,10 @@ const SYSCALLS: &str = "The session has no filter of fence's, so these calls are
     process that may mount or chroot can give a forbidden file an allowed name.";
 const EXCUSES: &str = "The session can write the system's folders, so it can give a program a name \
     that `quiet_for` excuses. The act is then recorded as quiet, and is no violation.";
-const AS_IT_CAME: &str = "The session keeps its own variables and accounts: `env` and \
-    `hide_accounts` do not apply.";
+const AS_IT_CAME: &str = "The session keeps its own variables and accounts: `env`, \
+    `hide_accounts`, `sudo` and `redact` do not apply.";
+const NO_SCRATCH: &str = "fence cannot throw an attached session's writes away, so its scratch trees \
+    are only readable.";
 
 /// What a session has beyond the programs that every attached one has.
 #[derive(Clone, Copy, Default)]
@@ -53,6 +55,9 @@ pub fn assess_attached(bound: &Bound, attached: Attached) -> Assessment {
         }
     }
     all.qualify(DEFAULT_READ, Prevented, AS_IT_CAME);
+    if bound.lacks_scratch {
+        all.qualify(DEFAULT_WRITE, Prevented, NO_SCRATCH);
+    }
     all.limit(FOREIGN_ABI, if is_enforcing { Killed } else { Detected });
     // Nothing has run in a container that gets the filter.
     let is_late = filtered.is_none();

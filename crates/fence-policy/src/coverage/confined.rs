@@ -20,6 +20,8 @@ pub enum Ground {
     Proc,
     /// In a staged folder, from which a forbidden name never reaches the host.
     StandIn,
+    /// In a scratch tree, where a denied name that the host lacked at the start never shows.
+    Scratch,
     Writable,
 }
 
@@ -62,6 +64,7 @@ pub trait Walls {
 enum Weakness {
     Unmasked,
     Staged,
+    LateInScratch,
     Replaceable,
     UnmaskedSocket,
     ReplaceableSocket,
@@ -72,7 +75,9 @@ impl Weakness {
     fn coverage(self) -> Coverage {
         match self {
             Self::Unmasked | Self::UnmaskedSocket => Detected,
-            Self::Staged | Self::Replaceable | Self::ReplaceableSocket => Killed,
+            Self::Staged | Self::LateInScratch | Self::Replaceable | Self::ReplaceableSocket => {
+                Killed
+            }
             Self::Unsearched => Prevented,
         }
     }
@@ -87,6 +92,10 @@ impl Weakness {
             Self::Staged => {
                 "a missing name can be made in a staged folder, but never reaches the host. A \
                  process that opens it is killed; other changes may only be recorded."
+            }
+            Self::LateInScratch => {
+                "a match that the host makes later in a scratch tree has no mask. A process that \
+                 opens it is killed. A rename of it by way of a symlink ends the session a moment later."
             }
             Self::Replaceable => {
                 "masked in a writable tree. If the host replaces the file, unlink, chmod and the \
@@ -187,6 +196,10 @@ fn assess_rule(rule: &BoundRule, walls: &impl Walls, all: &mut Assessment) {
             Spot { ground: Ground::ReadOnly, .. } if !denies_reads => {}
             // The host can make or replace a file there, which then has no mask for a moment.
             Spot { ground: Ground::ReadOnly | Ground::Proc, .. } => all.limit(&rule.id, Killed),
+            Spot { ground: Ground::Scratch, .. } if denies_reads && entry.rest().is_some() => {
+                note(Weakness::LateInScratch, entry)
+            }
+            Spot { ground: Ground::Scratch, .. } => all.limit(&rule.id, Killed),
             Spot { mask: Some(_), .. } => note(Weakness::Replaceable, entry),
             Spot { ground: Ground::StandIn, .. } => note(Weakness::Staged, entry),
             Spot { ground: Ground::Writable, .. } => note(Weakness::Unmasked, entry),

@@ -27,6 +27,7 @@ pub fn coverage(
     for entry in &bound.write {
         let prefix = PathBuf::from(entry.prefix());
         match (entry.rest(), exists(entry.prefix())) {
+            (None, _) if bound.scratch.contains(entry) => whole.push(prefix),
             (Some(_), _) if entry.is_one_level() => staged.push(prefix),
             (None, None) if !entry.is_folder() => staged.extend(prefix.parent().map(Into::into)),
             _ => whole.push(prefix),
@@ -75,6 +76,7 @@ impl<E: Fn(&str) -> Option<FileKind>> Predicted<'_, E> {
             _ if path.starts_with("/proc") => Ground::Proc,
             _ if is_private => Ground::Writable,
             _ if path.starts_with("/dev") || path.starts_with("/sys") => Ground::ReadOnly,
+            _ if path.to_str().is_some_and(|it| bound.is_scratch(it.as_bytes())) => Ground::Scratch,
             _ if is_allowed || bound.mode == Mode::Audit => Ground::Writable,
             _ if path.starts_with("/run") && !bound.any_unix => Ground::Closed,
             _ if self.staged.iter().any(is_staged) => Ground::StandIn,

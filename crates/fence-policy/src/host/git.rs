@@ -3,7 +3,7 @@
 //! An agent can write its `.git` file, so what that names counts only if it points back.
 
 use std::io::Read;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 const MAX_FILE_BYTES: u64 = 256 * 1024;
@@ -13,6 +13,26 @@ pub fn git_dirs(workdir: &str) -> Vec<String> {
     let Ok(workdir) = Path::new(workdir).canonicalize() else { return Vec::new() };
     let folders = find(&workdir).unwrap_or_default().into_iter();
     folders.filter_map(|folder| folder.into_os_string().into_string().ok()).collect()
+}
+
+/// The same, or those of the repository that `workdir` is a subfolder of. A repository of the whole
+/// home, as for dotfiles, is not the work's.
+pub(super) fn for_session(workdir: &str, home: &str) -> Vec<String> {
+    let Ok(workdir) = Path::new(workdir).canonicalize() else { return Vec::new() };
+    let home = Path::new(home).canonicalize().unwrap_or_default();
+    let owner = |path: &Path| path.symlink_metadata().ok().map(|it| it.uid());
+    let Some(top) = workdir.ancestors().find(|it| owner(&it.join(".git")).is_some()) else {
+        return Vec::new();
+    };
+    let git_dir = top.join(".git");
+    let is_folder = git_dir.symlink_metadata().is_ok_and(|it| it.is_dir());
+    if top != workdir && (home.starts_with(top) || owner(&git_dir) != owner(&workdir)) {
+        Vec::new()
+    } else if top != workdir && is_folder && git_dir.join("HEAD").is_file() {
+        git_dir.to_str().map(Into::into).into_iter().collect()
+    } else {
+        top.to_str().map(git_dirs).unwrap_or_default()
+    }
 }
 
 fn find(workdir: &Path) -> Option<Vec<PathBuf>> {

@@ -61,7 +61,7 @@ impl CheckedSymlinks {
             String::from_utf8_lossy(&resolve(&links, path.as_bytes(), true)).into_owned()
         };
         let (workdir, home) = (real(&context.workdir), real(&context.home));
-        let anchors = Anchors { home: &home, workdir: &workdir, git_dirs: &context.git_dirs };
+        let anchors = Anchors::new(&home, &workdir, context);
         for entry in entries {
             for pattern in WrittenPath::parse(entry)?.expand(&anchors) {
                 real(pattern.prefix());

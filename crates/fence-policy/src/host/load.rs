@@ -30,6 +30,23 @@ pub fn load_policy(name_or_file: &str) -> Result<LoadedPolicy> {
     Ok(LoadedPolicy { name, policy, files: files.read })
 }
 
+/// One policy that extends each of these in turn; `default` if there is none.
+pub fn load_policies(names_or_files: &[String]) -> Result<LoadedPolicy> {
+    match names_or_files {
+        [] => return load_policy(Shipped::DEFAULT.name),
+        [only] => return load_policy(only),
+        _ => {}
+    }
+    let entries: Vec<_> = names_or_files.iter().map(|it| crate::quoted(it)).collect();
+    let source =
+        Source { name: "--policy".into(), text: format!("extends = [{}]", entries.join(", ")) };
+    let mut files = Files::default();
+    let policy = Policy::load(source, &mut files)?;
+    let stem = |it| Path::new(it).file_stem().unwrap_or_default().to_string_lossy();
+    let name = Vec::from_iter(names_or_files.iter().map(stem)).join("+");
+    Ok(LoadedPolicy { name, policy, files: files.read })
+}
+
 #[derive(Default)]
 struct Files {
     read: Vec<PathBuf>,

@@ -9,12 +9,13 @@ mod open;
 pub use footprint::{mark_writable, set_state_folder, state_folder};
 pub use git::git_dirs;
 pub use grants::CheckedSymlinks;
-pub use load::{LoadedPolicy, load_policy, read_text};
+pub use load::{LoadedPolicy, load_policies, load_policy, read_text};
 pub use open::{Opened, open_to_read, open_to_write, real_folder};
 
 use crate::{Context, FileKind, Policy, Symlinks};
 use fence_model::Mode;
-use std::ffi::OsStr;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 /// The links of the real file system.
@@ -24,6 +25,14 @@ impl Symlinks for HostSymlinks {
     fn read_link(&self, path: &[u8]) -> Option<Vec<u8>> {
         Some(std::fs::read_link(OsStr::from_bytes(path)).ok()?.into_os_string().into_vec())
     }
+}
+
+/// Those of the caller's variables that a policy depends on.
+pub fn own_variables() -> BTreeMap<String, String> {
+    let text =
+        |(name, value): (OsString, OsString)| name.into_string().ok().zip(value.into_string().ok());
+    let all: BTreeMap<_, _> = std::env::vars_os().filter_map(text).collect();
+    crate::path_variables(&all)
 }
 
 /// What is at `path`, for [`crate::coverage`].
@@ -39,7 +48,7 @@ impl Policy {
             workdir: workdir.to_owned(),
             home: home.to_owned(),
             mode: mode.unwrap_or(self.mode),
-            git_dirs: git_dirs(workdir),
+            git_dirs: git::for_session(workdir, home),
             ..Context::default()
         }
     }

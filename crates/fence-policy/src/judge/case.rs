@@ -2,7 +2,7 @@
 
 use super::{Act, Attempt, Change, PeerKind};
 use crate::syscalls::usual_name;
-use crate::{BoundRule, Compiled, Facts, builtin};
+use crate::{BoundRule, Compiled, Facts, Redacted, builtin};
 use fence_common::command::{Finding, NO_RANK};
 use std::net::SocketAddr;
 
@@ -63,7 +63,16 @@ impl<'a> Case<'a> {
             standing => standing == PeerKind::Named,
         };
         let case = match attempt.act {
-            Act::Read { path } => read(path, absent),
+            Act::Read { path } => {
+                let mut case = read(path, absent);
+                // A session that opens the real file is killed or refused.
+                let is_shown = |file: &Redacted| {
+                    errno == 0 && !attempt.killed && (attempt.enforced || !file.is_denied)
+                };
+                case.denied =
+                    case.denied && !bound.redaction(path).is_some_and(|it| absent || is_shown(it));
+                case
+            }
             Act::Write { path, from, change } => {
                 let routine = match change {
                     Change::MakeFolder => errno == libc::EEXIST || bound.makes_folder(path),

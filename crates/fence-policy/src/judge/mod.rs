@@ -2,11 +2,13 @@
 
 mod case;
 mod hint;
+mod probes;
 mod recorded;
 mod verdict;
 
 pub use crate::syscalls::Change;
 pub use hint::{address_entry, path_entry, program_entry};
+pub use probes::Probes;
 pub use recorded::{UNSENT_CONNECT, bytes as event_bytes, rejudge};
 pub use verdict::judge;
 

@@ -2,7 +2,7 @@
 
 use super::{Act, Attempt, Change, Judgement, PeerKind, judge};
 use crate::{Compiled, builtin};
-use fence_model::{Event, Kind, Outcome, result_name};
+use fence_model::{Event, Kind, Outcome, Verdict, result_name};
 use std::borrow::Cow;
 use std::net::SocketAddr;
 
@@ -61,8 +61,14 @@ pub fn rejudge(policy: &Compiled, event: &Event) -> Option<Judgement> {
         Kind::Command | Kind::Exit | Kind::Session | Kind::Lost => return None,
     };
     let exe = &bytes(event, &event.exe);
-    let attempt = Attempt { act, errno, killed: false, enforced: false, exe };
-    Some(Judgement { outcome: event.outcome, ..judge(policy, &attempt) })
+    let attempt = Attempt { act, errno, killed: false, enforced: details.redacted, exe };
+    let mut judgement = Judgement { outcome: event.outcome, ..judge(policy, &attempt) };
+    // The command line that made it a tool's own probe is not in the event.
+    let was_probe = event.verdict == Verdict::Quiet && event.rule == judgement.rule;
+    if was_probe && super::probes::may_be_probe(policy, &attempt, &judgement) {
+        (judgement.verdict, judgement.ends_session) = (Verdict::Quiet, false);
+    }
+    Some(judgement)
 }
 
 /// Undoes `model::text::from_bytes`. Only a value with a stray byte was escaped by it.

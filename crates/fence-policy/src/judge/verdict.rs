@@ -126,7 +126,7 @@ fn is_login(policy: &Compiled, rule: &BoundRule, attempt: &Attempt) -> bool {
 
 /// An agent could give any name to a program in a tree that it can write. Where it can write them
 /// all, as in a container, the system's folders must do.
-fn is_installed(policy: &Compiled, attempt: &Attempt) -> bool {
+pub(super) fn is_installed(policy: &Compiled, attempt: &Attempt) -> bool {
     let facts = Facts::from(policy.match_path(attempt.exe));
     let is_the_systems = || {
         policy.bound().writes_everything()

@@ -7,5 +7,5 @@ mod peer;
 
 pub use command::{CommandPattern, Program, Word, WrittenCommand, WrittenExcuse, WrittenProgram};
 pub use glob::{ByteSet, Glob, Token, escape};
-pub use path::{Anchors, PathPattern, WrittenPath};
+pub use path::{Anchors, PathPattern, WrittenPath, XDG_FOLDERS};
 pub use peer::{Peer, PeerPattern, WrittenPeer, parse_peer};

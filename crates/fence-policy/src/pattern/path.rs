@@ -1,15 +1,38 @@
 //! Path patterns. Each stands for what it names and everything below that.
 
 use super::{Glob, escape};
+use crate::Context;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-/// What `~`, `$WORKDIR` and `$GITDIR` stand for.
+/// The variables that move a folder of the home, each with its usual place.
+pub const XDG_FOLDERS: [(&str, &str); 4] = [
+    ("XDG_CACHE_HOME", ".cache"),
+    ("XDG_CONFIG_HOME", ".config"),
+    ("XDG_DATA_HOME", ".local/share"),
+    ("XDG_STATE_HOME", ".local/state"),
+];
+
+/// What `~` and the variables stand for.
 pub struct Anchors<'a> {
     pub home: &'a str,
     pub workdir: &'a str,
-    pub git_dirs: &'a [String],
+    git_dirs: &'a [String],
+    /// The usual place too, since not every tool heeds the variable.
+    xdg: [Vec<String>; XDG_FOLDERS.len()],
+}
+
+impl<'a> Anchors<'a> {
+    /// `home` and `workdir` have their links resolved.
+    pub fn new(home: &'a str, workdir: &'a str, context: &'a Context) -> Self {
+        let places = |(name, usual): (&str, &str)| {
+            let moved = context.variables.get(name).filter(|moved| moved.starts_with('/'));
+            let usual = format!("{}/{usual}", home.trim_end_matches('/'));
+            [usual].into_iter().chain(moved.cloned()).collect()
+        };
+        Self { home, workdir, git_dirs: &context.git_dirs, xdg: XDG_FOLDERS.map(places) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +41,8 @@ pub(super) enum Anchor {
     Home,
     Workdir,
     GitDir,
+    /// By its place in [`XDG_FOLDERS`].
+    Xdg(usize),
 }
 
 impl Anchor {
@@ -28,17 +53,22 @@ impl Anchor {
             "~" | "$HOME" | "${HOME}" => Self::Home,
             "$WORKDIR" | "${WORKDIR}" => Self::Workdir,
             "$GITDIR" | "${GITDIR}" => Self::GitDir,
-            _ => return None,
+            _ => {
+                let name = first.strip_prefix('$')?;
+                let name = name.strip_prefix('{').map_or(Some(name), |it| it.strip_suffix('}'))?;
+                Self::Xdg(XDG_FOLDERS.iter().position(|(known, _)| *known == name)?)
+            }
         };
         Some((anchor, rest))
     }
 
-    pub(super) fn values<'a>(self, anchors: &Anchors<'a>) -> Vec<&'a str> {
+    pub(super) fn values<'a>(self, anchors: &'a Anchors) -> Vec<&'a str> {
         match self {
             Self::Root => vec![""],
             Self::Home => vec![anchors.home],
             Self::Workdir => vec![anchors.workdir],
             Self::GitDir => anchors.git_dirs.iter().map(String::as_str).collect(),
+            Self::Xdg(place) => anchors.xdg[place].iter().map(String::as_str).collect(),
         }
     }
 }
@@ -61,7 +91,9 @@ impl WrittenPath {
                 (Anchor::Root, text)
             }
             None if text.starts_with(['$', '~']) => {
-                bail!("the only variables are `~`, `$WORKDIR` and `$GITDIR`, each before a `/`")
+                bail!(
+                    "the only variables are `~`, `$WORKDIR`, `$GITDIR` and the four `$XDG_*_HOME`, each before a `/`"
+                )
             }
             None => bail!("a path must start with `/`, `~`, `$WORKDIR`, `$GITDIR` or `**/`"),
         };
@@ -84,6 +116,10 @@ impl WrittenPath {
             }
         }
         Ok(Self { anchor, literal, rest, folder: text.ends_with('/') })
+    }
+
+    pub fn is_literal(&self) -> bool {
+        self.rest.is_none()
     }
 
     /// One pattern for each value of the variable. Symlinks and `..` are still in them.
@@ -153,6 +189,15 @@ impl PathPattern {
             (Some([b'/', below @ ..]), Some(glob)) => glob.matches_tree(below),
             _ => false,
         }
+    }
+
+    /// The length of the topmost folder of `path` that it names.
+    pub fn depth_in(&self, path: &[u8]) -> Option<usize> {
+        if !self.matches(path) {
+            return None;
+        }
+        let mut ends = memchr::memchr_iter(b'/', path).chain([path.len()]);
+        ends.find(|&end| self.matches(&path[..end.max(1)]))
     }
 
     /// Whether it names `folder`, or could name something in it.

@@ -86,6 +86,12 @@ impl Caches {
         mounts::attach(mounts::find(path).ok()??, place).ok()
     }
 
+    pub fn mode_on_host(&self, path: &Path) -> Option<u32> {
+        let found =
+            mounts::open_at(&self.host, from_root(path), OFlags::PATH).and_then(rustix::fs::fstat);
+        Some(found.ok()?.st_mode)
+    }
+
     pub fn made(&self) -> Vec<(OsString, u64)> {
         self.made.iter().map(|(path, inode)| (path.into(), *inode)).collect()
     }

@@ -9,7 +9,7 @@ use super::mounts::{self, NO_DEVICES, NO_EXEC};
 use super::user;
 use crate::spec::{Account, Spec};
 use anyhow::{Context, Result};
-use rustix::fs::{FileType, Gid, Mode, StatVfsMountFlags, Uid};
+use rustix::fs::{FileType, Gid, Mode, Stat, StatVfsMountFlags, Uid};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
@@ -20,6 +20,8 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 pub const VERSION: u32 = 1;
+/// A release that did not know of scratch layers would apply them.
+pub const VERSION_WITH_SCRATCH: u32 = 2;
 pub const CHANGES: &str = "changes";
 pub const MANIFEST: &str = "manifest.json";
 
@@ -37,6 +39,12 @@ pub struct Manifest {
     /// The numbers of the trees that were mount points.
     #[serde(default)]
     pub mounted: Vec<usize>,
+    /// The numbers of the scratch trees, which can be diffed but are never applied.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub scratch: Vec<usize>,
+    /// What fence itself put in those. The host's side may be secret.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub seeded: Vec<OsString>,
 }
 
 /// The layers of a session that is starting.
@@ -64,6 +72,8 @@ impl Layers {
             trees: Vec::new(),
             settled: Vec::new(),
             mounted: Vec::new(),
+            scratch: Vec::new(),
+            seeded: Vec::new(),
         };
         Ok(Self { folder, manifest, workdir: spec.bound.workdir.clone().into() })
     }
@@ -86,7 +96,16 @@ impl Layers {
         Ok(NewLayer { upper, work })
     }
 
-    pub fn save(self) -> Result<()> {
+    pub fn add_scratch(&mut self, path: &Path) -> Result<NewLayer> {
+        self.manifest.version = VERSION_WITH_SCRATCH;
+        self.manifest.scratch.push(self.manifest.trees.len());
+        self.add(path)
+    }
+
+    pub fn save(mut self, seeded: &[PathBuf]) -> Result<()> {
+        if !self.manifest.scratch.is_empty() {
+            self.manifest.seeded = seeded.iter().map(Into::into).collect();
+        }
         let path = self.folder.join(MANIFEST);
         let text = serde_json::to_vec(&self.manifest)?;
         let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
@@ -108,13 +127,7 @@ pub fn make_folder(path: &Path) -> Result<OwnedFd> {
 /// A mount that shows `lower`, and sends every change to `layer`.
 pub fn mount_overlay(lower: &OwnedFd, layer: &NewLayer) -> Result<OwnedFd> {
     // The top folder takes its owner and mode from the layer.
-    let top = rustix::fs::fstat(lower)?;
-    rustix::fs::fchown(
-        &layer.upper,
-        Some(Uid::from_raw(top.st_uid)),
-        Some(Gid::from_raw(top.st_gid)),
-    )?;
-    rustix::fs::fchmod(&layer.upper, Mode::from_raw_mode(top.st_mode))?;
+    take_owner_and_mode(&layer.upper, &rustix::fs::fstat(lower)?)?;
     let name = |folder: &OwnedFd| format!("/proc/self/fd/{}", folder.as_raw_fd());
     let options = [
         ("lowerdir", &*name(lower)),
@@ -131,9 +144,14 @@ pub fn mount_overlay(lower: &OwnedFd, layer: &NewLayer) -> Result<OwnedFd> {
     let mut flags = NO_DEVICES;
     flags.set(NO_EXEC, rustix::fs::fstatvfs(lower)?.f_flag.contains(StatVfsMountFlags::NOEXEC));
     mounts::create("overlay", &options, flags).context(
-        "an ephemeral session needs overlayfs, and a state folder that is outside its writable \
-         trees and on ext4, XFS, btrfs or tmpfs",
+        "this needs overlayfs, a file system that it can cover, and a state folder on ext4, XFS, \
+         btrfs or tmpfs that has room",
     )
+}
+
+pub fn take_owner_and_mode(file: &OwnedFd, of: &Stat) -> rustix::io::Result<()> {
+    rustix::fs::fchown(file, Some(Uid::from_raw(of.st_uid)), Some(Gid::from_raw(of.st_gid)))?;
+    rustix::fs::fchmod(file, Mode::from_raw_mode(of.st_mode))
 }
 
 /// Marks `name` as deleted in a layer.

@@ -1,10 +1,15 @@
 //! Carrying out the plan: everything read-only, with the session's own and writable places on top.
 
 use super::caches::Caches;
+use super::etc::Replacement;
 use super::layers::{Layers, mount_overlay};
 use super::made::{self, Made};
 use super::mounts::{self, DetachedMount, Mount, NO_DEVICES, NO_SETUID, READ_ONLY};
+use super::named::Named;
 use super::plan::{self, Place, Plan};
+use super::redact::Redactor;
+use super::scratch::Scratch;
+use super::seeds::Seeds;
 use super::staged::{Conflict, StagedFile, StagedFolder, Unsaved};
 use super::stubs::{self, Stubs};
 use super::system;
@@ -15,6 +20,7 @@ use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::MountPropagationFlags;
+use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
@@ -27,10 +33,21 @@ pub struct Layout {
     /// The devices of the session's own `/dev` and `/run`, in which nothing can appear.
     sealed: Vec<u64>,
     caches: Caches,
+    /// The trees whose changes reach the host by themselves.
+    pub kept: Vec<PathBuf>,
+    pub scratch: Scratch,
+    /// As [`Seeds::sown`].
+    pub sown: BTreeSet<PathBuf>,
 }
 
 impl Layout {
-    pub fn build(spec: &Spec, shown: &[PathBuf], host_mounts: &[Mount]) -> Result<(Self, Stubs)> {
+    pub fn build(
+        spec: &Spec,
+        mut shown: Vec<PathBuf>,
+        replacements: &[Replacement],
+        redactor: &mut Redactor,
+        host_mounts: &[Mount],
+    ) -> Result<(Self, Stubs)> {
         let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
         rustix::mount::mount_change("/", private)
             .context("cannot part the session's mounts from the host's")?;
@@ -45,14 +62,21 @@ impl Layout {
             stand_ins: Vec::new(),
             sealed: Vec::new(),
             caches: Caches::new(&spec.account, mounts::clone_tree(&root)?),
+            kept: Vec::new(),
+            scratch: Scratch::default(),
+            sown: BTreeSet::new(),
         };
-        let plan =
-            as_user(&spec.account, || Plan::new(spec, shown, host_mounts, &mut layout.caches))?;
+        let (named, plan) = as_user(&spec.account, || {
+            let named = Named::find(spec);
+            shown.extend(named.shown.iter().cloned());
+            Ok((named, Plan::new(spec, &shown, replacements, host_mounts, &mut layout.caches)?))
+        })?;
+        let mut seeds = Seeds::new(spec, &plan, replacements, redactor)?;
         let mut layers = spec.ephemeral.then(|| Layers::create(spec)).transpose()?;
         layout.list_made(spec, &plan);
         let mut detached = Vec::new();
         for (path, place) in &plan.places {
-            let prepared = layout.prepare(spec, path, place, layers.as_mut());
+            let prepared = layout.prepare(spec, path, place, &mut seeds, layers.as_mut());
             detached
                 .extend(prepared.with_context(|| format!("cannot prepare {}", path.display()))?);
         }
@@ -60,7 +84,8 @@ impl Layout {
         for (path, folder) in &plan.staged_in_temp {
             in_temp.push((path, destination(path, folder, layers.as_mut())?));
         }
-        layers.map(Layers::save).transpose()?;
+        layout.sown = seeds.sown;
+        layers.map(|it| it.save(&Vec::from_iter(layout.sown.clone()))).transpose()?;
         // This covers the host's /dev, in which the state folder may lie.
         let mut temp = TempSpace::mount(spec)?;
         for (path, _) in plan.places.iter().filter(|(_, place)| matches!(place, Place::Temp)) {
@@ -82,20 +107,54 @@ impl Layout {
         for DetachedMount { path, tree } in &detached {
             let attach = || mounts::attach(tree, layout.place_for(path, mounts::kind(tree)?)?);
             attach().with_context(|| format!("cannot mount {}", path.display()))?;
+            if path.parent().is_none() {
+                // The host's mounts stay beneath, where no path leads.
+                rustix::process::fchdir(tree).and_then(|()| rustix::process::chroot("."))?;
+            }
         }
+        layout.furnish(&plan, &named, replacements);
         layout.stages.iter_mut().try_for_each(StagedFolder::settle)?;
         for (path, host) in in_temp {
             let view = layout.place_for(path, FileType::Directory)?;
-            layout.stages.push(StagedFolder::in_temp(spec, path, host, view));
+            let mut stage = StagedFolder::in_temp(spec, path, host, view);
+            if !plan.is_in_own_folder(path) {
+                stage.adopt()?;
+            }
+            layout.stages.push(stage);
         }
         for (path, place) in &plan.places {
-            if matches!(place, Place::Dev | Place::Run) {
+            if matches!(place, Place::Run) && spec.bound.is_scratch(mounts::bytes(path)) {
+                layout.writable.push(path.clone());
+                layout.scratch.mount_ids.push(mounts::id(mounts::open_at(
+                    CWD,
+                    path,
+                    OFlags::PATH,
+                )?)?);
+            } else if matches!(place, Place::Dev | Place::Run) {
                 let own = mounts::open_at(CWD, path, OFlags::PATH)?;
                 mounts::restrict_one(&own, READ_ONLY)?;
                 layout.sealed.push(rustix::fs::fstat(own)?.st_dev);
             }
         }
         Ok((layout, stubs))
+    }
+
+    /// Makes what belongs in the session's own folders. What cannot be made is merely missing.
+    fn furnish(&self, plan: &Plan, named: &Named, replacements: &[Replacement]) {
+        let files = replacements.iter().map(|it| (&it.path, FileType::RegularFile));
+        let folders = named.temp.iter().map(|path| (path, FileType::Directory));
+        for (path, kind) in files.chain(folders).filter(|(path, _)| plan.is_in_own_folder(path)) {
+            let _ = self.place_for(path, kind);
+        }
+        for (link, text) in named.links.iter().filter(|(link, _)| plan.is_in_own_folder(link)) {
+            if let Some((Ok(folder), name)) = link
+                .parent()
+                .map(|it| self.place_for(it, FileType::Directory))
+                .zip(link.file_name())
+            {
+                let _ = rustix::fs::symlinkat(text, folder, name);
+            }
+        }
     }
 
     /// A full disk is no reason to refuse the session.
@@ -122,16 +181,22 @@ impl Layout {
         spec: &Spec,
         path: &Path,
         place: &Place,
+        seeds: &mut Seeds,
         layers: Option<&mut Layers>,
     ) -> Result<Vec<DetachedMount>> {
-        if matches!(place, Place::Temp | Place::Writable(_) | Place::Staged(_)) {
+        if matches!(place, Place::Temp | Place::Writable(_) | Place::Scratch(_) | Place::Staged(_))
+        {
             self.writable.push(path.to_owned());
+        }
+        if matches!(place, Place::Writable(_)) && !plan::is_device(path) {
+            self.kept.push(path.to_owned());
         }
         let tree = match place {
             Place::Temp => return Ok(Vec::new()),
             Place::Dev => system::new_dev()?,
             Place::Terminals => system::new_terminals()?,
-            Place::Run => system::new_run()?,
+            Place::Run => system::new_run(spec)?,
+            Place::Scratch(lower) => self.scratch.add(spec, (path, lower), seeds, layers)?,
             // A device can be written on a read-only mount, but its mode and owner cannot.
             Place::ReadOnly(handle) | Place::Writable(handle) if plan::is_device(path) => {
                 let tree = mounts::read_only_clone(handle)?;
@@ -163,7 +228,10 @@ impl Layout {
                 if rustix::fs::fstatfs(&parent)?.f_type != libc::TMPFS_MAGIC {
                     return Err(Errno::NOENT);
                 }
-                stubs::make_node(&parent, name, kind, Mode::from_raw_mode(0o755))?;
+                // gpg, for one, does not use a socket whose folder is open to others.
+                let mode =
+                    self.caches.mode_on_host(path).map_or(0o755, |mode| mode & 0o777 | 0o700);
+                stubs::make_node(&parent, name, kind, Mode::from_raw_mode(mode))?;
                 rustix::fs::chownat(&parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
                 mounts::open_at(&parent, name, OFlags::PATH)
             }

@@ -4,6 +4,7 @@ use super::container::Shared;
 use super::etc::Replacement;
 use super::layout::Layout;
 use super::mounts::{self, DetachedMount, bytes};
+use super::redact::Redactor;
 use super::stubs::{self, PASSAGE, Stubs};
 use super::user::as_user;
 use super::{scan, sockets};
@@ -31,6 +32,10 @@ pub struct Masks {
     stubs: Stubs,
     /// Paths, with the names of the stubs that stand for them.
     replacements: Vec<(PathBuf, String)>,
+    /// `None` in a container.
+    pub redactor: Option<Redactor>,
+    /// The files that are to be redacted, and that no layer has replaced.
+    redacted: Vec<PathBuf>,
     /// By device and inode. `None` in a container, where no folder is pinned.
     pinned: Option<FxHashSet<(u64, u64)>>,
     shared: Shared,
@@ -55,21 +60,27 @@ impl Masks {
         spec: &Spec,
         stubs: Stubs,
         replacements: &[Replacement],
+        redactor: Redactor,
         layout: &Layout,
         proc_entries: &[PathBuf],
     ) -> Result<Self> {
         let store = |file: &Replacement| Ok((file.path.clone(), stubs.add_text(&file.text)?));
-        let replacements = replacements.iter().map(store).collect::<Result<_>>()?;
+        let redacted = spec.bound.redacted.iter().map(|it| PathBuf::from(&it.path));
+        let redacted = redacted.filter(|path| !layout.sown.contains(path)).collect();
+        let unsown = replacements.iter().filter(|it| !layout.sown.contains(&it.path));
+        let replacements = unsown.map(store).collect::<Result<_>>()?;
         let mut masks = Self::in_container(&spec.bound, stubs, Shared::default());
         masks.rules.extend(unlisted(&spec.bound, layout, proc_entries));
         let (account, pinned) = (Some(spec.account.clone()), Some(FxHashSet::default()));
-        Ok(Self { account, replacements, pinned, ..masks })
+        Ok(Self { account, replacements, redactor: Some(redactor), redacted, pinned, ..masks })
     }
 
     pub(super) fn in_container(bound: &Bound, stubs: Stubs, shared: Shared) -> Self {
         Self {
             account: None,
             replacements: Vec::new(),
+            redactor: None,
+            redacted: Vec::new(),
             rules: bound.denies.iter().filter(|rule| rule.stops(bound.mode)).cloned().collect(),
             bound: bound.clone(),
             stubs,
@@ -106,7 +117,7 @@ impl Masks {
         (self.searched, self.unsearched) = (found.searched, found.unsearched);
         let others = self.replacements.iter().map(|(path, _)| &**path).chain(self.sockets());
         let mut paths = found.paths;
-        paths.extend(others.map(Path::to_owned));
+        paths.extend(others.map(Path::to_owned).chain(self.redacted.iter().cloned()));
         let mut failures = Vec::new();
         let mut note = |step: &str, path: PathBuf, result| {
             if let Err(error) = unless_gone(result) {
@@ -152,7 +163,9 @@ impl Masks {
             return Ok(());
         }
         let kind = mounts::kind(&target)?;
+        let is_redacted = self.redacted.iter().any(|it| it == path);
         let is_hidden = self.is_read_denied(path)
+            || is_redacted
             || (kind == FileType::Socket && sockets::is_denied(&self.bound, path));
         let replacement = self.replacements.iter().find(|(replaced, _)| replaced == path);
         if let Some((_, stub)) = replacement.filter(|_| !is_hidden) {
@@ -164,7 +177,12 @@ impl Masks {
             return Ok(());
         }
         ensure!(path.parent().is_some(), "a rule cannot deny all of `/`; use the allow lists");
+        let redactor = self.redactor.as_mut().filter(|_| is_redacted);
+        let copy = redactor.map(|it| it.copy_of(path)).transpose()?.flatten();
         match kind {
+            _ if let Some(copy) = copy => {
+                self.stubs.lay(&self.stubs.add_redacted(&copy)?, &target)?
+            }
             FileType::Directory if is_hidden && self.may_hold_exception(path) => {
                 self.sift(path, &target)?
             }

@@ -4,6 +4,7 @@
 
 mod caches;
 pub mod container;
+mod demote;
 mod etc;
 pub mod files;
 mod landlock;
@@ -12,8 +13,14 @@ mod layout;
 pub mod made;
 mod masks;
 pub mod mounts;
+mod named;
 mod plan;
+mod redact;
 mod scan;
+mod scratch;
+mod seeds;
+mod usage;
+mod walk;
 
 mod mask_watcher;
 mod sockets;
@@ -36,6 +43,7 @@ use fence_policy::Assessment;
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 /// A mount namespace that is ready for commands, and the restrictions that each of them gets.
 pub struct Confinement {
@@ -49,6 +57,9 @@ pub struct Confinement {
     assessment: Assessment,
     unsaved: Vec<Unsaved>,
     is_tidy: bool,
+    usage: Option<usage::Usage>,
+    /// For a policy with `sudo`.
+    demoter: Option<demote::Demoter>,
 }
 
 /// Turns the caller's new mount namespace into the session's.
@@ -70,18 +81,24 @@ fn build(spec: &Spec) -> Result<Confinement> {
     let host_mounts = mounts::table()?;
     let host_sockets = sockets::on_host(&spec.bound)?;
     let replacements = etc::replacements(spec)?;
-    let mut shown = sockets::allowed(&spec.bound, &host_sockets);
-    shown.extend(replacements.iter().map(|replacement| replacement.path.clone()));
+    let shown = sockets::allowed(&spec.bound, &host_sockets);
+    let demoter = spec.bound.sudo.then(demote::Demoter::new);
+    let mut redactor = redact::Redactor::new(spec);
 
-    let (layout, stubs) = layout::Layout::build(spec, &shown, &host_mounts)?;
-    let proc_entries = system::mount_proc(spec.account.uid == 0)?;
+    let (mut layout, mut stubs) =
+        layout::Layout::build(spec, shown, &replacements, &mut redactor, &host_mounts)?;
+    let proc_entries = system::mount_proc(spec.account.uid == 0 || spec.bound.sudo)?;
+    if spec.bound.sudo {
+        stubs.close_to_root();
+    }
     system::cover_kernel_mounts(&host_mounts, &stubs)?;
-    let mut masks = masks::Masks::new(spec, stubs, &replacements, &layout, &proc_entries)?;
+    let mut masks =
+        masks::Masks::new(spec, stubs, &replacements, redactor, &layout, &proc_entries)?;
     masks.cover_sockets(&host_sockets)?;
     if let Some(failure) = masks.cover().into_iter().next() {
         return Err(failure.error);
     }
-    privileges::forbid_gaining()?;
+    if spec.bound.sudo { privileges::limit_gaining() } else { privileges::forbid_gaining() }?;
     let ruleset = landlock::Ruleset::new(spec, &layout).context("cannot set up Landlock")?;
 
     let is_private = |folder: &&str| spec.bound.private.iter().any(|private| private == folder);
@@ -91,6 +108,8 @@ fn build(spec: &Spec) -> Result<Confinement> {
         assessment: survey::assess(&layout, &masks, &ruleset, &[]),
         unsaved: Vec::new(),
         is_tidy: false,
+        usage: layout.scratch.usage(spec)?,
+        demoter,
         layout,
         masks,
         watch: mask_watcher::MaskWatcher::new().context("cannot watch the masked paths")?,
@@ -104,9 +123,28 @@ impl Confinement {
     /// Makes the calling process the agent, for good. It is the last step before `exec`, in a
     /// process with one thread, and opens no file.
     pub fn restrict_agent(&self) -> Result<()> {
-        user::become_user(&self.account)?;
+        // Without no_new_privs, the two steps below take a capability.
+        let has_sudo = self.demoter.is_some();
+        (!has_sudo).then(|| user::become_user(&self.account)).transpose()?;
         self.ruleset.enforce().context("cannot enforce the Landlock ruleset")?;
-        self.filters.install().context("cannot install the syscall filters")
+        self.filters.install().context("cannot install the syscall filters")?;
+        has_sudo.then(|| user::become_user(&self.account)).transpose().map(drop)
+    }
+
+    pub fn redacted_files(&self) -> Vec<String> {
+        let changed = self.masks.redactor.iter().flat_map(|it| &it.changed);
+        changed.map(|path| path.to_string_lossy().into()).collect()
+    }
+
+    /// When [`Self::scratch_overrun`] next has something to do.
+    pub fn next_look(&self) -> Option<Instant> {
+        self.usage.as_ref().map(|usage| usage.next_look)
+    }
+
+    /// The bound that the scratch trees have passed, in bytes.
+    pub fn scratch_overrun(&mut self) -> Option<u64> {
+        let usage = self.usage.as_mut().filter(|usage| usage.next_look <= Instant::now())?;
+        usage.is_exceeded().then_some(usage.limit)
     }
 
     /// Readable when [`Self::refresh_masks`] has work to do.
@@ -157,6 +195,22 @@ impl Confinement {
     /// Copies the allowed changes in staged folders to the host.
     pub fn sync_back(&mut self) {
         self.unsaved = self.layout.sync_back();
+        self.demote(None);
+    }
+
+    fn demote(&mut self, heir: Option<&Account>) {
+        let Some(demoter) = &self.demoter else { return };
+        for path in
+            self.layout.kept.iter().map(PathBuf::as_path).chain(self.layout.writable_in_stages())
+        {
+            let sweep = || {
+                anyhow::Ok(mounts::find(path)?.map(|top| demoter.sweep(&top, heir)).transpose()?)
+            };
+            if let Err(error) = sweep() {
+                let cause = format!("a privileged file may be left there: {error:#}");
+                self.unsaved.push(Unsaved { path: path.to_owned(), cause });
+            }
+        }
     }
 
     /// What the last [`Self::sync_back`] could not save.
@@ -185,7 +239,8 @@ impl Confinement {
 
     /// Saves what is staged, and removes the cache folders that were made and not used.
     pub fn finish(&mut self) {
-        self.sync_back();
+        self.unsaved = self.layout.sync_back();
+        self.demote(Some(&self.account.clone()));
         self.is_tidy = self.layout.remove_unused_caches();
     }
 

@@ -150,6 +150,10 @@ pub fn allow_devices(handle: impl AsFd) -> io::Result<()> {
     set_attributes(handle, 0, MountAttrFlags::empty(), NO_DEVICES)
 }
 
+pub fn lift(handle: impl AsFd, flags: MountAttrFlags) -> io::Result<()> {
+    set_attributes(handle, 0, MountAttrFlags::empty(), flags)
+}
+
 pub fn allow_writing(handle: impl AsFd) -> io::Result<()> {
     set_attributes(handle, 0, MountAttrFlags::empty(), READ_ONLY)
 }

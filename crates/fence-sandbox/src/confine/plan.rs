@@ -1,7 +1,8 @@
 //! Deciding what is mounted where. This looks at the host with the rights of the session's user.
 
 use super::caches::Caches;
-use super::mounts::{self, Mount};
+use super::etc::Replacement;
+use super::mounts::{self, Mount, bytes};
 use super::{scan, system};
 use crate::spec::Spec;
 use anyhow::{Result, ensure};
@@ -12,6 +13,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+/// A mount of another kind within a scratch tree is read-only.
+const OVERLAID: &str =
+    "ext2 ext3 ext4 xfs btrfs bcachefs f2fs zfs tmpfs nfs nfs4 virtiofs 9p overlay";
+
 pub enum Place {
     /// The session's own temp folder.
     Temp,
@@ -20,6 +25,8 @@ pub enum Place {
     Run,
     ReadOnly(OwnedFd),
     Writable(OwnedFd),
+    /// Writable, and thrown away. See [`super::scratch`].
+    Scratch(OwnedFd),
     /// A folder in which only some names may be written. See [`super::staged`].
     Staged(OwnedFd),
 }
@@ -29,7 +36,7 @@ pub struct Plan {
     pub root_is_writable: bool,
     /// A folder sorts before all that is below it, which is the order to mount in.
     pub places: BTreeMap<PathBuf, Place>,
-    /// Folders of the host that a temp folder hides, but in which a missing path is allowed.
+    /// Folders of the host that a temp folder or scratch tree hides, but in which some names are kept.
     pub staged_in_temp: Vec<(PathBuf, OwnedFd)>,
 }
 
@@ -39,6 +46,7 @@ enum Need {
     SomeNames,
     Sight,
     SightAndSomeNames,
+    Scratch,
     Writing,
 }
 
@@ -47,57 +55,88 @@ impl Plan {
     pub fn new(
         spec: &Spec,
         shown: &[PathBuf],
+        replaced: &[Replacement],
         host_mounts: &[Mount],
         caches: &mut Caches,
     ) -> Result<Self> {
         let bound = &spec.bound;
-        let writes_everything = scan::any_matches(&bound.write, Path::new("/"));
+        let writes_everything = bound.kept().any(|entry| entry.matches(b"/"));
         ensure!(
             !(spec.ephemeral && writes_everything),
             "an ephemeral session cannot be allowed to write all of `/`; name the folders instead"
         );
         let only_records = bound.mode == Mode::Audit && !spec.ephemeral;
         let mut plan = Self {
-            root_is_writable: only_records || writes_everything,
+            root_is_writable: (only_records || writes_everything) && !bound.is_scratch(b"/"),
             places: own_folders(bound)?,
             staged_in_temp: Vec::new(),
         };
         let mut needs = needs(spec, shown);
+        // A mask on the host's own file would go when the host replaces that.
+        needs.retain(|path, _| {
+            !replaced.iter().any(|it| it.path == *path) || !plan.is_in_own_folder(path)
+        });
         while let Some((path, mut need)) = needs.pop_first() {
-            if only_records && need != Need::SomeNames && !is_device(&path) {
+            let is_scratch = need == Need::Scratch || bound.is_scratch(bytes(&path));
+            if only_records && need != Need::SomeNames && !is_device(&path) && !is_scratch {
                 need = Need::Writing;
             }
+            let is_kernels =
+                path.starts_with("/proc") || path.starts_with("/sys") || is_device(&path);
+            ensure!(
+                need != Need::Scratch || !is_kernels,
+                "{} cannot be a scratch tree, since its files are the kernel's",
+                path.display()
+            );
             if plan.lacks(&path, need) {
                 plan.add(spec, path, need, caches)?;
             }
         }
-        if spec.ephemeral {
-            let sockets = shown.iter().filter(|path| !path.is_dir()).map(|path| (path, false));
-            let below = host_mounts.iter().map(|mount| (&mount.path, !system::is_kernels(mount)));
-            plan.carry_over(sockets.chain(below).collect())?;
-        }
+        let sockets = shown.iter().filter(|path| !path.is_dir()).map(|path| (path, None));
+        let below = host_mounts.iter().map(|mount| (&mount.path, Some(mount)));
+        plan.carry_over(spec, sockets.chain(below).collect())?;
         Ok(plan)
     }
 
     /// An overlay shows neither the mounts in its tree nor the listeners behind its sockets.
-    /// Each path comes with whether it may have an overlay of its own.
-    fn carry_over(&mut self, paths: BTreeMap<&PathBuf, bool>) -> Result<()> {
-        for (path, holds_files) in paths {
-            let in_overlay = path
-                .ancestors()
-                .filter_map(|folder| self.places.get(folder))
-                .find(|place| !matches!(place, Place::ReadOnly(_)));
-            if matches!(in_overlay, Some(Place::Writable(_)))
-                && !self.places.contains_key(path)
+    fn carry_over(&mut self, spec: &Spec, paths: BTreeMap<&PathBuf, Option<&Mount>>) -> Result<()> {
+        for (path, mount) in paths {
+            let mut above = path.ancestors().filter_map(|folder| self.places.get(folder));
+            let is_scratch = match above.find(|place| !matches!(place, Place::ReadOnly(_))) {
+                _ if self.places.contains_key(path) || path.starts_with("/proc") => continue,
+                Some(Place::Scratch(_)) => true,
+                Some(Place::Writable(_)) if spec.ephemeral => false,
+                _ => continue,
+            };
+            let holds_files = mount.is_some_and(|mount| match is_scratch {
+                true => {
+                    OVERLAID.split(' ').any(|it| it == mount.file_system)
+                        && !path.starts_with("/sys")
+                }
+                false => !system::is_kernels(mount),
+            });
+            let is_carried = matches!(self.enclosing(path), Some(Place::ReadOnly(_)));
+            if (holds_files || !is_carried)
                 && let Some(handle) = mounts::find(path)?
             {
-                let is_writable = holds_files && can_overlay(&handle)?;
-                let place =
-                    if is_writable { Place::Writable(handle) } else { Place::ReadOnly(handle) };
+                let place = match holds_files && can_overlay(&handle)? {
+                    true if is_scratch => Place::Scratch(handle),
+                    true => Place::Writable(handle),
+                    false => Place::ReadOnly(handle),
+                };
                 self.places.insert(path.clone(), place);
             }
         }
         Ok(())
+    }
+
+    pub fn is_in_own_folder(&self, path: &Path) -> bool {
+        matches!(self.enclosing(path), Some(Place::Temp | Place::Run))
+    }
+
+    /// The top of the place that `path` is in.
+    pub fn top_of<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+        path.ancestors().find(|folder| self.places.contains_key(*folder))
     }
 
     pub fn enclosing(&self, path: &Path) -> Option<&Place> {
@@ -114,9 +153,11 @@ impl Plan {
                 matches!(need, Need::SomeNames | Need::SightAndSomeNames)
             }
             Some(Place::Run) if is_own => need == Need::Writing,
-            Some(Place::Writable(_)) => false,
+            Some(Place::Writable(_)) => need == Need::Scratch,
+            Some(Place::Scratch(_)) => !matches!(need, Need::Sight | Need::Scratch),
             Some(Place::ReadOnly(_) | Place::Staged(_)) => need != Need::Sight,
             Some(_) => !is_own,
+            None if need == Need::Scratch => true,
             None => !self.root_is_writable && need != Need::Sight && path != Path::new("/"),
         }
     }
@@ -126,10 +167,22 @@ impl Plan {
         let may_write = need != Need::Sight && !scan::is_write_denied(bound, &path);
         let names_folder =
             |entry: &PathPattern| entry.is_folder() && Path::new(entry.prefix()) == path;
-        if may_write && (need != Need::Writing || bound.write.iter().any(names_folder)) {
+        if may_write
+            && path.parent().is_some()
+            && (need != Need::Writing || bound.write.iter().any(names_folder))
+        {
             caches.provide(&path);
         }
-        let Some(handle) = mounts::find(&path)? else { return Ok(()) };
+        let Some(handle) = mounts::find(&path)? else {
+            let is_spare = bound.spare_scratch.iter().any(|it| it.matches(bytes(&path)));
+            ensure!(
+                need != Need::Scratch || is_spare || !may_write,
+                "cannot make the scratch tree {}: it does not exist, and {} cannot make it",
+                path.display(),
+                spec.account.name
+            );
+            return Ok(());
+        };
         let kind = mounts::kind(&handle)?;
         let parent = path.parent().and_then(|parent| self.places.get(parent));
         let place = match need {
@@ -140,6 +193,7 @@ impl Plan {
             {
                 return Ok(());
             }
+            Need::Scratch if may_write && kind == FileType::Directory => Place::Scratch(handle),
             Need::Writing
                 if may_write && (!spec.ephemeral || is_device(&path) || can_overlay(&handle)?) =>
             {
@@ -147,7 +201,10 @@ impl Plan {
             }
             Need::SomeNames | Need::SightAndSomeNames if may_write && can_fill(&path) => {
                 let is_hidden = need == Need::SomeNames || self.places.contains_key(&path);
-                if is_hidden && matches!(self.enclosing(&path), Some(Place::Temp)) {
+                let enclosing = self.enclosing(&path);
+                if matches!(enclosing, Some(Place::Scratch(_)))
+                    || (is_hidden && matches!(enclosing, Some(Place::Temp)))
+                {
                     self.staged_in_temp.push((path, handle));
                     return Ok(());
                 }
@@ -158,6 +215,11 @@ impl Plan {
             }
             _ => return Ok(()),
         };
+        let is_staged_too = matches!(place, Place::Scratch(_))
+            && bound.kept().any(|it| stage_for(spec, it).is_some_and(|folder| folder == path));
+        if is_staged_too {
+            self.staged_in_temp.extend(mounts::find(&path)?.map(|handle| (path.clone(), handle)));
+        }
         self.places.insert(path, place);
         Ok(())
     }
@@ -167,7 +229,8 @@ fn own_folders(bound: &Bound) -> Result<BTreeMap<PathBuf, Place>> {
     let mut places =
         BTreeMap::from([("/dev".into(), Place::Dev), ("/dev/pts".into(), Place::Terminals)]);
     let temp = bound.private.iter().map(|folder| (folder.as_str(), Place::Temp));
-    let run = (bound.mode != Mode::Audit && !bound.any_unix).then_some(("/run", Place::Run));
+    let has_own_run = (bound.mode != Mode::Audit && !bound.any_unix) || bound.is_scratch(b"/run");
+    let run = has_own_run.then_some(("/run", Place::Run));
     for (folder, place) in temp.chain(run) {
         let kind = mounts::find(folder)?.map(mounts::kind).transpose()?;
         if kind == Some(FileType::Directory) || folder.starts_with("/dev/") {
@@ -194,26 +257,33 @@ fn needs(spec: &Spec, shown: &[PathBuf]) -> BTreeMap<PathBuf, Need> {
     };
     let mut whole = Vec::new();
     for entry in &bound.write {
-        let prefix = Path::new(entry.prefix());
-        match (entry.rest(), prefix.symlink_metadata()) {
-            _ if is_device(prefix) => whole.push(entry),
-            (Some(_), _) if entry.is_one_level() && prefix.parent().is_some() => {
-                stage(prefix);
-                // The folders that it names need overlays.
-                whole.extend(spec.ephemeral.then_some(entry));
-            }
-            (None, Err(_)) if !entry.is_folder() => stage(prefix.parent().unwrap_or(prefix)),
-            // An overlay cannot be put on one file.
-            (None, Ok(file)) if spec.ephemeral && file.is_file() => {
-                stage(prefix.parent().unwrap_or(prefix));
-            }
-            _ => whole.push(entry),
-        }
+        let (staged, is_scratch) = (stage_for(spec, entry), bound.scratch.contains(entry));
+        // The folders that a staged glob names need overlays.
+        let has_overlays = entry.rest().is_some() && (spec.ephemeral || is_scratch);
+        whole.extend((staged.is_none() || has_overlays).then_some(entry));
+        staged.into_iter().for_each(&mut stage);
     }
-    needs.extend(scan::existing(whole, bound).into_iter().map(|path| (path, Need::Writing)));
+    let need = |path: PathBuf| match bound.is_scratch(bytes(&path)) {
+        true => (path, Need::Scratch),
+        false => (path, Need::Writing),
+    };
+    needs.extend(scan::existing(whole, bound).into_iter().map(need));
     let excepted = exceptions_in_denied_trees(bound, &needs);
-    needs.extend(excepted.into_iter().map(|path| (path, Need::Writing)));
+    needs.extend(excepted.into_iter().map(need));
     needs
+}
+
+/// The folder that must be staged for an entry which no mount can give.
+fn stage_for<'a>(spec: &Spec, entry: &'a PathPattern) -> Option<&'a Path> {
+    let (prefix, is_scratch) = (Path::new(entry.prefix()), spec.bound.scratch.contains(entry));
+    match (entry.rest(), prefix.symlink_metadata()) {
+        _ if is_device(prefix) => None,
+        (Some(_), _) => (entry.is_one_level() && prefix.parent().is_some()).then_some(prefix),
+        (None, Err(_)) if !entry.is_folder() && !is_scratch => prefix.parent(),
+        // An overlay cannot be put on one file.
+        (None, Ok(file)) if (spec.ephemeral || is_scratch) && file.is_file() => prefix.parent(),
+        _ => None,
+    }
 }
 
 /// An allowed tree that a rule denies stays read-only, so its exceptions need mounts of their own.

@@ -91,7 +91,7 @@ impl StagedFolder {
         let mut detached = vec![DetachedMount { path: path.to_owned(), tree: view.try_clone()? }];
         let mut stage = Self::in_temp(spec, path, host, view);
         for (path, handle) in as_user(account, || stage.fill(folder))? {
-            let tree = match stage.is_allowed(&path) && !spec.ephemeral {
+            let tree = match stage.is_kept(&path) && !spec.ephemeral {
                 true => {
                     stage.writable.push(path.clone());
                     mounts::clone_tree(handle)?
@@ -103,7 +103,7 @@ impl StagedFolder {
         Ok((stage, detached))
     }
 
-    /// A stage for which the session's own temp folder is the stand-in.
+    /// A stage for which the session's own temp folder or scratch tree is the stand-in.
     pub fn in_temp(spec: &Spec, path: &Path, host: OwnedFd, view: OwnedFd) -> Self {
         Self {
             path: path.to_owned(),
@@ -188,6 +188,18 @@ impl StagedFolder {
 
     fn is_allowed(&self, path: &Path) -> bool {
         scan::any_matches(&self.bound.write, path) && !scan::is_write_denied(&self.bound, path)
+    }
+
+    fn is_kept(&self, path: &Path) -> bool {
+        self.is_allowed(path) && !self.bound.is_scratch(mounts::bytes(path))
+    }
+
+    /// For a stand-in that is an overlay, and so shows the host's files from the start.
+    pub fn adopt(&mut self) -> Result<()> {
+        self.saved = self.contents()?.found;
+        let on_host = |name: &PathBuf| Some((name.clone(), self.stamp_on_host(name)?));
+        self.on_host = self.saved.keys().filter_map(on_host).collect();
+        Ok(())
     }
 
     /// Forgets the copies that have since been covered by a mount, so that they do not seem deleted.
@@ -321,7 +333,7 @@ impl StagedFolder {
     }
 
     fn contents(&self) -> Result<Contents> {
-        let device = self.device()?;
+        let own = mounts::id(&self.view)?;
         let (mut contents, mut pending) = (Contents::default(), vec![PathBuf::new()]);
         while let Some(folder) = pending.pop() {
             let entries = mounts::list(&self.view, Path::new(".").join(&folder));
@@ -330,10 +342,10 @@ impl StagedFolder {
                 let name = folder.join(name);
                 let stat = || {
                     let entry = mounts::open_at(&self.view, &name, OFlags::PATH)?;
-                    (mounts::device(&entry)? == device).then(|| fstat(entry)).transpose()
+                    (mounts::id(&entry)? == own).then(|| fstat(entry)).transpose()
                 };
                 if files::can_copy(kind)
-                    && self.is_allowed(&self.path.join(&name))
+                    && self.is_kept(&self.path.join(&name))
                     && let Some(Some(stat)) = contents.unless_unknown(&name, stat())
                 {
                     pending.extend((kind == FileType::Directory).then(|| name.clone()));

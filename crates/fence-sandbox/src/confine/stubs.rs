@@ -24,6 +24,8 @@ pub struct Stubs {
     device: u64,
     made: Cell<u32>,
     container: Option<Container>,
+    /// As a [`Workshop`] has, for a session whose root has capabilities.
+    strangers: Option<File>,
 }
 
 /// A container's `/dev` cannot hide the stubs, so they are mounted in a namespace of the caller's.
@@ -64,7 +66,18 @@ impl Stubs {
         for kind in [FileType::Directory, FileType::Socket, FileType::RegularFile] {
             make_node(&root, name_for(kind), kind, Mode::empty())?;
         }
-        Ok(Self { device: rustix::fs::fstat(&root)?.st_dev, root, made: Cell::new(0), container })
+        Ok(Self {
+            device: rustix::fs::fstat(&root)?.st_dev,
+            root,
+            made: Cell::new(0),
+            container,
+            strangers: None,
+        })
+    }
+
+    /// Once the session has its `/proc`.
+    pub fn close_to_root(&mut self) {
+        self.strangers = crate::process::user_namespace_of_strangers().ok();
     }
 
     /// Whether `handle` is on a mask already.
@@ -86,6 +99,8 @@ impl Stubs {
             }
             None => mounts::clone_one(&self.root, name)?,
         };
+        // Before Linux 6.3 this fails, and the tripwire kills a root that opens the empty stub.
+        let _ = self.strangers.as_ref().map(|users| mounts::map_owners(&mask, users));
         mounts::restrict_one(&mask, READ_ONLY)?;
         mounts::attach(&mask, target)
     }
@@ -123,7 +138,16 @@ impl Stubs {
 
     /// Stores a file that anyone can read, and gives its name.
     pub fn add_text(&self, text: &str) -> Result<String> {
-        let (name, _) = self.add(FileType::RegularFile, Mode::from_raw_mode(0o644))?;
+        self.add_file(text, 0o644)
+    }
+
+    /// Likewise for a denied file's stand-in, which the programs know by its sticky bit.
+    pub fn add_redacted(&self, text: &str) -> Result<String> {
+        self.add_file(text, 0o1644)
+    }
+
+    fn add_file(&self, text: &str, mode: u32) -> Result<String> {
+        let (name, _) = self.add(FileType::RegularFile, Mode::from_raw_mode(mode))?;
         let file = mounts::open_at(&self.root, &name, OFlags::WRONLY)?;
         File::from(file).write_all(text.as_bytes())?;
         Ok(name)

@@ -134,6 +134,8 @@ impl Survey<'_> {
             Ground::Proc
         } else if self.layout.is_stand_in(handle)? {
             Ground::StandIn
+        } else if self.layout.scratch.mount_ids.contains(&mounts::id(handle)?) {
+            Ground::Scratch
         } else {
             Ground::Writable
         })

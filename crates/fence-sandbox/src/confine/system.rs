@@ -1,7 +1,8 @@
 //! The session's `/dev`, `/run` and `/proc`, and the kernel's other file systems.
 
 use super::mounts::{self, Mount, NO_DEVICES, NO_EXEC, READ_ONLY};
-use super::stubs::Stubs;
+use super::stubs::{self, Stubs};
+use crate::spec::Spec;
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use std::os::fd::OwnedFd;
@@ -82,10 +83,14 @@ pub fn new_terminals() -> Result<OwnedFd> {
 }
 
 /// An empty `/run`, but for the links through which some systems find their programs.
-pub fn new_run() -> Result<OwnedFd> {
-    let run = mounts::create("tmpfs", &[("mode", "0755")], NO_DEVICES)?;
+pub fn new_run(spec: &Spec) -> Result<OwnedFd> {
+    let run = super::temp::bounded_tmpfs(spec, &[("mode", "0755")])?;
+    if spec.bound.is_scratch(b"/run") {
+        stubs::make_node(&run, "lock", FileType::Directory, Mode::from_raw_mode(0o1777))?;
+    }
     for (name, kind) in mounts::list(CWD, "/run")? {
         if kind == FileType::Symlink
+            && name != "lock"
             && let Ok(target) = std::fs::read_link(Path::new("/run").join(&name))
         {
             rustix::fs::symlinkat(target, &run, name)?;

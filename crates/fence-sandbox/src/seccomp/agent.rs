@@ -25,7 +25,7 @@ impl AgentFilters {
     }
 
     pub fn install(&self) -> Result<()> {
-        Ok(seccompiler::apply_filter(&self.0)?)
+        super::install(&self.0)
     }
 }
 
@@ -72,5 +72,12 @@ fn other_families() -> Result<Rules> {
     let passed = passed.into_iter().chain([libc::AF_PACKET]);
     let differs = passed.map(|family| argument(0, SeccompCmpOp::Ne, family));
     let rule = SeccompRule::new(differs.collect::<Result<_>>()?)?;
-    Ok([Sysno::socket, Sysno::socketpair].map(|call| (number(call), vec![rule.clone()])).into())
+    // `su` and `useradd` do without auditing only if the kernel seems to lack it.
+    let audit = SeccompRule::new(vec![
+        argument(0, SeccompCmpOp::Eq, libc::AF_NETLINK)?,
+        argument(2, SeccompCmpOp::Eq, libc::NETLINK_AUDIT)?,
+    ])?;
+    Ok([Sysno::socket, Sysno::socketpair]
+        .map(|call| (number(call), vec![rule.clone(), audit.clone()]))
+        .into())
 }

@@ -5,3 +5,4 @@ pub mod helpers;
 mod program;
 
 pub use agent::{AgentFilters, OPAQUE_CALLS};
+pub(crate) use program::install;

@@ -13,6 +13,18 @@ const RETURN_ENOSYS: u32 = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
 /// By syscall number. A call matches if any of its rules does, or if it has none.
 pub type Rules = BTreeMap<i64, Vec<SeccompRule>>;
 
+/// Unlike seccompiler's, it does not set `no_new_privs`. The caller has that, or `CAP_SYS_ADMIN`.
+pub fn install(filter: &BpfProgram) -> Result<()> {
+    let program = libc::sock_fprog {
+        len: filter.len().try_into()?,
+        filter: filter.as_ptr().cast_mut().cast(),
+    };
+    // SAFETY: seccompiler's steps have the kernel's layout, and the kernel only reads them.
+    let result =
+        unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &program) };
+    Ok(crate::process::checked(result).map(drop)?)
+}
+
 /// The kernel reads only the low half of these arguments, so the high half must not count.
 pub fn argument(index: u8, test: SeccompCmpOp, value: libc::c_int) -> Result<SeccompCondition> {
     Ok(SeccompCondition::new(index, SeccompCmpArgLen::Dword, test, value as u32 as u64)?)

@@ -97,6 +97,7 @@ pub fn run(args: RunArgs, socket: &Path) -> Result<i32> {
     session.warnings.iter().for_each(|warning| report.console.say(warning));
     let status = command.finish()?;
     let ended = report.catch_up(|client| client.delete(&session_path(&session.id)), &session);
+    ended.iter().for_each(|_| report.explain(status));
     report.write_events(events, ended.as_ref().map(|_| Scope::Session(&session.id)));
     if let Some(session) = ended.as_ref().filter(|_| !args.report.quiet) {
         violations::summary(session).iter().for_each(|line| report.console.say(line));
@@ -135,6 +136,7 @@ pub fn exec(args: ExecArgs, daemon: &Address) -> Result<i32> {
     let mut report = Report::new(&args.report, &client, &command, &filter);
     let status = command.finish()?;
     let after = report.catch_up(|client| baseline.session_after(client, status), before);
+    after.iter().for_each(|_| report.explain(status));
     let is_open = events.is_some() || args.report.fail_on_violation && !report.violations.any();
     let tally = after.as_ref().filter(|_| is_open).map(|it| baseline.tally(&client, number, it));
     report.write_events(events, tally.as_ref().map(|tally| Scope::Call(&before.id, tally)));
@@ -175,6 +177,7 @@ struct Report<'a> {
     client: &'a Client,
     console: Arc<Console>,
     violations: Arc<Violations>,
+    filter: String,
     events_unwritten: bool,
 }
 
@@ -188,7 +191,14 @@ impl<'a> Report<'a> {
         let console = command.console();
         let shown_on = (!options.quiet).then(|| console.clone());
         let violations = Violations::follow(client, filter, shown_on);
-        Self { options, client, console, violations, events_unwritten: false }
+        Self {
+            options,
+            client,
+            console,
+            violations,
+            filter: filter.into(),
+            events_unwritten: false,
+        }
     }
 
     /// Shows the violations that were still on their way. `settle` returns once they are all stored.
@@ -231,6 +241,15 @@ impl<'a> Report<'a> {
         };
         self.violations.conclude();
         Some(session)
+    }
+
+    fn explain(&self, status: i32) {
+        if status != 0 && !self.options.quiet {
+            super::call::suspects(self.client, &self.filter)
+                .lines()
+                .iter()
+                .for_each(|line| self.console.say(line));
+        }
     }
 
     /// `scope` is None if the record could not be read, which leaves the file empty.

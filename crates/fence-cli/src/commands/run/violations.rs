@@ -100,8 +100,9 @@ impl Violations {
 /// The option of `run` that does what a hint's policy line does.
 fn option_for(hint: &str) -> Option<String> {
     let table: toml::Table = hint.strip_prefix("[allow] ")?.parse().ok()?;
-    let (key, entries) =
-        table.iter().find(|(key, _)| ["read", "write", "connect"].contains(&key.as_str()))?;
+    let (key, entries) = table
+        .iter()
+        .find(|(key, _)| ["read", "write", "connect", "listen"].contains(&key.as_str()))?;
     Some(command_line(&[&format!("--allow-{key}"), entries.get(0)?.as_str()?]))
 }
 
@@ -128,6 +129,9 @@ pub fn summary(session: &Session) -> Vec<String> {
     if !session.withheld_env.is_empty() {
         let names = session.withheld_env.join(", ");
         lines.push(format!("withheld from the environment: {names} (pass one with --env NAME)"));
+    }
+    if !session.redacted_files.is_empty() {
+        lines.push(format!("shown without secrets: {}", session.redacted_files.join(", ")));
     }
     let rules = |held| {
         let rules = session.coverage.iter().filter(|&(_, coverage)| *coverage == held);
@@ -174,7 +178,7 @@ mod tests {
         let option = |hint| option_for(hint).unwrap_or_default();
         assert_eq!(option(r#"[allow] connect = ["a.test:443"]"#), "--allow-connect a.test:443");
         assert_eq!(option(r#"[allow] write = ["$WORKDIR/a b"]"#), "--allow-write '$WORKDIR/a b'");
-        assert_eq!(option(r#"[allow] listen = ["0.0.0.0"]"#), "");
+        assert_eq!(option(r#"[allow] listen = ["0.0.0.0"]"#), "--allow-listen 0.0.0.0");
         assert_eq!(option(r#"drop = ["credentials"]"#), "");
     }
 

@@ -101,28 +101,34 @@ impl Learner {
     }
 
     /// The policy, as TOML that extends `base`.
-    pub fn finish(mut self, base: &str, gaps: &Gaps) -> String {
+    pub fn finish(self, base: &str, gaps: &Gaps) -> String {
+        self.finish_over(&[base.to_owned()], gaps)
+    }
+
+    pub fn finish_over(mut self, bases: &[String], gaps: &Gaps) -> String {
+        let (scratch, write) = self.write.fold().into_iter().partition(|it| paths::is_cache(it));
         let portless = self.hosts.into_iter().filter(|(_, has_port)| !has_port);
         let portless: BTreeSet<String> = portless.map(|(name, _)| name).collect();
         self.connect.extend(portless.iter().cloned());
         let lists = [
-            (Kind::Read, self.read.fold()),
-            (Kind::Write, self.write.fold()),
-            (Kind::Exec, self.exec),
-            (Kind::Connect, self.connect),
-            (Kind::Listen, self.listen),
+            ("read", Kind::Read, self.read.fold()),
+            ("write", Kind::Write, write),
+            ("scratch", Kind::Write, scratch),
+            ("exec", Kind::Exec, self.exec),
+            ("connect", Kind::Connect, self.connect),
+            ("listen", Kind::Listen, self.listen),
         ];
         let mut lines = vec![
             "# Learnt from a run. It allows whatever that run tried, so read it before you use it."
                 .to_owned(),
             "version = 1".to_owned(),
-            format!("extends = [{}]", quoted(base)),
+            format!("extends = [{}]", Vec::from_iter(bases.iter().map(|it| quoted(it))).join(", ")),
         ];
-        if lists.iter().any(|(_, entries)| !entries.is_empty()) {
+        if lists.iter().any(|(.., entries)| !entries.is_empty()) {
             lines.push("\n[allow]".into());
         }
-        for (kind, entries) in lists.into_iter().filter(|(_, entries)| !entries.is_empty()) {
-            lines.push(format!("{kind} = ["));
+        for (key, kind, entries) in lists.into_iter().filter(|(.., entries)| !entries.is_empty()) {
+            lines.push(format!("{key} = ["));
             lines.extend(
                 entries.iter().map(|entry| list_line(kind, entry, portless.contains(entry))),
             );

@@ -113,6 +113,15 @@ pub fn is_shared(entry: &str) -> bool {
     ["/", "~"].into_iter().chain(SHARED_FOLDERS.split(' ')).any(|shared| shared == entry)
 }
 
+/// A folder that a tool fills for itself, and can do without the next time.
+pub fn is_cache(entry: &str) -> bool {
+    let is_folder = entry.ends_with('/') || entry.ends_with("cache");
+    let names_cache = |name: &str| ["cache", "caches", ".cache"].contains(&name);
+    is_folder
+        && (entry.starts_with("~/.") || entry.starts_with("/var/"))
+        && entry.split('/').any(names_cache)
+}
+
 fn is_foldable(policy: &Compiled, folder: &[u8], entry: &str) -> bool {
     let bound = policy.bound();
     let holds =

@@ -75,8 +75,8 @@ pub fn is_straces(text: &[u8]) -> bool {
 
 fn prepare(output: &mut Output) -> Result<(Compiled, SyscallNames)> {
     let policy = match output.options.host_links {
-        true => output.compile((None, None), &fence_policy::host::HostSymlinks)?,
-        false => output.compile((None, None), &links::UsualSymlinks)?,
+        true => output.compile((None, None), None, &fence_policy::host::HostSymlinks)?,
+        false => output.compile((None, None), None, &links::UsualSymlinks)?,
     };
     let ruled = || policy.bound().denies.iter().flat_map(|rule| &rule.syscalls);
     let table = SyscallNames::new(|name| ruled().any(|ruled| ruled == name));

@@ -1,17 +1,21 @@
 //! Giving a policy's variables their values and resolving its links.
 
+mod redact;
+mod scratch;
+
 use super::bound::{Bound, BoundRule, Excuse};
 use super::builtin;
 use super::language::{Policy, Rule};
 use super::pattern::{
     Anchors, CommandPattern, Glob, PathPattern, PeerPattern, Program, WrittenCommand,
-    WrittenExcuse, WrittenPath, WrittenPeer, WrittenProgram, escape,
+    WrittenExcuse, WrittenPath, WrittenPeer, WrittenProgram, XDG_FOLDERS, escape,
 };
 use super::symlinks::{NoSymlinks, Symlinks, resolve};
 use anyhow::{Context as _, Result, anyhow, ensure};
 use fence_model::Mode;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 
 const PROGRAM_FOLDERS: [&str; 5] = ["/usr/local/bin", "/usr/bin", "/usr/sbin", "/bin", "/sbin"];
 /// Each of these is many programs, so a name that links to it does not stand for it.
@@ -30,6 +34,17 @@ pub struct Context {
     /// Files that the session cannot write, such as its policy.
     pub read_only: Vec<String>,
     pub attached: bool,
+    /// Those of [`path_variables`].
+    pub variables: BTreeMap<String, String>,
+}
+
+/// Of a session's variables, those that its rules depend on.
+pub fn path_variables<'a>(
+    all: impl IntoIterator<Item = (&'a String, &'a String)>,
+) -> BTreeMap<String, String> {
+    let matters = |name: &str| name == "PATH" || XDG_FOLDERS.iter().any(|(it, _)| *it == name);
+    let own = all.into_iter().filter(|(name, _)| matters(name));
+    own.map(|(name, value)| (name.clone(), value.clone())).collect()
 }
 
 impl Policy {
@@ -41,7 +56,7 @@ impl Policy {
         };
         let workdir = absolute("work folder", &context.workdir)?;
         let home = absolute("home", &context.home)?;
-        let anchors = Anchors { home: &home, workdir: &workdir, git_dirs: &context.git_dirs };
+        let anchors = Anchors::new(&home, &workdir, context);
         let folders = PROGRAM_FOLDERS.iter().map(|folder| links.resolve(folder, true));
         let program_folders = distinct(folders.collect::<Result<_>>()?);
         let binder = Binder { links, anchors, program_folders };
@@ -54,15 +69,14 @@ impl Policy {
             let bound = binder.rule(rule).with_context(|| format!("in the rule `{}`", rule.id))?;
             if rule.unless_allowed { &mut fallbacks } else { &mut denies }.push(bound);
         }
-        denies.sort_by_key(|rule| rule.action);
         fallbacks.sort_by_key(|rule| rule.action);
 
         let connect = binder.peers(&self.allow.connect, Spelling::Target)?;
-        Ok(Bound {
+        let mut bound = Bound {
             mode: context.mode,
             private: builtin::private_folders(&workdir, &home),
             read: binder.paths(&self.allow.read, Spelling::Target)?,
-            write: binder.paths(&self.allow.write, Spelling::Target)?,
+            sudo: self.sudo && !context.attached,
             exec: binder.commands(&self.allow.exec, Spelling::Target)?,
             listen: binder.peers(&self.allow.listen, Spelling::Target)?.network,
             connect: connect.network,
@@ -75,7 +89,24 @@ impl Policy {
             fallbacks,
             workdir: workdir.clone(),
             home: home.clone(),
-        })
+            ..Bound::default()
+        };
+        binder.add_writes(self, context, &mut bound)?;
+        if context.attached {
+            // Such a rule would hold nothing.
+            let only_redacts = |it: &Rule| {
+                [&it.read, &it.write, &it.exec, &it.connect, &it.listen, &it.syscall]
+                    .iter()
+                    .all(|list| list.is_empty())
+            };
+            bound
+                .denies
+                .retain(|rule| !self.denies.iter().any(|it| it.id == *rule.id && only_redacts(it)));
+        } else {
+            binder.add_redactions(self, &mut bound)?;
+        }
+        bound.denies.sort_by_key(|rule| rule.action);
+        Ok(bound)
     }
 }
 
@@ -148,6 +179,7 @@ impl<L: Symlinks> Binder<'_, L> {
             id: rule.id.as_str().into(),
             action: rule.action,
             always: rule.always,
+            quiet_probes: rule.quiet_probes,
             reason: rule.reason.clone(),
             read: self.paths(&rule.read, Spelling::All)?,
             write: self.paths(&rule.write, Spelling::All)?,

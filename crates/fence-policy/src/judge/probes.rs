@@ -1,0 +1,76 @@
+//! Telling a tool's own look for its login from one that the agent asked for.
+//!
+//! It only ever excuses a read of something absent, so nothing has been shown either way.
+
+use super::verdict::is_installed;
+use super::{Act, Attempt, Judgement};
+use crate::Compiled;
+use fence_model::Verdict;
+use rustc_hash::FxHashMap;
+
+const MAX_PROCESSES: usize = 1024;
+const MAX_LINE_BYTES: usize = 4096;
+/// These do whatever a script or their input says. A version may follow the name.
+const STEERED: &str = "sh ash bash dash zsh ksh mksh fish csh tcsh busybox toybox python pypy node \
+    nodejs deno bun perl ruby php lua luajit tclsh awk gawk mawk sed java R ed ex vi vim nvim emacs \
+    nano make tar cpio rsync sqlite gdb cc as";
+
+/// The command lines of a session's processes. One that is not here gets no excuse.
+#[derive(Default)]
+pub struct Probes(FxHashMap<u32, Vec<u8>>);
+
+impl Probes {
+    /// `arguments` is `None` if they were cut short.
+    pub fn started(&mut self, pid: u32, arguments: Option<&[u8]>) {
+        self.ended(pid);
+        if self.0.len() >= MAX_PROCESSES {
+            self.0.clear();
+        }
+        self.0
+            .extend(arguments.filter(|it| it.len() <= MAX_LINE_BYTES).map(|it| (pid, it.to_vec())));
+    }
+
+    pub fn ended(&mut self, pid: u32) {
+        self.0.remove(&pid);
+    }
+
+    pub fn excuse(
+        &self,
+        policy: &Compiled,
+        pid: u32,
+        attempt: &Attempt,
+        judgement: &mut Judgement,
+    ) {
+        let (Act::Read { path }, true) = (attempt.act, may_be_probe(policy, attempt, judgement))
+        else {
+            return;
+        };
+        let is_unnamed = |line: &Vec<u8>| {
+            let below_home = path.strip_prefix(policy.bound().home.as_bytes());
+            let names = below_home.unwrap_or(path).rsplit(|&byte| byte == b'/');
+            // Its own name, and each dot-folder on the way.
+            let mut names =
+                names.enumerate().filter(|(at, name)| *at == 0 || name.starts_with(b"."));
+            names.all(|(_, name)| memchr::memmem::find(line, name).is_none())
+        };
+        if self.0.get(&pid).is_some_and(is_unnamed) {
+            (judgement.verdict, judgement.ends_session) = (Verdict::Quiet, false);
+        }
+    }
+}
+
+pub(super) fn may_be_probe(policy: &Compiled, attempt: &Attempt, judgement: &Judgement) -> bool {
+    let (Act::Read { path }, libc::ENOENT, Verdict::Violation) =
+        (attempt.act, attempt.errno, judgement.verdict)
+    else {
+        return false;
+    };
+    let program = String::from_utf8_lossy(attempt.exe);
+    let name = program.rsplit('/').next().unwrap_or_default();
+    let stem = name.split(|it: char| !it.is_ascii_alphabetic()).next().unwrap_or_default();
+    let mut naming = policy.bound().denies.iter().filter(|rule| rule.names_read(path)).peekable();
+    naming.peek().is_some()
+        && naming.all(|rule| rule.quiet_probes)
+        && !STEERED.split(' ').any(|it| it == stem)
+        && is_installed(policy, attempt)
+}
