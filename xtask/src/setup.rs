@@ -23,6 +23,7 @@ const TEST_PACKAGES: &[&str] = &[
     "iproute2",
     "jq",
     "less",
+    "lsof",
     "make",
     "mmdebstrap",
     "musl-tools",

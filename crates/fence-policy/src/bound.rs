@@ -23,12 +23,15 @@ pub struct Bound {
     pub write: Vec<PathPattern>,
     /// Those of `write` that are thrown away.
     pub scratch: Vec<PathPattern>,
-    /// Those of `scratch` that come from `default`. A session starts without one that cannot be made.
+    /// The scratch trees that come from `default`. A session starts without one that cannot be made.
     pub spare_scratch: Vec<PathPattern>,
     /// It is attached, so its policy's scratch trees are only readable.
     pub lacks_scratch: bool,
     pub sudo: bool,
     pub redacted: Vec<Redacted>,
+    /// The `config` of each shared git folder. The session changes a draft, of which the branches'
+    /// settings are kept.
+    pub git_settings: Vec<String>,
     pub exec: Vec<CommandPattern>,
     pub connect: Vec<PeerPattern>,
     pub listen: Vec<PeerPattern>,
@@ -114,6 +117,17 @@ impl Bound {
         let depth = |entry: &PathPattern| entry.depth_in(path);
         let deepest = self.scratch.iter().filter_map(depth).max();
         deepest.is_some() && deepest > self.kept().filter_map(depth).max()
+    }
+
+    /// A temp folder of the session's own, for what fence puts there.
+    pub fn own_temp(&self) -> &'static str {
+        let is_private = |folder: &&str| self.private.iter().any(|private| private == folder);
+        ["/dev/shm", "/var/tmp"].into_iter().find(is_private).unwrap_or("/tmp")
+    }
+
+    /// Where the draft of one of [`Self::git_settings`] is.
+    pub fn draft_of(&self, settings: &str) -> String {
+        format!("{}/.fence-git{settings}", self.own_temp())
     }
 
     pub fn redaction(&self, path: &[u8]) -> Option<&Redacted> {

@@ -17,6 +17,8 @@ pub const FOREIGN_ABI: &str = "foreign-abi";
 pub const RAW_SOCKETS: &str = "raw-sockets";
 /// Only sessions that have such a folder in a scratch tree of `default` have this rule.
 pub const PROGRAMS_ON_PATH: &str = "programs-on-path";
+/// The shipped rule on a shared git folder. Unlike any other, it lets branches' settings through.
+pub const GIT_HOOKS: &str = "git-hooks";
 /// No rule, but what the record names when an allowed act fails because it is in a session.
 pub const CONFINEMENT: &str = "confinement";
 

@@ -50,6 +50,9 @@ impl<'a> Agent<'a> {
         }
         env.insert("PWD".into(), cwd.clone().into());
         env.extend(call.env.iter().cloned());
+        if confinement.has_lookalikes() {
+            super::tool_env::compare_less_in_git(&mut env);
+        }
         let is_name = |name: &OsString| !name.is_empty() && !name.as_bytes().contains(&b'=');
         ensure!(env.keys().all(is_name), "a variable's name cannot be empty or hold `=`");
         let mut words = call.argv.iter().chain(env.keys()).chain(env.values());

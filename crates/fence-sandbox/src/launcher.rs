@@ -93,7 +93,7 @@ fn become_supervisor(
     let (resolver_port, abstract_sockets_scoped) =
         (resolver.port(), confinement.abstract_sockets_scoped());
     let assessment = confinement.assessment().clone();
-    let redacted_files = confinement.redacted_files();
+    let (redacted_files, warnings) = (confinement.redacted_files(), confinement.warnings.clone());
     let supervisor = Supervisor::new(spec, host, resolver, confinement)?;
     let status = supervisor.status().clone();
     Ok((
@@ -105,6 +105,7 @@ fn become_supervisor(
             assessment,
             status,
             redacted_files,
+            warnings,
         },
     ))
 }

@@ -23,9 +23,9 @@ pub fn checked(result: libc::c_long) -> rustix::io::Result<libc::c_long> {
 /// `None` in the child.
 ///
 /// # Safety
-/// The process must have one thread. The child of any other could find a lock held for ever.
+/// No other thread may hold a lock that the child takes, since it would be held for ever.
 pub(super) unsafe fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: the caller has one thread.
+    // SAFETY: the caller has seen to the locks.
     Ok(Pid::from_raw(checked(unsafe { libc::fork() }.into())? as i32))
 }
 

@@ -108,6 +108,19 @@ impl Publisher {
         notices
     }
 
+    /// For git's settings. Gives the lines to tell a caller.
+    pub fn note_undone(&mut self, paths: Vec<PathBuf>) -> Vec<String> {
+        let note = |path: PathBuf| {
+            let name = shortened(&path.to_string_lossy(), MAX_PATH_CHARS).to_string();
+            let reason = format!("a change to {name} was undone: a session may only set what its branches track");
+            if self.status.faults.len() < MAX_UNSAVED_FAULTS {
+                self.note_fault(FaultKind::Unsaved(name), reason.clone());
+            }
+            printable(&reason).into_owned()
+        };
+        paths.into_iter().map(note).collect()
+    }
+
     /// Gives the lines to tell a caller.
     pub fn note_conflicts(&mut self, conflicts: Vec<Conflict>) -> Vec<String> {
         let shown = |path: &Path| shortened(&path.to_string_lossy(), MAX_PATH_CHARS).to_string();

@@ -174,7 +174,7 @@ impl Supervisor {
         }
         let is_asked = self.resolver.sockets().into_iter().any(|fd| is_ready(&fd));
         if is_asked && self.end.is_none() {
-            // SAFETY: the supervisor never starts a thread.
+            // SAFETY: any other thread of the supervisor's is waiting, and holds no lock.
             self.resolver_pid = Some(unsafe { name_server::spawn(&*self.resolver) }?);
         }
         while let Some((signal, sender)) = self.signals.take_with_sender() {
@@ -361,29 +361,32 @@ impl Supervisor {
         self.resolver.before_command();
         let number =
             self.calls.checked_add(1).context("the session has run out of call numbers")?;
-        // SAFETY: the supervisor never starts a thread.
-        let forked = unsafe { process::fork() }.context("cannot start the command's monitor")?;
-        if let Some(monitor) = forked {
-            self.calls = number;
-            return Ok(monitor);
-        }
-        // Others must see their connections close when the supervisor closes them.
-        self.callers.clear();
-        self.commands.clear();
-        self.drains.clear();
-        self.held.clear();
-        self.publisher.drop_followers();
-        let monitor = Monitor {
-            spec: &self.spec,
-            confinement: &self.confinement,
-            cgroup: self.host.agent_cgroup.as_fd(),
-            channel: &mut caller.channel,
-            caller_is_root: caller.is_root,
-            call,
-            number,
+        let fork = || {
+            // SAFETY: any other thread of the supervisor's is waiting, and holds no lock.
+            if let Some(monitor) = unsafe { process::fork() }? {
+                return io::Result::Ok(monitor);
+            }
+            // Others must see their connections close when the supervisor closes them.
+            self.callers.clear();
+            self.commands.clear();
+            self.drains.clear();
+            self.held.clear();
+            self.publisher.drop_followers();
+            let monitor = Monitor {
+                spec: &self.spec,
+                confinement: &self.confinement,
+                cgroup: self.host.agent_cgroup.as_fd(),
+                channel: &mut caller.channel,
+                caller_is_root: caller.is_root,
+                call,
+                number,
+            };
+            // SAFETY: the child of a fork has one thread.
+            unsafe { monitor.run(streams) }
         };
-        // SAFETY: the child of a fork has one thread.
-        unsafe { monitor.run(streams) }
+        let monitor = self.confinement.fork_for_command(fork)?.context("cannot start the command's monitor")?;
+        self.calls = number;
+        Ok(monitor)
     }
 
     /// Reaps what has exited. False when no child is left.
@@ -423,7 +426,7 @@ impl Supervisor {
     /// A command may send a lookup and exit without waiting for the answer.
     fn drain_lookups(&mut self) {
         if self.resolver_pid.is_none() && self.has_unread_lookups() {
-            // SAFETY: the supervisor never starts a thread.
+            // SAFETY: any other thread of the supervisor's is waiting, and holds no lock.
             self.resolver_pid = unsafe { name_server::spawn(&*self.resolver) }.ok();
         }
         if self.resolver_pid.is_some()
@@ -464,7 +467,8 @@ impl Supervisor {
     /// Gives the lines to tell a caller.
     fn note_copy_back(&mut self) -> Vec<String> {
         let conflicts = self.publisher.note_conflicts(self.confinement.take_conflicts());
-        [conflicts, self.publisher.note_unsaved(self.confinement.unsaved())].concat()
+        let undone = self.publisher.note_undone(self.confinement.take_undone());
+        [conflicts, undone, self.publisher.note_unsaved(self.confinement.unsaved())].concat()
     }
 
     /// Ends the session. No step's failure stops the later ones.

@@ -59,4 +59,6 @@ pub struct Ready {
     /// The settings files from which a secret was taken.
     #[serde(default)]
     pub redacted_files: Vec<String>,
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }

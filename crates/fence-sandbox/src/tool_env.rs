@@ -2,7 +2,8 @@
 //! of them. Each is set only if the caller has not.
 
 use crate::spec::Spec;
-use std::ffi::OsString;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 /// `temp` is a folder of the session's own.
@@ -20,4 +21,15 @@ pub fn for_tools(temp: &Path, spec: &Spec) -> Vec<(&'static str, OsString)> {
         settings.push(("TAR_OPTIONS", "--no-same-owner".into()));
     }
     settings
+}
+
+/// A mask can have its file's size and time of change, but not its inode, owner or `ctime`.
+pub fn compare_less_in_git(env: &mut BTreeMap<OsString, OsString>) {
+    let count = env.get(OsStr::new("GIT_CONFIG_COUNT")).and_then(|it| it.to_str()?.parse::<u16>().ok());
+    let settings = [("core.checkStat", "minimal"), ("core.trustCtime", "false")];
+    for (number, (key, value)) in (u32::from(count.unwrap_or(0))..).zip(settings) {
+        env.insert(format!("GIT_CONFIG_KEY_{number}").into(), key.into());
+        env.insert(format!("GIT_CONFIG_VALUE_{number}").into(), value.into());
+        env.insert("GIT_CONFIG_COUNT".into(), (number + 1).to_string().into());
+    }
 }

@@ -7,7 +7,7 @@ use super::translator::Translator;
 use crate::kernel::clock;
 use fence_common::record::{RecordFlags, Subject};
 use fence_model::{Event, Kind, Outcome, Time, Verdict};
-use fence_policy::judge::{Act, Change, Judgement};
+use fence_policy::judge::{Act, Attempt, Change, Judgement};
 use fence_policy::syscalls::{self, Role};
 use fence_policy::{Facts, builtin};
 
@@ -41,7 +41,12 @@ impl Translator {
         let casts_doubt = self.history.settle(Moment::of(record), [Some(&target), source.as_ref()]);
         let doubt = source.as_ref().map_or(target.doubt, |source| source.doubt.max(target.doubt));
         let (path, from) = (target.path, source.map(|source| source.path));
+        let settings = self.drafted_settings(record, &path);
+        let path = settings.clone().map_or(path, String::into_bytes);
         let mut judgement = self.judge_file(record, &path, from.as_deref(), role.change());
+        if settings.is_some() {
+            judgement.outcome = Outcome::Blocked;
+        }
 
         let is_in_doubt = casts_doubt || (needs_name(record.error()) && self.minds(doubt));
         let climbs = || [0, 1].into_iter().any(|part| Spelling::of(record, part).climbs());
@@ -73,6 +78,17 @@ impl Translator {
             event.details_mut().from = Some(text_for(event, &from));
         }
         self.apply(judgement, event);
+    }
+
+    /// The git settings that a call was meant for, if it has changed their draft in a way that the
+    /// supervisor will undo.
+    fn drafted_settings(&self, record: &Record, path: &[u8]) -> Option<String> {
+        let (policy, bound) = (&self.profile.policy, self.profile.policy.bound());
+        let mut all = bound.git_settings.iter().filter(|it| path.ends_with(it.as_bytes()));
+        let settings = all.find(|it| bound.draft_of(it).as_bytes() == path)?;
+        let attempt = Attempt { act: Act::Read { path }, errno: 0, killed: false, enforced: true, exe: record.exe };
+        let is_change = record.subject == Subject::WRITE && record.error() == 0;
+        (is_change && !self.probes.is_git_on_branches(policy, record.pid, &attempt)).then(|| settings.clone())
     }
 
     /// The file that a call acted on, and the old name of a rename or link.

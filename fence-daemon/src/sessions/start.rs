@@ -170,6 +170,7 @@ impl Registry {
         self.kernel.put_session(spec.key, rules)?;
         (session.coverage, session.caveats) = (coverage, caveats);
         session.redacted_files = ready.redacted_files;
+        session.warnings.extend(ready.warnings);
 
         let saved = Saved::new(spec.key, &session, &spec.bound, spec.account.clone(), None);
         let unsaved = saved.write(&spec.folder)?;

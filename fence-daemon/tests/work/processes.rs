@@ -154,3 +154,19 @@ fn sudo_and_bubblewrap_fail_and_fence_says_what_to_change() {
         nested.assert_stdout("").assert_stderr_has("own sandbox off");
     });
 }
+
+#[test]
+fn a_call_finds_and_reaches_an_earlier_calls_servers() {
+    crate::as_each_user(|fence| {
+        let id = fence.session(&[]);
+        let server = "import socket, os, time
+port, name = socket.create_server(('127.0.0.1', 8000)), socket.create_server('\\0own', family=socket.AF_UNIX)
+open('pid', 'w').write(f'{os.getpid()}\\n'); time.sleep(600)";
+        fence.write("server.py", server);
+        fence.exec(&id, "python3 server.py >&- 2>&- & until [ -s pid ]; do sleep 0.05; done");
+        let script = "python3 -c 'import socket; socket.socket(socket.AF_UNIX).connect(\"\\0own\")' && lsof -t -i :8000";
+        fence.exec(&id, script).assert_clean().assert_stdout(&fence.read("pid"));
+        fence.exec(&id, "ls /proc/1/task/*/root/ /proc/$PPID/root/ | grep etc").assert_stdout("");
+        fence.fencectl(&["kill", &id]);
+    });
+}

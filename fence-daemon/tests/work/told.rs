@@ -1,7 +1,11 @@
 //! Whenever fence makes a command fail, or holds less than it seems to, it says so.
 
-use crate::support::Fence;
+use crate::machine::with_own_etc;
+use crate::support::{Fence, NOBODY, User};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use serde_json::json;
+use std::ffi::CString;
+use std::os::fd::AsRawFd;
 
 #[test]
 fn a_failure_that_no_violation_explains_names_its_likely_cause() {
@@ -67,4 +71,18 @@ fn a_home_as_the_work_folder_and_an_allowed_proxy_are_warned_of() {
         .assert_stderr_has("proxy 127.0.0.1:3128 is allowed");
     let stderr = fence.sh_with(&[proxy], "true").stderr;
     assert!(!stderr.contains("proxy") && !stderr.contains("holds the home"));
+}
+
+#[test]
+fn a_work_folder_on_a_fuse_mount_that_is_closed_to_root_is_refused_with_the_cure() {
+    with_own_etc(|| {
+        let fence = Fence::start_as(User::Nobody);
+        let device = std::fs::File::options().read(true).write(true).open("/dev/fuse").unwrap();
+        let options = format!("fd={},rootmode=40000,user_id={NOBODY},group_id={NOBODY}", device.as_raw_fd());
+        let (folder, options) = (fence.mkdir("mount"), CString::new(options).unwrap());
+        mount("none", &*folder, "fuse", MountFlags::empty(), &*options).unwrap();
+        let runs = [folder.clone(), format!("{folder}/below")].map(|it| fence.sh_with(&["--workdir", &it], "true"));
+        unmount(&folder, UnmountFlags::DETACH).unwrap();
+        runs.iter().for_each(|run| _ = run.assert_status(125).assert_stderr_has("-o allow_root"));
+    });
 }

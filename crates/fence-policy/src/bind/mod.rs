@@ -38,6 +38,17 @@ pub struct Context {
     pub variables: BTreeMap<String, String>,
 }
 
+fn has_draft(bound: &Bound, path: &str) -> bool {
+    let path = path.as_bytes();
+    let mut denying = bound.denies.iter().filter(|rule| rule.names_write(path));
+    let is_shipped = |rule: &BoundRule| {
+        *rule.id == *builtin::GIT_HOOKS && rule.stops(bound.mode) && !rule.names_read(path)
+    };
+    denying.next().is_some_and(is_shipped)
+        && denying.next().is_none()
+        && bound.kept().any(|entry| entry.matches(path))
+}
+
 /// Of a session's variables, those that its rules depend on.
 pub fn path_variables<'a>(
     all: impl IntoIterator<Item = (&'a String, &'a String)>,
@@ -104,6 +115,8 @@ impl Policy {
                 .retain(|rule| !self.denies.iter().any(|it| it.id == *rule.id && only_redacts(it)));
         } else {
             binder.add_redactions(self, &mut bound)?;
+            let settings = context.git_dirs.iter().map(|folder| format!("{folder}/config"));
+            bound.git_settings = settings.filter(|path| has_draft(&bound, path)).collect();
         }
         bound.denies.sort_by_key(|rule| rule.action);
         Ok(bound)

@@ -47,8 +47,8 @@ impl<L: Symlinks> Binder<'_, L> {
         });
         bound.write = distinct([kept, own.clone(), spare.clone()].concat());
         // In audit mode every write lands.
-        bound.spare_scratch = if bound.mode == Mode::Audit { Vec::new() } else { spare.clone() };
-        bound.scratch = [own, bound.spare_scratch.clone()].concat();
+        bound.scratch = if bound.mode == Mode::Audit { own } else { [own, spare.clone()].concat() };
+        bound.spare_scratch.clone_from(&spare);
         ensure!(
             !bound.sudo || bound.is_scratch(b"/"),
             "`sudo` needs `scratch = \"/\"`, and no `write = \"/\"`: its root must not change the machine"

@@ -51,7 +51,8 @@ pub fn mark_writable(uid: u32, policy: &Bound) -> io::Result<()> {
     let markers = markers();
     fs::create_dir_all(&markers)?;
     fs::set_permissions(&markers, Permissions::from_mode(0o711))?;
-    let trees = policy.kept().map(|pattern| pattern.prefix()).chain([&*policy.workdir]);
+    let kept = policy.kept().filter(|entry| !policy.spare_scratch.contains(entry));
+    let trees = kept.map(|pattern| pattern.prefix()).chain([&*policy.workdir]);
     // A session that may write everywhere needs no deputy, and its marker would cover every link.
     for tree in trees.filter(|&tree| tree != "/").map(Path::new) {
         let marker = markers.join(marker_name(uid, tree));

@@ -1,6 +1,6 @@
-//! Telling a tool's own look for its login from one that the agent asked for.
+//! Telling what a tool does by itself from what the agent asked for, by its command line.
 //!
-//! It only ever excuses a read of something absent, so nothing has been shown either way.
+//! That can be imitated, so it decides only how an act is recorded, and never what it achieves.
 
 use super::verdict::is_installed;
 use super::{Act, Attempt, Judgement};
@@ -14,6 +14,8 @@ const MAX_LINE_BYTES: usize = 4096;
 const STEERED: &str = "sh ash bash dash zsh ksh mksh fish csh tcsh busybox toybox python pypy node \
     nodejs deno bun perl ruby php lua luajit tclsh awk gawk mawk sed java R ed ex vi vim nvim emacs \
     nano make tar cpio rsync sqlite gdb cc as";
+
+const ON_BRANCHES: &str = "branch switch checkout push pull fetch";
 
 /// The command lines of a session's processes. One that is not here gets no excuse.
 #[derive(Default)]
@@ -32,6 +34,18 @@ impl Probes {
 
     pub fn ended(&mut self, pid: u32) {
         self.0.remove(&pid);
+    }
+
+    /// Whether the process is git, with a command that changes only branches' settings.
+    pub fn is_git_on_branches(&self, policy: &Compiled, pid: u32, attempt: &Attempt) -> bool {
+        let mut words = self.0.get(&pid).into_iter().flat_map(|line| line.split(|&byte| byte == 0));
+        let is_among = |list: &str, word: &[u8]| list.split(' ').any(|it| it.as_bytes() == word);
+        let command = words.find(|word| is_among("config remote", word) || is_among(ON_BRANCHES, word));
+        let is_on_branches = match command {
+            Some(b"config") => words.any(|word| word.starts_with(b"branch.")),
+            command => command.is_some_and(|word| is_among(ON_BRANCHES, word)),
+        };
+        is_on_branches && attempt.exe.ends_with(b"/git") && is_installed(policy, attempt)
     }
 
     pub fn excuse(

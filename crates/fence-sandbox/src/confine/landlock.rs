@@ -49,14 +49,12 @@ impl Ruleset {
         let mut connect = BitFlags::EMPTY;
         let limits_sockets = bound.mode != Mode::Audit && !bound.any_unix;
         connect.set(AccessFs::ResolveUnix, limits_sockets && abi >= FIRST_WITH_SOCKET_PATHS);
-        // An earlier command's server is in another domain, and its socket in a writable tree.
         let write = read | connect | AccessFs::from_write(level);
 
         let mut scopes = BitFlags::EMPTY;
         if abi >= FIRST_WITH_SCOPES {
             scopes.set(Scope::AbstractUnixSocket, bound.mode != Mode::Audit && !bound.any_abstract);
-            // Each command has a domain of its own, and may need to stop an earlier one's server.
-            scopes.set(Scope::Signal, spec.single_command);
+            scopes.insert(Scope::Signal);
         }
         let mut ruleset = ::landlock::Ruleset::default()
             .set_compatibility(CompatLevel::HardRequirement)
@@ -94,7 +92,7 @@ impl Ruleset {
         Ok(Self { descriptor, scopes, limits_socket_paths: !connect.is_empty() })
     }
 
-    /// The crate's own call uses the ruleset up, and every command needs it.
+    /// The crate's own call sets `no_new_privs`, which a session with `sudo` must not have.
     pub fn enforce(&self) -> io::Result<()> {
         let ruleset = self.descriptor.as_raw_fd();
         // SAFETY: the call takes a descriptor and flags.

@@ -36,6 +36,10 @@ pub struct Masks {
     pub redactor: Option<Redactor>,
     /// The files that are to be redacted, and that no layer has replaced.
     redacted: Vec<PathBuf>,
+    /// The files that are to be links to their drafts.
+    pub drafts: Vec<(PathBuf, PathBuf)>,
+    /// Some mask in the work folder has its file's size and time.
+    pub has_lookalikes: bool,
     /// By device and inode. `None` in a container, where no folder is pinned.
     pinned: Option<FxHashSet<(u64, u64)>>,
     shared: Shared,
@@ -81,6 +85,8 @@ impl Masks {
             replacements: Vec::new(),
             redactor: None,
             redacted: Vec::new(),
+            drafts: Vec::new(),
+            has_lookalikes: false,
             rules: bound.denies.iter().filter(|rule| rule.stops(bound.mode)).cloned().collect(),
             bound: bound.clone(),
             stubs,
@@ -182,6 +188,13 @@ impl Masks {
         match kind {
             _ if let Some(copy) = copy => {
                 self.stubs.lay(&self.stubs.add_redacted(&copy)?, &target)?
+            }
+            FileType::RegularFile if let Some((_, draft)) = self.drafts.iter().find(|it| it.0 == path) => {
+                self.stubs.lay(&self.stubs.add_link(draft)?, &target)?
+            }
+            FileType::RegularFile if is_hidden && self.account.is_some() && path.starts_with(&self.bound.workdir) => {
+                self.stubs.lay(&self.stubs.add_lookalike(&target)?, &target)?;
+                self.has_lookalikes = true;
             }
             FileType::Directory if is_hidden && self.may_hold_exception(path) => {
                 self.sift(path, &target)?

@@ -5,8 +5,10 @@
 mod caches;
 pub mod container;
 mod demote;
+mod domain;
 mod etc;
 pub mod files;
+mod git;
 mod landlock;
 pub mod layers;
 mod layout;
@@ -56,6 +58,12 @@ pub struct Confinement {
     history_file: PathBuf,
     assessment: Assessment,
     unsaved: Vec<Unsaved>,
+    git_settings: Vec<git::Settings>,
+    /// Those of them in which a change was undone, and that nobody has been told of.
+    undone: Vec<PathBuf>,
+    pub(crate) warnings: Vec<String>,
+    /// `None` for a single command, which gets a domain of its own.
+    domain: Option<domain::Domain>,
     is_tidy: bool,
     usage: Option<usage::Usage>,
     /// For a policy with `sudo`.
@@ -83,6 +91,7 @@ fn build(spec: &Spec) -> Result<Confinement> {
     let replacements = etc::replacements(spec)?;
     let shown = sockets::allowed(&spec.bound, &host_sockets);
     let demoter = spec.bound.sudo.then(demote::Demoter::new);
+    let warnings = user::as_user(&spec.account, || Ok(sockets::live_databases(&spec.bound, &host_sockets)))?;
     let mut redactor = redact::Redactor::new(spec);
 
     let (mut layout, mut stubs) =
@@ -94,6 +103,8 @@ fn build(spec: &Spec) -> Result<Confinement> {
     system::cover_kernel_mounts(&host_mounts, &stubs)?;
     let mut masks =
         masks::Masks::new(spec, stubs, &replacements, redactor, &layout, &proc_entries)?;
+    let git_settings = git::Settings::all_of(spec);
+    masks.drafts = git_settings.iter().map(|it| (it.path.clone(), it.draft.clone())).collect();
     masks.cover_sockets(&host_sockets)?;
     if let Some(failure) = masks.cover().into_iter().next() {
         return Err(failure.error);
@@ -101,12 +112,14 @@ fn build(spec: &Spec) -> Result<Confinement> {
     if spec.bound.sudo { privileges::limit_gaining() } else { privileges::forbid_gaining() }?;
     let ruleset = landlock::Ruleset::new(spec, &layout).context("cannot set up Landlock")?;
 
-    let is_private = |folder: &&str| spec.bound.private.iter().any(|private| private == folder);
-    let temp = ["/dev/shm", "/var/tmp"].into_iter().find(is_private).unwrap_or("/tmp");
     Ok(Confinement {
         account: spec.account.clone(),
         assessment: survey::assess(&layout, &masks, &ruleset, &[]),
         unsaved: Vec::new(),
+        git_settings,
+        undone: Vec::new(),
+        warnings,
+        domain: (!spec.single_command).then(domain::Domain::default),
         is_tidy: false,
         usage: layout.scratch.usage(spec)?,
         demoter,
@@ -115,18 +128,28 @@ fn build(spec: &Spec) -> Result<Confinement> {
         watch: mask_watcher::MaskWatcher::new().context("cannot watch the masked paths")?,
         ruleset,
         filters,
-        history_file: Path::new(temp).join(".fence-history"),
+        history_file: Path::new(spec.bound.own_temp()).join(".fence-history"),
     })
 }
 
 impl Confinement {
+    /// Runs `fork`, whose child is to start a command.
+    pub(crate) fn fork_for_command<T: Send>(&self, fork: impl FnOnce() -> T) -> Result<T> {
+        match &self.domain {
+            Some(domain) => domain.run(&self.ruleset, fork),
+            None => Ok(fork()),
+        }
+    }
+
     /// Makes the calling process the agent, for good. It is the last step before `exec`, in a
     /// process with one thread, and opens no file.
     pub fn restrict_agent(&self) -> Result<()> {
         // Without no_new_privs, the two steps below take a capability.
         let has_sudo = self.demoter.is_some();
         (!has_sudo).then(|| user::become_user(&self.account)).transpose()?;
-        self.ruleset.enforce().context("cannot enforce the Landlock ruleset")?;
+        if self.domain.is_none() {
+            self.ruleset.enforce().context("cannot enforce the Landlock ruleset")?;
+        }
         self.filters.install().context("cannot install the syscall filters")?;
         has_sudo.then(|| user::become_user(&self.account)).transpose().map(drop)
     }
@@ -163,6 +186,7 @@ impl Confinement {
         self.lower_coverage(&[]);
         let searched = self.masks.searched.clone();
         let failures = self.masks.cover();
+        self.sync_git_settings();
         failures.iter().for_each(|failure| log::warn!("{:#}", failure.error));
         self.lower_coverage(&failures);
         if self.masks.searched != searched {
@@ -195,7 +219,28 @@ impl Confinement {
     /// Copies the allowed changes in staged folders to the host.
     pub fn sync_back(&mut self) {
         self.unsaved = self.layout.sync_back();
+        self.sync_git_settings();
         self.demote(None);
+    }
+
+    fn sync_git_settings(&mut self) {
+        for settings in &mut self.git_settings {
+            let path = settings.path.clone();
+            self.unsaved.retain(|it| it.path != path);
+            match settings.sync(&self.account) {
+                Ok(is_undone) => self.undone.extend((is_undone && !self.undone.contains(&path)).then_some(path)),
+                Err(error) => self.unsaved.push(Unsaved { path, cause: format!("{error:#}") }),
+            }
+        }
+    }
+
+    pub(crate) fn take_undone(&mut self) -> Vec<PathBuf> {
+        std::mem::take(&mut self.undone)
+    }
+
+    /// Whether git must compare less than usual, to take the masked files for unchanged.
+    pub(crate) fn has_lookalikes(&self) -> bool {
+        self.masks.has_lookalikes
     }
 
     fn demote(&mut self, heir: Option<&Account>) {
@@ -240,6 +285,7 @@ impl Confinement {
     /// Saves what is staged, and removes the cache folders that were made and not used.
     pub fn finish(&mut self) {
         self.unsaved = self.layout.sync_back();
+        self.sync_git_settings();
         self.demote(Some(&self.account.clone()));
         self.is_tidy = self.layout.remove_unused_caches();
     }

@@ -1,13 +1,17 @@
 //! The host's unix sockets. A read-only mount does not stop a connect, so they need masks.
 
-use super::mounts::bytes;
+use super::mounts::{bytes, open_at};
 use super::scan;
 use crate::proc;
 use anyhow::Result;
 use fence_model::Mode;
 use fence_policy::Bound;
 use std::collections::BTreeSet;
+use fence_model::text::printable;
+use rustix::fs::{CWD, OFlags};
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -42,4 +46,27 @@ fn is_listed(bound: &Bound, path: &Path) -> bool {
 
 pub fn is_denied(bound: &Bound, path: &Path) -> bool {
     bound.denies.iter().any(|rule| rule.stops(bound.mode) && rule.names_socket(bytes(path)))
+}
+
+/// A warning for each PostgreSQL on the host whose data the session can write. From inside, its pid
+/// file looks stale, so a second server would start on the same data.
+pub fn live_databases(bound: &Bound, on_host: &BTreeSet<PathBuf>) -> Vec<String> {
+    let data_of = |socket: &PathBuf| {
+        socket.file_name()?.to_str()?.strip_prefix(".s.PGSQL.")?;
+        let lock = open_at(CWD, socket.with_added_extension("lock"), OFlags::RDONLY | OFlags::NONBLOCK);
+        let text = std::io::read_to_string(File::from(lock.ok()?).take(libc::PATH_MAX as u64)).ok()?;
+        Path::new(text.lines().nth(1)?).canonicalize().ok()
+    };
+    let is_kept = |data: &PathBuf| {
+        bound.kept().any(|it| it.matches(bytes(data))) && !bound.is_scratch(bytes(data))
+    };
+    let folders: BTreeSet<_> = on_host.iter().filter_map(data_of).filter(is_kept).collect();
+    let warn = |data: PathBuf| {
+        format!(
+            "PostgreSQL is running on {}. The session cannot see that, and a second server there would \
+             damage the data. Stop it first, or let the session connect to it",
+            printable(&data.to_string_lossy())
+        )
+    };
+    folders.into_iter().map(warn).collect()
 }

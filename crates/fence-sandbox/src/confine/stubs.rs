@@ -6,7 +6,7 @@ use super::container::View;
 use super::mounts::{self, NO_DEVICES, NO_EXEC, READ_ONLY};
 use crate::sidecar::Target;
 use anyhow::Result;
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps};
 use rustix::io;
 use rustix::mount::MountPropagationFlags;
 use rustix::thread::UnshareFlags;
@@ -144,6 +144,22 @@ impl Stubs {
     /// Likewise for a denied file's stand-in, which the programs know by its sticky bit.
     pub fn add_redacted(&self, text: &str) -> Result<String> {
         self.add_file(text, 0o1644)
+    }
+
+    pub fn add_link(&self, target: &Path) -> io::Result<String> {
+        let name = self.made.replace(self.made.get() + 1).to_string();
+        rustix::fs::symlinkat(target, &self.root, &name).map(|()| name)
+    }
+
+    /// A file that nobody can open, which git takes for `real` unchanged.
+    pub fn add_lookalike(&self, real: &OwnedFd) -> io::Result<String> {
+        let like = rustix::fs::fstat(real)?;
+        let (name, _) = self.add(FileType::RegularFile, Mode::from_raw_mode(like.st_mode) & Mode::XUSR)?;
+        let file = mounts::open_at(&self.root, &name, OFlags::WRONLY)?;
+        rustix::fs::ftruncate(&file, like.st_size as u64)?;
+        let time = Timespec { tv_sec: like.st_mtime as _, tv_nsec: like.st_mtime_nsec as _ };
+        rustix::fs::futimens(&file, &Timestamps { last_access: time, last_modification: time })?;
+        Ok(name)
     }
 
     fn add_file(&self, text: &str, mode: u32) -> Result<String> {
