@@ -164,6 +164,20 @@ pub fn container_tools() -> Result<()> {
     })
 }
 
+/// A suite whose tools are too heavy for CI has a script that installs them.
+pub fn suite_tools(suite: &str) -> Result<()> {
+    let script = root().join("fence-daemon/tests").join(suite).join("install.sh");
+    if !script.exists() {
+        return Ok(());
+    }
+    let folder = tools().join(suite);
+    fs::create_dir_all(&folder)?;
+    unless_made(&folder.join("made"), &shell::read(&script)?, || {
+        eprintln!("xtask: installing the tools of the suite `{suite}`");
+        Command::new(&script).current_dir(&folder).run()
+    })
+}
+
 fn python_tools() -> Result<()> {
     let list = root().join("fence-daemon/tests/requirements.txt");
     let venv = tools().join("venv");

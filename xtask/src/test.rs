@@ -15,7 +15,12 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    both(setup::test_tools, || {
+    let tools = || {
+        setup::test_tools()?;
+        let named = args.cargo_args.iter().map(|word| word.trim_start_matches("--test="));
+        named.into_iter().try_for_each(setup::suite_tools)
+    };
+    both(tools, || {
         setup::toolchain()?;
         let rest = args.cargo_args.iter().filter(|argument| *argument != "--no-run");
         cargo::command().args(["test", "--no-run"]).args(rest).run()?;

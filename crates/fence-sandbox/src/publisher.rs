@@ -112,7 +112,9 @@ impl Publisher {
     pub fn note_undone(&mut self, paths: Vec<PathBuf>) -> Vec<String> {
         let note = |path: PathBuf| {
             let name = shortened(&path.to_string_lossy(), MAX_PATH_CHARS).to_string();
-            let reason = format!("a change to {name} was undone: a session may only set what its branches track");
+            let reason = format!(
+                "a change to {name} was undone: a session may only set what its branches track"
+            );
             if self.status.faults.len() < MAX_UNSAVED_FAULTS {
                 self.note_fault(FaultKind::Unsaved(name), reason.clone());
             }

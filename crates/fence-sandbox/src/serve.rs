@@ -384,7 +384,10 @@ impl Supervisor {
             // SAFETY: the child of a fork has one thread.
             unsafe { monitor.run(streams) }
         };
-        let monitor = self.confinement.fork_for_command(fork)?.context("cannot start the command's monitor")?;
+        let monitor = self
+            .confinement
+            .fork_for_command(fork)?
+            .context("cannot start the command's monitor")?;
         self.calls = number;
         Ok(monitor)
     }

@@ -25,7 +25,8 @@ pub fn for_tools(temp: &Path, spec: &Spec) -> Vec<(&'static str, OsString)> {
 
 /// A mask can have its file's size and time of change, but not its inode, owner or `ctime`.
 pub fn compare_less_in_git(env: &mut BTreeMap<OsString, OsString>) {
-    let count = env.get(OsStr::new("GIT_CONFIG_COUNT")).and_then(|it| it.to_str()?.parse::<u16>().ok());
+    let count =
+        env.get(OsStr::new("GIT_CONFIG_COUNT")).and_then(|it| it.to_str()?.parse::<u16>().ok());
     let settings = [("core.checkStat", "minimal"), ("core.trustCtime", "false")];
     for (number, (key, value)) in (u32::from(count.unwrap_or(0))..).zip(settings) {
         env.insert(format!("GIT_CONFIG_KEY_{number}").into(), key.into());

@@ -86,9 +86,16 @@ impl Translator {
         let (policy, bound) = (&self.profile.policy, self.profile.policy.bound());
         let mut all = bound.git_settings.iter().filter(|it| path.ends_with(it.as_bytes()));
         let settings = all.find(|it| bound.draft_of(it).as_bytes() == path)?;
-        let attempt = Attempt { act: Act::Read { path }, errno: 0, killed: false, enforced: true, exe: record.exe };
+        let attempt = Attempt {
+            act: Act::Read { path },
+            errno: 0,
+            killed: false,
+            enforced: true,
+            exe: record.exe,
+        };
         let is_change = record.subject == Subject::WRITE && record.error() == 0;
-        (is_change && !self.probes.is_git_on_branches(policy, record.pid, &attempt)).then(|| settings.clone())
+        (is_change && !self.probes.is_git_on_branches(policy, record.pid, &attempt))
+            .then(|| settings.clone())
     }
 
     /// The file that a call acted on, and the old name of a rename or link.

@@ -181,7 +181,10 @@ impl User {
         ensure!(folder.starts_with('/'), "the work folder `{folder}` is not an absolute path");
         let name = &self.account.name;
         let check = || {
-            let is_fuse = |path| rustix::fs::statfs(path).is_ok_and(|it| it.f_type == libc::FUSE_SUPER_MAGIC && it.f_namelen == 0);
+            let is_fuse = |path| {
+                rustix::fs::statfs(path)
+                    .is_ok_and(|it| it.f_type == libc::FUSE_SUPER_MAGIC && it.f_namelen == 0)
+            };
             // For anyone but its owner, the kernel answers with zeros.
             ensure!(
                 !std::path::Path::new(folder).ancestors().any(is_fuse),

@@ -18,6 +18,15 @@ fn acts_on_files_in_a_session_of_fences_own() {
 }
 
 #[test]
+fn acts_on_files_as_the_root_of_a_machine() {
+    let stated = check_files(&Fence::without_lsm(), Setting::Machine);
+    assert_eq!(
+        ["inside-read-folder", "outside-read-folder"].map(|rule| stated[rule]),
+        [Prevented; 2]
+    );
+}
+
+#[test]
 fn acts_on_files_in_audit_mode() {
     assert_eq!(check_files(&Fence::start(), Setting::Audit)["inside-read-folder"], Detected);
 }

@@ -66,6 +66,8 @@ pub enum Setting {
     Own,
     Audit,
     Attached,
+    /// As the root of a throwaway machine.
+    Machine,
 }
 
 struct Case {
@@ -194,7 +196,10 @@ fn in_session<'a>(
         unsafe { driver.args(&PYTHON[1..]).pre_exec(move || members.write_all(b"0")) };
     } else {
         let mode = if setting == Setting::Audit { "audit" } else { "enforce" };
-        session = fence.session(&["--policy", policy, "--mode", mode]);
+        let mut options = vec!["--policy", policy, "--mode", mode];
+        let machine = (setting == Setting::Machine).then(|| fence.bare_machine());
+        options.extend(machine.iter().flat_map(|machine| ["--policy", machine]));
+        session = fence.session(&options);
         driver = fence.ctl(&["exec", "-q", &session, "--"]);
         driver.args(PYTHON);
     }
@@ -225,13 +230,15 @@ pub fn check_files(fence: &Fence, setting: Setting) -> BTreeMap<String, Coverage
             let entries = table.add_file_acts(&rule, top, shape, access != "write");
             let key = if access == "flag" { "action = 'flag'\nread" } else { access };
             table.rules += &format!("[[deny]]\nid = '{rule}'\n{key} = {entries:?}\n");
-            let is_overruled = (zone, access) == ("outside", "flag");
+            let is_overruled = (zone, access) == ("outside", "flag") && setting != Setting::Machine;
             table.cases[first..].iter_mut().for_each(|case| case.is_overruled = is_overruled);
         }
     }
-    table.add_file_acts("default-write", &tops[1], "folder", false);
-    let closed = fence.write(&format!("{}/closed", fence.outside), "");
-    table.add("default-read", format!("os.open('{closed}', os.O_RDONLY)"), &closed);
+    if setting != Setting::Machine {
+        table.add_file_acts("default-write", &tops[1], "folder", false);
+        let closed = fence.write(&format!("{}/closed", fence.outside), "");
+        table.add("default-read", format!("os.open('{closed}', os.O_RDONLY)"), &closed);
+    }
 
     table.make_files(false);
     table.make_files(true);
@@ -306,6 +313,7 @@ pub fn check_the_rest(fence: Fence, datagram_words: [Coverage; 2]) {
     assert_eq!([stated["block-datagram"], stated["default-connect"]], datagram_words);
     table.check(&fence, &open, Setting::Audit);
     table.check(&fence, &open, Setting::Attached);
+    table.check(&fence, &open, Setting::Machine);
     table.cases.retain(|case| !case.rule.starts_with("flag"));
     table.check(&fence, &policy(&fence, "", &table), Setting::Own);
 }

@@ -187,6 +187,11 @@ impl Fence {
         self.whole_policy(&format!("version = 1\nextends = [\"default\"]\n{text}"))
     }
 
+    /// A policy that gives any other a root of its own.
+    pub fn bare_machine(&self) -> String {
+        self.whole_policy("version = 1\nsudo = true\n[allow]\nscratch = '/'")
+    }
+
     /// Writes `text` as a policy file, and returns its path.
     pub fn whole_policy(&self, text: &str) -> String {
         self.write(&self.fresh("policy", "toml"), text)
@@ -262,15 +267,23 @@ impl Fence {
     ) -> Run {
         let events = self.fresh("events", "jsonl");
         let mut command = self.ctl(&["run", "--events", &events]);
-        let run = drive(command.args(self.user_options()).args(options).arg("--").args(argv));
+        let run = drive(command.args(self.session_options(options)).arg("--").args(argv));
         Run { events: parse_events(&fs::read_to_string(events).unwrap_or_default()), ..run }
     }
 
-    fn user_options(&self) -> Vec<String> {
-        match self.user {
+    fn session_options(&self, given: &[&str]) -> Vec<String> {
+        let mut options = match self.user {
             User::Root => Vec::new(),
             User::Nobody => vec!["--user=nobody".into(), format!("--home={}", self.home)],
+        };
+        options.extend(given.iter().map(|option| option.to_string()));
+        // `cargo xtask machine-test` sets it.
+        if std::env::var_os("FENCE_ON_MACHINE").is_some() {
+            let has_policy = given.iter().any(|option| option.starts_with("--policy"));
+            let policy = if has_policy { self.bare_machine() } else { "machine".into() };
+            options.push(format!("--policy={policy}"));
         }
+        options
     }
 
     /// Runs a shell script as [`Self::sh`] does, without fence.
@@ -286,7 +299,7 @@ impl Fence {
     /// Starts a long-lived session and returns its id.
     #[track_caller]
     pub fn session(&self, options: &[&str]) -> String {
-        let run = finish(self.ctl(&["start"]).args(self.user_options()).args(options));
+        let run = finish(self.ctl(&["start"]).args(self.session_options(options)));
         run.assert_status(0).stdout.trim().to_owned()
     }
 

@@ -42,8 +42,9 @@ pub fn container_tools() -> String {
     installed("containers")
 }
 
+/// A path below `target/tools`, such as one that a suite's `install.sh` makes.
 #[track_caller]
-fn installed(below: &str) -> String {
+pub fn installed(below: &str) -> String {
     let path = tools().join(below);
     assert!(path.exists(), "{} is missing; `cargo xtask test` installs it", path.display());
     path.into_os_string().into_string().unwrap()

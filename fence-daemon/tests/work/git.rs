@@ -124,18 +124,26 @@ fn a_dot_env_is_readable_unless_a_policy_denies_it() {
 fn a_worktrees_branches_are_switched_renamed_and_pushed_as_without_fence() {
     as_each_user(|fence| {
         let (origin, main) = (repository(fence, "origin"), format!("{}/main", fence.outside));
-        let clone = format!("git -C {origin} branch a && git clone -q {origin} {main} && git -C {main} worktree add -q {}", fence.work);
+        let clone = format!(
+            "git -C {origin} branch a && git clone -q {origin} {main} && git -C {main} worktree add -q {}",
+            fence.work
+        );
         fence.unfenced(&clone).assert_status(0);
         let id = fence.session(&["--allow-write", &origin]);
         let script = "set -e; git switch -q a; git branch -m b; git switch -qc c; git push -qu origin c; git branch -qd work";
         fence.exec(&id, script).assert_clean().assert_stdout("");
         let tracked = "git for-each-ref --format='%(refname:short) %(upstream:short)' refs/heads; git config user.note";
-        fence.unfenced(&format!("git config user.note host; {tracked}")).assert_stdout("b origin/a\nc origin/c\nmain origin/main\nhost\n");
+        fence
+            .unfenced(&format!("git config user.note host; {tracked}"))
+            .assert_stdout("b origin/a\nc origin/c\nmain origin/main\nhost\n");
         wait_until("the host's setting", || fence.exec(&id, tracked).stdout.ends_with("host\n"));
 
         let before = fence.read(&format!("{main}/.git/config"));
         fence.exec(&id, "git config branch.c.remote /planted").assert_stderr_has("was undone");
-        assert!(!fence.read(&format!("{main}/.git/config")).contains("planted") && before.contains("host"));
+        assert!(
+            !fence.read(&format!("{main}/.git/config")).contains("planted")
+                && before.contains("host")
+        );
         fence.fencectl(&["kill", &id]);
     });
 }
@@ -145,9 +153,12 @@ fn a_tracked_file_that_is_denied_does_not_show_as_modified() {
     as_each_user(|fence| {
         fence.write("~/.gitconfig", GITCONFIG);
         fence.write(".env", "KEY=made-up\n");
-        fence.unfenced("touch -d yesterday .env; git init -q && git add . && git commit -qm one").assert_status(0);
+        fence
+            .unfenced("touch -d yesterday .env; git init -q && git add . && git commit -qm one")
+            .assert_status(0);
         let policy = fence.policy("[[deny]]\nid = 'env'\nread = '**/.env'");
-        let script = "set -e; echo 1 >a; git status -s; git add -A; git commit -qm two; git status -s";
+        let script =
+            "set -e; echo 1 >a; git status -s; git add -A; git commit -qm two; git status -s";
         fence.sh_with(&["--policy", &policy], script).assert_clean().assert_stdout("?? a\n");
         fence.unfenced("git status -s; git show HEAD:.env").assert_stdout("KEY=made-up\n");
     });

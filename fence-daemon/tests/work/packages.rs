@@ -40,7 +40,7 @@ fn npm_calls_no_registry_for_a_local_job() {
 }
 
 /// An index with one wheel, `dep`.
-fn python_index(fence: &Fence) -> Mock {
+pub fn python_index(fence: &Fence) -> Mock {
     const WHEEL: &str = "dep-1.0-py3-none-any.whl";
     for (name, text) in [
         ("dep.py", "print(42)"),

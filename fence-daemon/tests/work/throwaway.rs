@@ -66,6 +66,23 @@ fn a_package_installs_and_serves_and_only_the_work_folder_is_changed() {
 }
 
 #[test]
+fn pip_and_npm_install_for_the_whole_machine() {
+    crate::as_each_user(|fence| {
+        let index = crate::packages::python_index(fence);
+        fence.write("tool/package.json", r#"{"name":"fence-demo","version":"1.0.0","bin":"run"}"#);
+        fence.write("tool/run", "#!/bin/sh\necho 43");
+        let script = format!(
+            "set -e; sudo /usr/bin/python3 -m pip install -q --break-system-packages -i http://{} dep
+            /usr/bin/python3 -c 'import dep'; sudo npm install -g --silent ./$(npm pack --silent ./tool); fence-demo",
+            index.target
+        );
+        let run = fence.sh_with(&[MACHINE, "--allow-connect", &index.target], &script);
+        run.assert_clean().assert_stdout("42\n43\n");
+        fence.unfenced("/usr/bin/python3 -c 'import dep' || fence-demo").assert_status(127);
+    });
+}
+
+#[test]
 fn nothing_privileged_lands_in_the_work_folder() {
     let fence = Fence::start_as(User::Nobody);
     let id = fence.session(&[MACHINE]);

@@ -78,10 +78,12 @@ fn a_work_folder_on_a_fuse_mount_that_is_closed_to_root_is_refused_with_the_cure
     with_own_etc(|| {
         let fence = Fence::start_as(User::Nobody);
         let device = std::fs::File::options().read(true).write(true).open("/dev/fuse").unwrap();
-        let options = format!("fd={},rootmode=40000,user_id={NOBODY},group_id={NOBODY}", device.as_raw_fd());
+        let options =
+            format!("fd={},rootmode=40000,user_id={NOBODY},group_id={NOBODY}", device.as_raw_fd());
         let (folder, options) = (fence.mkdir("mount"), CString::new(options).unwrap());
         mount("none", &*folder, "fuse", MountFlags::empty(), &*options).unwrap();
-        let runs = [folder.clone(), format!("{folder}/below")].map(|it| fence.sh_with(&["--workdir", &it], "true"));
+        let runs = [folder.clone(), format!("{folder}/below")]
+            .map(|it| fence.sh_with(&["--workdir", &it], "true"));
         unmount(&folder, UnmountFlags::DETACH).unwrap();
         runs.iter().for_each(|run| _ = run.assert_status(125).assert_stderr_has("-o allow_root"));
     });

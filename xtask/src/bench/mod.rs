@@ -9,6 +9,7 @@ mod flood;
 mod footprint;
 mod generator;
 mod loads;
+mod machine;
 mod neighbours;
 mod record;
 mod site;
@@ -58,6 +59,8 @@ pub struct Args {
 enum Measure {
     /// Start a session and run `true`
     Start,
+    /// How much later a session starts under `machine` than under `default`
+    Machine,
     /// Compile C files
     Compile,
     /// `grep -r` over many small files
@@ -112,7 +115,8 @@ pub fn run(Args { measures, quick, bin_dir }: Args) -> Result<()> {
     for load in loads::ALL.iter().filter(|load| any(&[load.measure])) {
         tables.add_load(load.measure, || compare::measure(&site, load));
     }
-    let groups: [(&[Measure], table::Measurement); 10] = [
+    let groups: [(&[Measure], table::Measurement); 11] = [
+        (&[Measure::Machine], machine::measure),
         (&[Measure::Docker], docker::measure),
         (&[Measure::Flood, Measure::Latency], flood::measure),
         (&[Measure::Neighbours], neighbours::measure),

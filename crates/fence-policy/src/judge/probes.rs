@@ -40,7 +40,8 @@ impl Probes {
     pub fn is_git_on_branches(&self, policy: &Compiled, pid: u32, attempt: &Attempt) -> bool {
         let mut words = self.0.get(&pid).into_iter().flat_map(|line| line.split(|&byte| byte == 0));
         let is_among = |list: &str, word: &[u8]| list.split(' ').any(|it| it.as_bytes() == word);
-        let command = words.find(|word| is_among("config remote", word) || is_among(ON_BRANCHES, word));
+        let command =
+            words.find(|word| is_among("config remote", word) || is_among(ON_BRANCHES, word));
         let is_on_branches = match command {
             Some(b"config") => words.any(|word| word.starts_with(b"branch.")),
             command => command.is_some_and(|word| is_among(ON_BRANCHES, word)),

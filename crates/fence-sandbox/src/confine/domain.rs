@@ -28,7 +28,8 @@ impl Domain {
                 let (jobs, queue) = mpsc::channel::<Job>();
                 let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
                 thread.spawn(|| queue.into_iter().for_each(|job| (job.0)()))?;
-                hand_over(&jobs, || ruleset.enforce())?.context("cannot enforce the Landlock ruleset")?;
+                hand_over(&jobs, || ruleset.enforce())?
+                    .context("cannot enforce the Landlock ruleset")?;
                 self.0.get_or_init(|| jobs)
             }
         };
@@ -40,6 +41,8 @@ fn hand_over<T: Send>(jobs: &Sender<Job>, work: impl FnOnce() -> T) -> Result<T>
     let (sender, result) = mpsc::sync_channel(1);
     let job: Box<dyn FnOnce() + '_> = Box::new(move || drop(sender.send(work())));
     // SAFETY: only the lifetime changes, and `recv` returns once `work` has been run or dropped.
-    let _ = jobs.send(Job(unsafe { std::mem::transmute::<Box<dyn FnOnce() + '_>, Box<dyn FnOnce()>>(job) }));
+    let _ = jobs.send(Job(unsafe {
+        std::mem::transmute::<Box<dyn FnOnce() + '_>, Box<dyn FnOnce()>>(job)
+    }));
     result.recv().context("the thread that starts commands has died")
 }

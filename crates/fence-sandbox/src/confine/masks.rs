@@ -189,10 +189,14 @@ impl Masks {
             _ if let Some(copy) = copy => {
                 self.stubs.lay(&self.stubs.add_redacted(&copy)?, &target)?
             }
-            FileType::RegularFile if let Some((_, draft)) = self.drafts.iter().find(|it| it.0 == path) => {
+            FileType::RegularFile
+                if let Some((_, draft)) = self.drafts.iter().find(|it| it.0 == path) =>
+            {
                 self.stubs.lay(&self.stubs.add_link(draft)?, &target)?
             }
-            FileType::RegularFile if is_hidden && self.account.is_some() && path.starts_with(&self.bound.workdir) => {
+            FileType::RegularFile
+                if is_hidden && self.account.is_some() && path.starts_with(&self.bound.workdir) =>
+            {
                 self.stubs.lay(&self.stubs.add_lookalike(&target)?, &target)?;
                 self.has_lookalikes = true;
             }

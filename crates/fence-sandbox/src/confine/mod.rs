@@ -91,7 +91,8 @@ fn build(spec: &Spec) -> Result<Confinement> {
     let replacements = etc::replacements(spec)?;
     let shown = sockets::allowed(&spec.bound, &host_sockets);
     let demoter = spec.bound.sudo.then(demote::Demoter::new);
-    let warnings = user::as_user(&spec.account, || Ok(sockets::live_databases(&spec.bound, &host_sockets)))?;
+    let warnings =
+        user::as_user(&spec.account, || Ok(sockets::live_databases(&spec.bound, &host_sockets)))?;
     let mut redactor = redact::Redactor::new(spec);
 
     let (mut layout, mut stubs) =
@@ -228,7 +229,9 @@ impl Confinement {
             let path = settings.path.clone();
             self.unsaved.retain(|it| it.path != path);
             match settings.sync(&self.account) {
-                Ok(is_undone) => self.undone.extend((is_undone && !self.undone.contains(&path)).then_some(path)),
+                Ok(is_undone) => {
+                    self.undone.extend((is_undone && !self.undone.contains(&path)).then_some(path))
+                }
                 Err(error) => self.unsaved.push(Unsaved { path, cause: format!("{error:#}") }),
             }
         }

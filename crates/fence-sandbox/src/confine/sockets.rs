@@ -5,10 +5,10 @@ use super::scan;
 use crate::proc;
 use anyhow::Result;
 use fence_model::Mode;
-use fence_policy::Bound;
-use std::collections::BTreeSet;
 use fence_model::text::printable;
+use fence_policy::Bound;
 use rustix::fs::{CWD, OFlags};
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
@@ -53,8 +53,10 @@ pub fn is_denied(bound: &Bound, path: &Path) -> bool {
 pub fn live_databases(bound: &Bound, on_host: &BTreeSet<PathBuf>) -> Vec<String> {
     let data_of = |socket: &PathBuf| {
         socket.file_name()?.to_str()?.strip_prefix(".s.PGSQL.")?;
-        let lock = open_at(CWD, socket.with_added_extension("lock"), OFlags::RDONLY | OFlags::NONBLOCK);
-        let text = std::io::read_to_string(File::from(lock.ok()?).take(libc::PATH_MAX as u64)).ok()?;
+        let lock =
+            open_at(CWD, socket.with_added_extension("lock"), OFlags::RDONLY | OFlags::NONBLOCK);
+        let text =
+            std::io::read_to_string(File::from(lock.ok()?).take(libc::PATH_MAX as u64)).ok()?;
         Path::new(text.lines().nth(1)?).canonicalize().ok()
     };
     let is_kept = |data: &PathBuf| {

@@ -154,7 +154,8 @@ impl Stubs {
     /// A file that nobody can open, which git takes for `real` unchanged.
     pub fn add_lookalike(&self, real: &OwnedFd) -> io::Result<String> {
         let like = rustix::fs::fstat(real)?;
-        let (name, _) = self.add(FileType::RegularFile, Mode::from_raw_mode(like.st_mode) & Mode::XUSR)?;
+        let (name, _) =
+            self.add(FileType::RegularFile, Mode::from_raw_mode(like.st_mode) & Mode::XUSR)?;
         let file = mounts::open_at(&self.root, &name, OFlags::WRONLY)?;
         rustix::fs::ftruncate(&file, like.st_size as u64)?;
         let time = Timespec { tv_sec: like.st_mtime as _, tv_nsec: like.st_mtime_nsec as _ };

@@ -55,7 +55,8 @@ fn is_harmless(line: &str, host: &str) -> bool {
 pub fn merge(base: &str, draft: &str, host: &str) -> Merged {
     let (old, new) = (sections(base), sections(draft));
     let differs = |branch: &Option<&str>| old.get(branch) != new.get(branch);
-    let changed: BTreeSet<_> = old.keys().chain(new.keys()).filter(|it| differs(it)).flatten().collect();
+    let changed: BTreeSet<_> =
+        old.keys().chain(new.keys()).filter(|it| differs(it)).flatten().collect();
     let mut merged = Merged { text: host.into(), has_dropped: differs(&None) };
     if changed.is_empty() {
         return merged;
@@ -67,7 +68,8 @@ pub fn merge(base: &str, draft: &str, host: &str) -> Merged {
     merged.text = others.flat_map(|(_, line)| [line, "\n"]).collect();
     for branch in changed {
         let settings = new.get(&Some(*branch)).into_iter().flatten();
-        let (kept, dropped): (Vec<&&str>, Vec<_>) = settings.partition(|line| own.contains(line) || is_harmless(line, host));
+        let (kept, dropped): (Vec<&&str>, Vec<_>) =
+            settings.partition(|line| own.contains(line) || is_harmless(line, host));
         merged.has_dropped |= !dropped.is_empty();
         merged.text.extend((!kept.is_empty()).then(|| format!("[branch \"{branch}\"]\n")));
         merged.text.extend(kept.into_iter().map(|line| format!("\t{line}\n")));
@@ -83,10 +85,14 @@ mod tests {
 
     #[test]
     fn a_renamed_branch_keeps_its_settings_beside_the_hosts_own_change() {
-        let with = |name: &str| format!("[branch \"{name}\"]\n\tremote = origin\n\tnote = \"a b\"\n");
+        let with =
+            |name: &str| format!("[branch \"{name}\"]\n\tremote = origin\n\tnote = \"a b\"\n");
         let (base, more) = (format!("{CORE}{}", with("old")), "[user]\n\tname = A\n");
         let merged = merge(&base, &format!("{CORE}{}", with("new")), &format!("{base}{more}"));
-        assert_eq!((merged.text, merged.has_dropped), (format!("{CORE}{more}{}", with("new")), false));
+        assert_eq!(
+            (merged.text, merged.has_dropped),
+            (format!("{CORE}{more}{}", with("new")), false)
+        );
     }
 
     #[test]

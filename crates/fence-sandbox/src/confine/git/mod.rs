@@ -79,7 +79,8 @@ impl Settings {
             // In place, since a rename would take the link's mount away. The lock shows that there is room.
             lock.write_all(merged.text.as_bytes())?;
             lock.set_len(0)?;
-            let mut file = File::from(open_at(&self.folder, NAME, OFlags::WRONLY | OFlags::NONBLOCK)?);
+            let mut file =
+                File::from(open_at(&self.folder, NAME, OFlags::WRONLY | OFlags::NONBLOCK)?);
             file.write_all(merged.text.as_bytes())?;
             file.set_len(merged.text.len() as u64)?;
             Ok(merged)
