@@ -14,6 +14,7 @@ pub fn for_tools(temp: &Path, spec: &Spec) -> Vec<(&'static str, OsString)> {
         // These would call a registry even for a job that is all local.
         ("PIP_DISABLE_PIP_VERSION_CHECK", "1".into()),
         ("npm_config_update_notifier", "false".into()),
+        ("pnpm_config_update_notifier", "false".into()),
         ("npm_config_audit", "false".into()),
     ];
     if spec.account.uid == 0 && !spec.bound.sudo {

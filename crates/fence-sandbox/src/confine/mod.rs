@@ -17,6 +17,7 @@ mod masks;
 pub mod mounts;
 mod named;
 mod plan;
+mod pnpm;
 mod redact;
 mod scan;
 mod scratch;
@@ -93,6 +94,7 @@ fn build(spec: &Spec) -> Result<Confinement> {
     let demoter = spec.bound.sudo.then(demote::Demoter::new);
     let warnings =
         user::as_user(&spec.account, || Ok(sockets::live_databases(&spec.bound, &host_sockets)))?;
+    let pnpm = user::as_user(&spec.account, || Ok(pnpm::Store::find(spec)))?;
     let mut redactor = redact::Redactor::new(spec);
 
     let (mut layout, mut stubs) =
@@ -110,6 +112,7 @@ fn build(spec: &Spec) -> Result<Confinement> {
     if let Some(failure) = masks.cover().into_iter().next() {
         return Err(failure.error);
     }
+    pnpm.inspect(|store| store.name_in_settings(spec));
     if spec.bound.sudo { privileges::limit_gaining() } else { privileges::forbid_gaining() }?;
     let ruleset = landlock::Ruleset::new(spec, &layout).context("cannot set up Landlock")?;
 
