@@ -57,7 +57,9 @@ fn a_folder_on_path_stays_a_violation_within_a_scratch_tree() {
 #[test]
 fn the_deeper_entry_wins_and_defaults_own_trees_give_way() {
     let fence = Fence::start();
-    ["~/a/b/c/file", "~/.cache/file", "~/one.json"].map(|name| fence.write(name, "old"));
+    for name in ["~/a/b/c/file", "~/.cache/file", "~/one.json"] {
+        fence.write(name, "old");
+    }
     let policy = fence.policy("[allow]\nscratch = ['~/a', '~/a/b/c', '~/one.json', '~/new/tree']\nwrite = ['~/a/b', '~/.cache']");
     let names = "a/x a/b/x a/b/c/file .cache/file one.json new/tree/x";
     let script =
