@@ -277,6 +277,17 @@ fn listener(hook: Hook, session: &Session, peer: &Peer) -> RecordFlags {
         (tuple[7], tuple[8]) = (peer.words[3], peer.port << 16);
         36
     };
+    if hook.is_datagram() && !peer.is_loopback() {
+        // An answer to a connected socket is found only with its source, which here is its destination.
+        let own = field!(hook.0, __bindgen_anon_1.sk);
+        let port = u32::from((field!(own, src_port) as u16).to_be());
+        if peer.is_v4() {
+            (tuple[0], tuple[2]) = (tuple[1], tuple[2] | port);
+        } else {
+            (tuple[0], tuple[1], tuple[2], tuple[3]) = (tuple[4], tuple[5], tuple[6], tuple[7]);
+            tuple[8] |= port;
+        }
+    }
     let (context, tuple) = (hook.0.cast(), tuple.as_mut_ptr().cast::<bpf_sock_tuple>());
     let socket = if hook.is_datagram() {
         // SAFETY: the verifier checks the context and the tuple.

@@ -181,16 +181,7 @@ impl User {
         ensure!(folder.starts_with('/'), "the work folder `{folder}` is not an absolute path");
         let name = &self.account.name;
         let check = || {
-            let is_fuse = |path| {
-                rustix::fs::statfs(path)
-                    .is_ok_and(|it| it.f_type == libc::FUSE_SUPER_MAGIC && it.f_namelen == 0)
-            };
-            // For anyone but its owner, the kernel answers with zeros.
-            ensure!(
-                !std::path::Path::new(folder).ancestors().any(is_fuse),
-                "it is on a FUSE mount that only its owner may use, and fence must look at it as root. \
-                 Mount it with `-o allow_root` or `-o allow_other`"
-            );
+            fence_sandbox::confine::mounts::ensure_open_to_root(folder.as_ref())?;
             let is_folder = std::fs::metadata(folder).map_err(|error| match error.kind() {
                 std::io::ErrorKind::PermissionDenied => anyhow!("{name} cannot reach it"),
                 _ => error.into(),

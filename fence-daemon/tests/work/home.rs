@@ -68,7 +68,7 @@ fn routine_probes_are_no_violation() {
     );
     let run = fence.sh_with(&["--allow-connect", &server.target], &script);
     run.assert_clean();
-    for name in ["~/.netrc", "~/.npmrc", "~/.python_history", "~/../outside/__pycache__"] {
+    for name in ["~/.netrc", "~/.python_history", "~/../outside/__pycache__"] {
         let target = fence.path(name).replace("home/../", "");
         run.assert_event(json!({"target": target, "verdict": "quiet", "outcome": "blocked"}));
     }

@@ -76,13 +76,15 @@ for kind, port in (1, 8000), (1, int(open('port').read())), (2, 8000):
     except TimeoutError: print('n', end='')";
     fence.write("server.py", server);
     fence.write("client.py", client);
+    let script = "rm -f port; python3 server.py >&- 2>&- & until [ -s port ]; do sleep 0.05; done; python3 client.py";
+    fence.sh(script).assert_clean().assert_stdout("yyy");
     for (option, from_afar) in [
         ("--mode=enforce", "nnn"),
         ("--allow-listen=0.0.0.0:8000", "nny"),
         ("--allow-listen=*", "yyy"),
     ] {
-        let id = fence.session(&[option]);
-        let script = "rm -f port; python3 server.py >&- 2>&- & until [ -s port ]; do sleep 0.05; done; python3 client.py";
+        // For the answers over UDP.
+        let id = fence.session(&[option, "--allow-connect=192.0.2.0/24"]);
         fence.exec(&id, script).assert_clean().assert_stdout("yyy");
         fence.unfenced("python3 client.py").assert_stdout("yyy");
         fence.unfenced(&format!("nsenter -n -t {pid} python3 client.py")).assert_stdout(from_afar);
@@ -107,7 +109,7 @@ fn a_session_follows_the_hosts_name_settings_as_they_change() {
         let id = fence.session(&["--allow-connect=api.example.test"]);
         let finds = |address: &str| {
             wait_until(address, || {
-                fence.exec(&id, "getent ahostsv4 api.example.test").stdout.starts_with(address)
+                fence.exec(&id, "getent hosts api.example.test").stdout.starts_with(address)
             });
         };
         finds("127.0.0.8");

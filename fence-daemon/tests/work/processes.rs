@@ -149,7 +149,7 @@ fn sudo_and_bubblewrap_fail_and_fence_says_what_to_change() {
         let sudo = fence.sh("sudo -n echo ran");
         sudo.assert_stdout("")
             .assert_stderr_has("sudo cannot work")
-            .assert_stderr_has("before the session");
+            .assert_stderr_has("machine policy");
         let nested = fence.sh("bwrap --ro-bind / / echo ran");
         nested.assert_stdout("").assert_stderr_has("own sandbox off");
     });

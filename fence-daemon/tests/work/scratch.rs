@@ -28,7 +28,7 @@ fn moved_xdg_folders_are_scratch_and_their_logins_are_still_denied() {
     let login = fence.write(&format!("{config}/gh/hosts.yml"), "decoy");
     let options =
         [format!("--env=XDG_CACHE_HOME={cache}"), format!("--env=XDG_CONFIG_HOME={config}")];
-    let script = format!("mkdir -p {cache}/tool && echo made; cat {login}; touch {config}/profile");
+    let script = format!("mkdir -p {cache}/tool && echo made; cat {login}; echo >{config}/profile");
     let run = fence.sh_with(&[&options[0], &options[1]], &script);
     run.assert_stdout("made\n").assert_violations(&[
         json!({"rule": "credentials", "target": login}),

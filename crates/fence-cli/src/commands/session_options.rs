@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use fence_model::{Mode, NewSession};
 use fence_policy::{Shipped, host};
+use fence_sandbox::confine::mounts::ensure_open_to_root;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -202,6 +203,7 @@ pub(super) fn label(text: &str) -> Result<(String, String)> {
 
 fn folder(path: &Path) -> Result<String> {
     let real = host::real_folder(path)
+        .map_err(|error| ensure_open_to_root(path).err().unwrap_or(error.into()))
         .with_context(|| format!("cannot use {} as the work folder", path.display()))?;
     absolute(&real)
 }

@@ -44,6 +44,21 @@ pub fn find(path: impl AsRef<Path>) -> Result<Option<OwnedFd>> {
     }
 }
 
+/// Names the cause, where the kernel would only say that permission is denied.
+pub fn ensure_open_to_root(path: &Path) -> Result<()> {
+    // For anyone but such a mount's owner, the kernel answers with zeros.
+    let is_closed = |path| {
+        rustix::fs::statfs(path)
+            .is_ok_and(|it| it.f_type == libc::FUSE_SUPER_MAGIC && it.f_namelen == 0)
+    };
+    anyhow::ensure!(
+        !path.ancestors().any(is_closed),
+        "it is on a FUSE mount that only its owner may use, and fence must look at it as root. \
+         Mount it with `-o allow_root` or `-o allow_other`"
+    );
+    Ok(())
+}
+
 pub fn kind(handle: impl AsFd) -> io::Result<FileType> {
     Ok(FileType::from_raw_mode(known_status(handle, StatxFlags::TYPE)?.stx_mode.into()))
 }
