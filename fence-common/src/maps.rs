@@ -161,8 +161,6 @@ flags! {
         HAS_SIDECARS = 128,
         /// Its policy speaks of host names, so every lookup goes to a resolver.
         NAMES_HOSTS = 256,
-        /// A socket that listens without a `bind` is open to this machine alone.
-        UNBOUND_IS_LOCAL = 512,
     }
 }
 

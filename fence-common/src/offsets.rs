@@ -117,6 +117,7 @@ offsets! {
     socket_sock = "socket" "sk",
     sock_family = "sock_common" "skc_family",
     sock_state = "sock_common" "skc_state",
+    sock_cookie = "sock_common" "skc_cookie",
     sock_port = "sock_common" "skc_num",
     sock_address4 = "sock_common" "skc_rcv_saddr",
     sock_address6 = "sock_common" "skc_v6_rcv_saddr",

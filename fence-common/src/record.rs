@@ -127,6 +127,8 @@ flags! {
         DETACHED = 2048,
         /// The peer is a name server, and the session had no resolver to take the lookup.
         LOOKUP_UNSEEN = 4096,
+        /// A socket listens without a `bind`.
+        UNBOUND = 8192,
     }
 }
 

@@ -142,10 +142,7 @@ fn create(context: SockContext) -> i32 {
             return refuse_stateless(&session);
         };
         state.session = session.key;
-        state.mute = match kind == SOCK_STREAM && session.is(SessionFlags::UNBOUND_IS_LOCAL) {
-            true => SocketState::LOCAL,
-            false => session.is(SessionFlags::MUTES_UNBOUND).into(),
-        };
+        state.mute = session.is(SessionFlags::MUTES_UNBOUND).into();
         return PASS;
     }
     let stops = session.strictest() == KernelAction::Stop;
@@ -267,6 +264,8 @@ fn action_on(session: &Session, attempt: &mut Attempt) -> (KernelAction, bool) {
 #[inline(never)]
 fn listener(hook: Hook, session: &Session, peer: &Peer) -> RecordFlags {
     const CURRENT_NAMESPACE: u64 = u64::MAX;
+    let (is_datagram, own) = (hook.is_datagram(), field!(hook.0, __bindgen_anon_1.sk));
+    let port = u32::from((field!(own, src_port) as u16).to_be());
     // Source then destination, for addresses and then for ports.
     let mut tuple = [0u32; 9];
     let size = if peer.is_v4() {
@@ -277,10 +276,8 @@ fn listener(hook: Hook, session: &Session, peer: &Peer) -> RecordFlags {
         (tuple[7], tuple[8]) = (peer.words[3], peer.port << 16);
         36
     };
-    if hook.is_datagram() && !peer.is_loopback() {
+    if is_datagram && !peer.is_loopback() {
         // An answer to a connected socket is found only with its source, which here is its destination.
-        let own = field!(hook.0, __bindgen_anon_1.sk);
-        let port = u32::from((field!(own, src_port) as u16).to_be());
         if peer.is_v4() {
             (tuple[0], tuple[2]) = (tuple[1], tuple[2] | port);
         } else {
@@ -289,7 +286,7 @@ fn listener(hook: Hook, session: &Session, peer: &Peer) -> RecordFlags {
         }
     }
     let (context, tuple) = (hook.0.cast(), tuple.as_mut_ptr().cast::<bpf_sock_tuple>());
-    let socket = if hook.is_datagram() {
+    let socket = if is_datagram {
         // SAFETY: the verifier checks the context and the tuple.
         unsafe { helper::bpf_sk_lookup_udp(context, tuple, size, CURRENT_NAMESPACE, 0) }
     } else {
@@ -335,6 +332,9 @@ fn bind(hook: Hook, address: &mut Peer) -> i32 {
     }
     // SAFETY: it is this run's only reference.
     let Some(state) = (unsafe { hook.state(true) }) else { return refuse_stateless(&session) };
+    // It gets a cookie, by which `listened` can tell that it was bound.
+    // SAFETY: the verifier checks the context.
+    unsafe { helper::bpf_get_socket_cookie(hook.0.cast()) };
     // The bind may yet fail, so it opens no more than its own port.
     let opens = address.is_unspecified() && !is_local;
     let is_open = !is_local && (state.mute == 0 || (opens && address.port == 0));
@@ -408,8 +408,11 @@ pub fn listened(scratch: &mut Scratch, session: &mut Session) {
         return;
     }
     let address = socket.local();
-    let action = session.table().match_endpoint(session.rules().roots.listen, &address).stranger();
+    let matched = session.table().match_endpoint(session.rules().roots.listen, &address);
+    let is_unbound = matched.is_local_only() && !socket.has_cookie();
+    let action = if is_unbound { session.strictest() } else { matched.stranger() };
     scratch.begin(session.key, kernel::pid(), Subject::LISTEN);
+    scratch.header.flags.set(RecordFlags::UNBOUND, is_unbound);
     scratch.append(&raw const address as u64, size_of::<Endpoint>() as u32);
     scratch.end_part::<0>();
     scratch.trip(action);

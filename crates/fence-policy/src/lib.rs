@@ -29,7 +29,7 @@ pub use bound::{Bound, BoundRule, Excuse, Redacted};
 pub use builtin::DANGEROUS_SYSCALLS;
 pub use compile::{Compiled, Facts, matcher, matcher_except};
 pub use coverage::{
-    Assessment, Attached, FileKind, Ground, Mask, Spot, Walls, assess, assess_attached,
+    Assessment, Attached, FileKind, Ground, IN_SCRATCH, Mask, Spot, Walls, assess, assess_attached,
     assess_with_lsm, coverage, has_unheld_files, without_resolver,
 };
 pub use extend::{Source, Sources, shipped};

@@ -132,13 +132,10 @@ pub fn rules_of(policy: &Compiled, lease: &Lease, supervisor: u64) -> SessionRul
     rules.flags.set(SessionFlags::HAS_SIDECARS, supervisor == 0);
     rules.flags.set(SessionFlags::NAMES_HOSTS, supervisor == 0 && bound.names_hosts());
     rules.flags.set(SessionFlags::REACHES_SELF, bound.connect_self);
-    rules.flags.set(SessionFlags::MUTES_UNBOUND, unbound.stranger() == KernelAction::Stop);
-    rules.flags.set(
-        SessionFlags::UNBOUND_IS_LOCAL,
-        unbound.is_local_only()
-            && bound.mode != Mode::Audit
-            && unbound.stranger() != KernelAction::Stop,
-    );
+    let is_local = unbound.is_local_only() && bound.mode != Mode::Audit;
+    rules
+        .flags
+        .set(SessionFlags::MUTES_UNBOUND, is_local || unbound.stranger() == KernelAction::Stop);
     let named = bound.denies.iter().flat_map(|rule| &rule.syscalls);
     for number in named.filter_map(|name| syscalls::number(name)) {
         rules.syscalls[number / 64] |= 1 << (number % 64);

@@ -14,7 +14,7 @@ use fence_common::automaton::Endpoint;
 use fence_common::record::{Header, RecordFlags, Subject};
 use fence_model::{Event, Mode, Outcome, Time, Verdict, result_name};
 use fence_policy::Compiled;
-use fence_policy::judge::{Act, Attempt, Judgement, Probes, judge};
+use fence_policy::judge::{Act, Attempt, Judgement, Probes, judge, judge_unbound};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -178,6 +178,7 @@ impl Translator {
         let killed = record.has(RecordFlags::KILLED);
         let attempt =
             Attempt { act, errno: record.error(), killed, enforced: true, exe: record.exe };
+        let judge = if record.has(RecordFlags::UNBOUND) { judge_unbound } else { judge };
         let mut judgement = judge(&self.profile.policy, &attempt);
         self.probes.excuse(&self.profile.policy, record.pid, &attempt, &mut judgement);
         judgement

@@ -160,6 +160,13 @@ impl Table {
                     // A refused command is killed before its first instruction.
                     "killed" if code.contains("os.execv") => Prevented,
                     "killed" => Killed,
+                    // A change to a name in a scratch tree is thrown away, as its caveat says.
+                    _ if setting == Setting::Machine
+                        && rule.starts_with("outside")
+                        && !code.contains("os.open") =>
+                    {
+                        Killed
+                    }
                     _ => Detected,
                 };
                 let word = stated[rule];
@@ -245,7 +252,13 @@ pub fn check_files(fence: &Fence, setting: Setting) -> BTreeMap<String, Coverage
     table.assert_all_succeed_without_fence(fence);
     tops.iter().for_each(|top| fs::remove_dir_all(top).unwrap());
     table.make_files(false);
-    table.check(fence, &policy(fence, "", &table), setting)
+    let listing = || {
+        fence.unfenced(&format!("find {} ! -path '*-late/*' -printf '%p %m %s %T@\\n'", tops[1]))
+    };
+    let before = listing().stdout;
+    let stated = table.check(fence, &policy(fence, "", &table), setting);
+    assert!(setting != Setting::Machine || listing().stdout == before, "the host has changed");
+    stated
 }
 
 /// `datagram_words` are those of a denied socket, and of `default-connect`.

@@ -6,6 +6,7 @@ const POLICY: &str = r#"
 [[deny]]
 id = "counters"
 exec = ["wc -c", "tac"]
+listen = "*:4567"
 "#;
 
 const SHELL: &str = r#"

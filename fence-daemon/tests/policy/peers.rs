@@ -99,8 +99,13 @@ fn self_is_only_what_the_session_listens_on_and_a_closed_port_is_no_violation() 
 #[test]
 fn listening_has_its_own_list() {
     World::new("[allow]\nlisten = ['127.0.0.1', '[::1]:80']\nconnect = '*'")
-        .expect("allow", &["listen 127.0.0.1:0", "listen [::1]:80"])
-        .expect("default-listen", &["listen 0.0.0.0:80", "listen [::]:80", "listen [::1]:81"]);
+        .expect(
+            "allow",
+            &["listen 127.0.0.1:0", "listen [::1]:80", "listen 0.0.0.0:80", "listen [::]:80"],
+        )
+        .expect("default-listen", &["listen 192.0.2.1:80", "listen [::1]:81"]);
+    World::new("[allow]\nlisten = ['192.0.2.1', '[::1]:80']")
+        .expect("default-listen", &["listen 0.0.0.0:80", "listen [::]:81"]);
 }
 
 #[test]

@@ -20,7 +20,9 @@ fn each_compiles_without_a_warning_and_gives_a_reason_for_each_rule() {
 
 #[test]
 fn the_rules_that_both_whole_policies_have_are_the_same() {
-    let (default, strict) = (shipped("default").unwrap(), shipped("strict").unwrap());
+    let (mut default, strict) = (shipped("default").unwrap(), shipped("strict").unwrap());
+    // `strict` shows no settings file at all.
+    default.denies.iter_mut().for_each(|rule| rule.redact.clear());
     for id in ["cloud-metadata", "shell-history", "credentials", "destructive-commands"] {
         let [one, other] = [&default, &strict].map(|p| p.denies.iter().find(|rule| rule.id == id));
         assert!(one.is_some() && one == other, "{id}");

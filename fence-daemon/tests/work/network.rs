@@ -63,12 +63,12 @@ def stream(it):
     while True: it.accept()[0].send(b'y')
 def datagrams(it):
     while True: it.sendto(b'y', it.recvfrom(9)[1])
-bound, unbound, udp = socket.socket(socket.AF_INET6), socket.socket(), socket.socket(type=socket.SOCK_DGRAM)
-bound.bind(('::', 8000)); udp.bind(('', 8000)); bound.listen()
-try: unbound.bind(('', 8000))
-except OSError: unbound.listen()
-for work, it in (stream, bound), (stream, unbound), (datagrams, udp): threading.Thread(target=work, args=[it]).start()
-open('port', 'w').write(str(unbound.getsockname()[1]))";
+bound, any_port, udp = socket.socket(socket.AF_INET6), socket.socket(), socket.socket(type=socket.SOCK_DGRAM)
+bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1); bound.bind(('::', 8000)); udp.bind(('', 8000)); bound.listen()
+try: any_port.bind(('', 8000))
+except OSError: any_port.bind(('', 0)); any_port.listen()
+for work, it in (stream, bound), (stream, any_port), (datagrams, udp): threading.Thread(target=work, args=[it]).start()
+open('port', 'w').write(str(any_port.getsockname()[1]))";
     let client = "import socket
 for kind, port in (1, 8000), (1, int(open('port').read())), (2, 8000):
     it = socket.socket(type=kind); it.settimeout(1)

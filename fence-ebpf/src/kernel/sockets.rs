@@ -37,6 +37,11 @@ impl Sock {
         Endpoint { address: [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, a, b, c, d], port }
     }
 
+    #[inline(always)]
+    pub fn has_cookie(self) -> bool {
+        read::<u64>(self.0 + offset!(sock_cookie)) != 0
+    }
+
     /// The process that listened, for a connected unix stream; else 0.
     #[inline(always)]
     pub fn peer_pid(self) -> Pid {

@@ -10,6 +10,10 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+/// Every session under `default` has this caveat.
+pub const IN_SCRATCH: &str = "a missing name can be made in a scratch tree, but never reaches the \
+    host. A process that opens it is killed; other changes may only be recorded.";
+
 /// What a session's mounts make of a name, from strongest to weakest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ground {
@@ -64,6 +68,7 @@ pub trait Walls {
 enum Weakness {
     Unmasked,
     Staged,
+    InScratch,
     LateInScratch,
     Replaceable,
     UnmaskedSocket,
@@ -75,9 +80,11 @@ impl Weakness {
     fn coverage(self) -> Coverage {
         match self {
             Self::Unmasked | Self::UnmaskedSocket => Detected,
-            Self::Staged | Self::LateInScratch | Self::Replaceable | Self::ReplaceableSocket => {
-                Killed
-            }
+            Self::Staged
+            | Self::InScratch
+            | Self::LateInScratch
+            | Self::Replaceable
+            | Self::ReplaceableSocket => Killed,
             Self::Unsearched => Prevented,
         }
     }
@@ -93,6 +100,7 @@ impl Weakness {
                 "a missing name can be made in a staged folder, but never reaches the host. A \
                  process that opens it is killed; other changes may only be recorded."
             }
+            Self::InScratch => IN_SCRATCH,
             Self::LateInScratch => {
                 "a match that the host makes later in a scratch tree has no mask. A process that \
                  opens it is killed. A rename of it by way of a symlink ends the session a moment later."
@@ -199,7 +207,7 @@ fn assess_rule(rule: &BoundRule, walls: &impl Walls, all: &mut Assessment) {
             Spot { ground: Ground::Scratch, .. } if denies_reads && entry.rest().is_some() => {
                 note(Weakness::LateInScratch, entry)
             }
-            Spot { ground: Ground::Scratch, .. } => all.limit(&rule.id, Killed),
+            Spot { ground: Ground::Scratch, .. } => note(Weakness::InScratch, entry),
             Spot { mask: Some(_), .. } => note(Weakness::Replaceable, entry),
             Spot { ground: Ground::StandIn, .. } => note(Weakness::Staged, entry),
             Spot { ground: Ground::Writable, .. } => note(Weakness::Unmasked, entry),

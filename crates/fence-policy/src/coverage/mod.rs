@@ -9,7 +9,7 @@ mod names;
 mod predicted;
 
 pub use attached::{Attached, assess_attached, without_resolver};
-pub use confined::{Ground, Mask, Spot, Walls, assess, assess_with_lsm};
+pub use confined::{Ground, IN_SCRATCH, Mask, Spot, Walls, assess, assess_with_lsm};
 pub(crate) use names::reachable_by_address;
 pub use predicted::{FileKind, coverage};
 

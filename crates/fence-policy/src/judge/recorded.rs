@@ -1,6 +1,6 @@
 //! Judging a stored event again, under any policy.
 
-use super::{Act, Attempt, Change, Judgement, PeerKind, judge};
+use super::{Act, Attempt, Change, Judgement, PeerKind, judge, judge_unbound};
 use crate::{Compiled, builtin};
 use fence_model::{Event, Kind, Outcome, Verdict, result_name};
 use std::borrow::Cow;
@@ -62,6 +62,8 @@ pub fn rejudge(policy: &Compiled, event: &Event) -> Option<Judgement> {
     };
     let exe = &bytes(event, &event.exe);
     let attempt = Attempt { act, errno, killed: false, enforced: details.redacted, exe };
+    // A `listen` that follows its `bind` is never a violation of its own.
+    let judge = if event.op == "listen" && event.is_violation() { judge_unbound } else { judge };
     let mut judgement = Judgement { outcome: event.outcome, ..judge(policy, &attempt) };
     // The command line that made it a tool's own probe is not in the event.
     let was_probe = event.verdict == Verdict::Quiet && event.rule == judgement.rule;

@@ -9,7 +9,19 @@ const UNNAMED: &str = "The compiled policy denies this, but fence cannot tell by
 
 /// Gives the verdict on one attempt. It allocates nothing if the verdict is `allow`.
 pub fn judge(policy: &Compiled, attempt: &Attempt) -> Judgement {
-    let cases = Case::all_of(policy, attempt);
+    decide(policy, attempt, Case::all_of(policy, attempt))
+}
+
+/// For a `listen` with no `bind`. That needs an entry for every address, since loopback's cover only a `bind`.
+pub fn judge_unbound(policy: &Compiled, attempt: &Attempt) -> Judgement {
+    let mut cases = Case::all_of(policy, attempt);
+    if let (Act::Listen { address }, [Some(case), _]) = (attempt.act, &mut cases) {
+        case.allowed &= !policy.match_listen(address).is_local_only();
+    }
+    decide(policy, attempt, cases)
+}
+
+fn decide<'a>(policy: &'a Compiled, attempt: &Attempt, cases: [Option<Case<'a>>; 2]) -> Judgement {
     let cases = cases.iter().flatten().filter(|case| case.denied || case.is_unlisted());
     let mut hits = Vec::new();
     cases.for_each(|case| add_hits(policy, attempt, case, &mut hits));

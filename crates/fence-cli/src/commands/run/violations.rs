@@ -148,10 +148,10 @@ pub fn summary(session: &Session) -> Vec<String> {
             lines.push(format!("coverage: {prevented} prevented, {killed} held by killing"));
         }
     }
-    // Every session has a caveat on some prevented rule, which is left to `show`.
+    // Every session has a caveat on some prevented rule, and one on scratch trees. Those are left to `show`.
+    let caveats = session.caveats.iter().filter(|it| !it.text.contains(fence_policy::IN_SCRATCH));
     let is_weak = |rule: &&str| session.coverage.get(*rule) != Some(&Coverage::Prevented);
-    let qualified: BTreeSet<_> =
-        session.caveats.iter().map(|it| &*it.rule).filter(is_weak).collect();
+    let qualified: BTreeSet<_> = caveats.map(|it| &*it.rule).filter(is_weak).collect();
     if !qualified.is_empty() {
         lines.push(format!("rules with a caveat: {}", Vec::from_iter(qualified).join(", ")));
     }

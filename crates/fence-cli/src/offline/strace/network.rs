@@ -231,7 +231,7 @@ impl Machine<'_, '_> {
     pub fn listen(&mut self, origin: &Origin, call: &TracedCall) {
         let Some(socket) = self.socket_of(origin, call) else { return };
         if !socket.is_judged.replace(true) {
-            self.recorder.record(origin, Act::Listen { address: socket.local.get() });
+            self.recorder.record_unbound(origin, socket.local.get());
         }
         socket.listens.set(call.succeeded());
         self.network.note_listener(&socket);

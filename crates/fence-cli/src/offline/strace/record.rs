@@ -10,7 +10,7 @@ use crate::offline::{Gap, Gaps, Tally, is_violation};
 use anyhow::Result;
 use fence_model::{Event, Kind, Time, result_name, text};
 use fence_policy::Compiled;
-use fence_policy::judge::{Act, Attempt, Judgement, PeerKind, judge};
+use fence_policy::judge::{Act, Attempt, Judgement, PeerKind, judge, judge_unbound};
 use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -94,6 +94,13 @@ impl<'a, 'o> Recorder<'a, 'o> {
     /// Returns whether the act is a violation.
     pub fn record(&mut self, origin: &Origin, act: Act) -> bool {
         self.record_as(origin, act, self.judge(origin, act), |_| {})
+    }
+
+    pub fn record_unbound(&mut self, origin: &Origin, address: SocketAddr) {
+        let (act, errno) = (Act::Listen { address }, origin.errno.unwrap_or(0));
+        let exe = origin.task.process.exe.borrow().clone();
+        let attempt = Attempt { act, errno, killed: false, enforced: false, exe: &exe };
+        self.record_as(origin, act, judge_unbound(self.policy, &attempt), |_| {});
     }
 
     pub fn record_as(
