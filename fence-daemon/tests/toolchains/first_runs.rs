@@ -81,6 +81,7 @@ fn deno_runs_one_line() {
 #[test]
 fn bun_installs_a_local_package() {
     at_desk(|desk| {
+        desk.add_to_path(&tool("bun/bin"));
         desk.set("NPM_CONFIG_REGISTRY", "http://127.0.0.1:1/");
         desk.write("package.json", r#"{"dependencies":{"dep":"file:dep"}}"#);
         desk.write("dep/package.json", r#"{"name":"dep","version":"1.0.0"}"#);

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Puts this suite's tools in the current folder. Needs micromamba, npm, and Debian 12's package lists.
 set -eu
-rm -rf conda debian pnpm10 pnpm12 yarn
+rm -rf bun conda debian pnpm10 pnpm12 yarn
 
 micromamba create -q -y -p "$PWD/conda" -c conda-forge \
     bun=1.3.11 deno=2.8.0 dotnet-sdk=10.0.401 gnupg=2.5.18 gradle=9.3.1 maven=3.9.16 micromamba=2.9.0 \
@@ -10,6 +10,7 @@ micromamba create -q -y -p "$PWD/conda" -c conda-forge \
 from_npm() {
     npm install --silent --no-audit --no-fund --global --prefix "$PWD/$1" "$2"
 }
+from_npm bun bun@1.5.0
 from_npm pnpm10 pnpm@10.34.10
 from_npm pnpm12 pnpm@12.31.0
 from_npm yarn yarn@1.22.22

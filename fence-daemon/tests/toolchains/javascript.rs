@@ -29,9 +29,18 @@ fn yarn_1_keeps_its_mirror() {
     installs_without_the_token("yarn", &["~/.cache/yarn"], script);
 }
 
+const BUN_JOB: &str = "bun add --silent dep; bun -p 'require(`dep`)'";
+
+/// This one opens for writing, without making them, the kernel's `trace_marker` and a
+/// `package.json` in each folder above.
 #[test]
-fn bun_keeps_its_mirror() {
-    installs_without_the_token("conda", &[], "bun add --silent dep; bun -p 'require(`dep`)'");
+fn bun_1_3_keeps_its_mirror() {
+    installs_without_the_token("conda", &[], BUN_JOB);
+}
+
+#[test]
+fn bun_1_5_keeps_its_mirror() {
+    installs_without_the_token("bun", &[], BUN_JOB);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use crate::desk::{Desk, SECRET, at_desk};
 use crate::mirrors;
-use crate::support::Mock;
+use crate::support::{Mock, wait_until};
 
 /// Prints `Dep.class`.
 pub const MAVEN_JOB: &str =
@@ -67,6 +67,8 @@ fn gradle_resolves_compiles_and_runs_with_its_properties_but_not_their_password(
         restore();
         let bare = desk.bare("gradle -q --no-daemon run; cat seen");
         bare.assert_status(0).assert_stdout(&format!("42\n{SECRET}"));
+        // Even then it has a daemon, which writes in the home as it ends.
+        wait_until("Gradle to end", || desk.bare("lsof -t +D ~/.gradle").stdout.is_empty());
         desk.tidy(&options, &[], "gradle -q --offline run; cat seen", "42\nnone");
     });
 }

@@ -1,7 +1,7 @@
 //! Tools that bind every address, and servers on the host that a session's tools meet.
 
 use crate::desk::{Desk, at_desk, tool};
-use crate::support::{NOBODY, Resolver, wait_until};
+use crate::support::{NOBODY, Resolver, finish, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
 use std::process::{Child, Stdio};
 
@@ -79,7 +79,7 @@ const SIGN: &str = "echo 42 | gpg -q --batch --sign | gpg -q --decrypt";
 fn log_in(desk: &mut Desk) {
     let folder = format!("/run/user/{NOBODY}");
     let mut install = desk.command("install");
-    crate::support::finish(install.args(["-dm700", "-onobody", &folder])).assert_status(0);
+    finish(install.args(["-dm700", "-onobody", &folder])).assert_status(0);
     desk.set("GNUPGHOME", &desk.path("keys"));
     desk.bare("mkdir -m700 keys").assert_status(0);
 }
@@ -105,6 +105,7 @@ fn gpg_finds_the_hosts_agent_if_its_socket_is_allowed() {
             OnHost::start(desk, "gpg-agent --daemon sleep inf", &format!("test -S {socket}"));
         desk.bare(MAKE_KEY).assert_status(0);
         desk.beside_bare(&["--allow-connect", &format!("unix:{socket}")], &[], SIGN, "42\n");
+        desk.bare("gpgconf --kill all").assert_status(0);
     });
 }
 
