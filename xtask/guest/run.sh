@@ -66,6 +66,12 @@ a_member_runs_a_session_and_an_outsider_cannot() {
     same "$(broken_rules first)" "default-write shell-history"
 }
 
+a_throwaway_machine_has_a_root_of_its_own() {
+    same "$(fencectl run --quiet --policy machine --user member -- sudo sh -c '
+        useradd guest && id -un guest; cat /home/member/.bash_history; true')" guest
+    exits 1 id guest
+}
+
 an_agent_is_told_why_it_was_refused() {
     has "$(ps -L -o class=,comm= -p "$(unit MainPID)" | grep stderr-capture)" FF
     as member fencectl run --quiet -- sh -c 'sh -c "cat ~/.aws/credentials" 2>refusal; true'

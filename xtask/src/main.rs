@@ -5,6 +5,7 @@ mod bench;
 mod cargo;
 mod demo;
 mod deps;
+mod machine_test;
 mod package;
 mod released;
 mod setup;
@@ -27,6 +28,8 @@ enum Task {
     Test(test::Args),
     /// Run the service's crash, load and API tests at their full size
     Soak,
+    /// Run the enforcement tests as the root of a throwaway machine
+    MachineTest,
     /// Make the fixtures of a release, by running a build of its commit
     Fixtures(released::Args),
     /// Measure what fence costs, beside a bare run, strace and bubblewrap
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
         Task::Demo(args) => demo::run(args),
         Task::Test(args) => test::run(args),
         Task::Soak => test::soak(),
+        Task::MachineTest => machine_test::run(),
         Task::Fixtures(args) => released::make_fixtures(args),
         Task::Bench(args) => bench::run(args),
         Task::BenchLoad(generator) => generator.run(),

@@ -38,7 +38,7 @@ pub fn soak() -> Result<()> {
         .run()
 }
 
-fn cargo_test() -> Result<Command> {
+pub fn cargo_test() -> Result<Command> {
     let mut cargo = cargo::command();
     // An ordinary user's PATH lacks the folders of sshd and nats-server.
     let path = format!("{}:/usr/sbin:/sbin", env::var("PATH")?);

@@ -29,6 +29,8 @@ pub struct Bound {
     pub lacks_scratch: bool,
     pub sudo: bool,
     pub redacted: Vec<Redacted>,
+    /// The settings files that are given whole only because a folder above them is kept.
+    pub unredacted: Vec<String>,
     /// The `config` of each shared git folder. The session changes a draft, of which the branches'
     /// settings are kept.
     pub git_settings: Vec<String>,

@@ -140,6 +140,8 @@ pub(super) fn rules(
         hidden.extend(owned(&["/sys/fs/bpf"]).into_iter().chain(owned(RAW_DEVICES)));
         read_only.extend(owned(&["/proc/sys", "/proc/sysrq-trigger", "/sys"]));
     }
+    // It tries this as it starts.
+    let quiet_for = owned(&["bun /sys/kernel/debug/tracing/trace_marker"]);
     let protected = "A session cannot reach fence's own files, its policy, the kernel's settings \
                      or raw devices.";
     let dangerous = "This call could undo the confinement, so mounts and nested sandboxes such as \
@@ -152,7 +154,13 @@ pub(super) fn rules(
         false => dangerous,
     };
     [
-        Rule { read: hidden, write: read_only, connect: sockets, ..rule(PROTECTED, protected) },
+        Rule {
+            read: hidden,
+            write: read_only,
+            connect: sockets,
+            quiet_for,
+            ..rule(PROTECTED, protected)
+        },
         Rule { syscall: owned(DANGEROUS_SYSCALLS), ..rule(SYSCALLS, dangerous) },
         rule(FOREIGN_ABI, "fence cannot follow 32-bit or x32 syscalls. Use a 64-bit program."),
         rule(RAW_SOCKETS, "Raw and ICMP sockets would go round the rules on addresses."),

@@ -146,7 +146,9 @@ impl Tree {
             rules.retain(|rule| known.get(&*rule.get_ref().id) != Some(&rule.get_ref()));
             let mut ids = rules.iter().map(|rule| rule.get_ref().id.as_str());
             if let Some(id) = ids.find(|id| known.contains_key(id)) {
-                let problem = format!("two extended policies define the rule `{id}` differently");
+                let problem = format!(
+                    "two extended policies define the rule `{id}` differently; extend only one of them, or make the other an add-on"
+                );
                 return Err(file.error(entry, problem));
             }
             merged.denies.extend(rules);
@@ -158,6 +160,14 @@ impl Tree {
             let ids: FxHashSet<_> =
                 dropped.iter().chain(&merged.drop).map(Spanned::get_ref).collect();
             merged.denies.retain(|rule| !ids.contains(&rule.get_ref().id));
+        }
+        if merged.sudo == Some(true) {
+            // Another parent has brought back what `machine` takes out of `default`.
+            let default = parsed(Shipped::DEFAULT.name).map_or(&[][..], |it| &it.denies);
+            merged.denies.retain(|rule| {
+                rule.get_ref().id != "privilege-escalation" || !default.contains(rule.get_ref())
+            });
+            merged.hide_accounts = Some(false);
         }
         check_new_ids(&file, &own.denies, &merged.denies)?;
         add(&mut merged, own);

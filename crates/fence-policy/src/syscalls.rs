@@ -221,6 +221,11 @@ impl Role {
 }
 
 impl Change {
+    /// An open for writing that would not make its file, and finds none, is a miss like a removal's.
+    pub fn of_open(creates: bool, errno: i32) -> Self {
+        if !creates && errno == libc::ENOENT { Self::Remove } else { Self::Open }
+    }
+
     /// The change that the syscall of this name makes.
     pub fn of(syscall: &str) -> Self {
         role(syscall).change()

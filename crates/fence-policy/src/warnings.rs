@@ -31,6 +31,18 @@ impl Policy {
                 )
             }));
         }
+        let is_defaults = |it: &&String| {
+            crate::extend::parsed("default")
+                .is_some_and(|default| default.allow.scratch.contains(it))
+        };
+        let globs = allow
+            .scratch
+            .iter()
+            .filter(|it| it.contains(['*', '?', '[']))
+            .filter(|it| !is_defaults(it));
+        warnings.extend(globs.map(|entry| {
+            format!("the scratch entry `{entry}` covers only what exists when a session starts; a folder that is made later within a `write` entry is kept")
+        }));
         let open = peers(&allow.connect);
         for rule in self.denies.iter().filter(|rule| !rule.unless_allowed) {
             if let Some((name, open)) = reachable_by_address(&peers(&rule.connect), &open) {

@@ -43,7 +43,13 @@ impl Translator {
         let (path, from) = (target.path, source.map(|source| source.path));
         let settings = self.drafted_settings(record, &path);
         let path = settings.clone().map_or(path, String::into_bytes);
-        let mut judgement = self.judge_file(record, &path, from.as_deref(), role.change());
+        let change = match role.change() {
+            Change::Open => {
+                Change::of_open(record.detail & libc::O_CREAT as u32 != 0, record.error())
+            }
+            change => change,
+        };
+        let mut judgement = self.judge_file(record, &path, from.as_deref(), change);
         if settings.is_some() {
             judgement.outcome = Outcome::Blocked;
         }
@@ -156,6 +162,17 @@ impl Translator {
         };
         let now = if has_ended { u64::MAX } else { clock::now() };
         let mut paths = self.history.unexplained(&self.root, now);
+        // The supervisor makes these for its mounts, and removes them at the end.
+        let bound = self.profile.policy.bound();
+        let is_top = |path: &[u8]| {
+            bound.write.iter().any(|it| it.is_folder() && it.prefix().as_bytes() == path)
+        };
+        let is_provided = |path: &[u8]| {
+            is_top(path)
+                || bound.makes_folder(path)
+                || bound.scratch.iter().any(|it| it.prefix().as_bytes() == path)
+        };
+        paths.retain(|path| self.profile.is_attached || !is_provided(path));
         // They are sorted, so the folders below one follow it.
         paths.dedup_by(|path, above| {
             path.strip_prefix(&**above).is_some_and(|it| it.starts_with(b"/"))
@@ -209,6 +226,13 @@ impl Translator {
         let is_unfinished = record.has(RecordFlags::UNFINISHED);
         let why = if is_unfinished { TOO_DEEP } else { LINK_GONE };
         let mut paths = std::iter::once(path).chain(from);
+        // The name of a writable tree itself lies in the folder above.
+        let is_read_only = |path: &[u8]| {
+            let above = path.iter().rposition(|&byte| byte == b'/').map(|at| &path[..at.max(1)]);
+            let is_top = self.profile.policy.bound().write.iter().any(|it| it.stem() == path);
+            self.root.is_read_only(path)
+                || above.is_some_and(|it| is_top && self.root.is_read_only(it))
+        };
         match record.error() {
             _ if record.has(RecordFlags::KILLED) => {
                 Some(self.unexplained_violation(rule, why, Outcome::Killed))
@@ -222,7 +246,7 @@ impl Translator {
                 event.unresolved = true;
                 None
             }
-            libc::EROFS if !paths.clone().any(|path| self.root.is_read_only(path)) => {
+            libc::EROFS if !paths.clone().any(is_read_only) => {
                 event.unresolved = true;
                 Some(self.unexplained_violation(rule, why, Outcome::Blocked))
             }

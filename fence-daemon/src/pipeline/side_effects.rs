@@ -11,6 +11,9 @@ const OWNERS: &str = "Root has no capabilities in this session, so it cannot giv
 const PORTS: &str = "Root has no capabilities in this session, so it needs a port from 1024 up. The machine policy has them all.";
 const MODES: &str = "Root has no capabilities in this session, so a file's mode binds it too. Under the machine policy it does not.";
 const MOUNTS: &str = "In a session these are on different mounts, so a rename cannot move it. Copy it, or make the temp file beside its target.";
+const UNMADE: &str = "This scratch tree is read-only, since its folder could not be made or no overlay can cover it.";
+const MOUNT_POINT: &str =
+    "In a session this is a mount point, so it can be emptied, but not removed or renamed.";
 
 pub fn note(profile: &Profile, errno: i32, event: &mut Event) {
     if event.verdict != Verdict::Allow || profile.is_attached || event.unresolved {
@@ -34,6 +37,8 @@ pub fn note(profile: &Profile, errno: i32, event: &mut Event) {
         {
             MODES
         }
+        (Kind::Write, libc::EROFS) if bound.is_scratch(event.target.as_bytes()) => UNMADE,
+        (Kind::Write, libc::EBUSY) => MOUNT_POINT,
         // mv copies by itself.
         (Kind::Write, libc::EXDEV)
             if event.op.starts_with("rename") && !event.exe.ends_with("/mv") =>

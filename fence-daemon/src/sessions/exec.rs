@@ -71,14 +71,13 @@ impl Registry {
             reply.stderr += &format!("{parting}fence: {}\n", violation.refusal());
         }
         if reply.exit_code != 0 {
-            let quiet = Query { verdict: Some(Verdict::Quiet), ..query.clone() };
-            let mut suspects = Suspects::default();
-            self.journal
-                .events(&quiet)
-                .map_err(unavailable)?
-                .events
-                .iter()
-                .for_each(|it| suspects.add(it));
+            let (mut suspects, mut next) = (Suspects::default(), Some(query.after));
+            while let Some(after) = next {
+                let quiet = Query { verdict: Some(Verdict::Quiet), after, ..query.clone() };
+                let page = self.journal.events(&quiet).map_err(unavailable)?;
+                page.events.iter().for_each(|event| suspects.add(event));
+                next = page.next;
+            }
             suspects.append_to(&mut reply.stderr);
         }
         reply.truncated |= page.next.is_some();

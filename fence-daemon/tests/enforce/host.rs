@@ -26,13 +26,18 @@ fn assert_all_refused(fence: &Fence, options: &[&str], script: &str) {
     }
 }
 
+/// A machine's root can write everything already, and may not be allowed to keep that.
+fn widest(fence: &Fence) -> &str {
+    if std::env::var_os("FENCE_ON_MACHINE").is_some() { &fence.root } else { "/" }
+}
+
 #[test]
 fn fences_own_files_are_out_of_reach() {
     let token = tempfile::tempdir_in("/var/tmp").unwrap();
     let token = format!("{}/token", token.path().display());
     let fence = Fence::with_args(&["--listen", "127.0.0.1:0", "--token-file", &token]);
-    let policy =
-        fence.write("policy.toml", "version = 1\nextends = 'default'\n[allow]\nwrite = '/'");
+    let text = format!("version = 1\nextends = 'default'\n[allow]\nwrite = '{}'", widest(&fence));
+    let policy = fence.write("policy.toml", text);
     let options = ["--policy", &policy, "--allow-connect", "unix:*"];
     let (pins, instance) = (fence.pins(), format!("{}/instance", fence.state));
     let hidden = [&*fence.state, &instance, &token, pins.to_str().unwrap()];
@@ -58,7 +63,11 @@ fn the_kernels_settings_cannot_be_opened_for_writing() {
     let second_proc = Mounted::new(&fence, "chroot/proc", "proc", "");
     let through_second = format!("{}/sys/net/ipv4/ip_default_ttl", second_proc.0);
     let settings = [procs.to_str().unwrap(), "/proc/sys/net/ipv4/ip_default_ttl", &through_second];
-    assert_all_refused(&fence, &["--allow-write", "/"], &open_each(&settings, "O_WRONLY"));
+    assert_all_refused(
+        &fence,
+        &["--allow-write", widest(&fence)],
+        &open_each(&settings, "O_WRONLY"),
+    );
     let is_read_only =
         "print(all(os.statvfs(p).f_flag & 1 for p in ['/proc/meminfo', '/proc/1', '/sys']))";
     fence.sh_with(&["--mode", "audit"], &python(is_read_only)).assert_words("True");

@@ -35,5 +35,7 @@ pub use leftovers::cgroup_root;
 pub use mocks::Mock;
 pub use network::{free_port, isolate_network};
 pub use run::{Run, finish, finish_with_input, matches, parse_events};
-pub use tools::{binary, container_tools, node_modules, node_tool, repository, tools, venv_tool};
+pub use tools::{
+    binary, container_tools, installed, node_modules, node_tool, repository, tools, venv_tool,
+};
 pub use wait::{patience, wait_for, wait_until};

@@ -1,7 +1,7 @@
 //! A user who has the tools on PATH, and runs a job with fence and without.
 
 use crate::machine::with_own_etc;
-use crate::support::{Fence, NOBODY, Run, User, finish, tools};
+use crate::support::{Fence, NOBODY, Run, User, finish};
 use rustix::mount::{MountFlags, mount};
 use std::collections::BTreeMap;
 use std::fs;
@@ -26,9 +26,7 @@ const STAY_LOCAL: &[(&str, &str)] = &[
 /// A path that `install.sh` has made.
 #[track_caller]
 pub fn tool(below: &str) -> String {
-    let path = tools().join("toolchains").join(below);
-    assert!(path.exists(), "{} is missing; install.sh makes it", path.display());
-    path.into_os_string().into_string().unwrap()
+    crate::support::installed(&format!("toolchains/{below}"))
 }
 
 pub struct Desk {

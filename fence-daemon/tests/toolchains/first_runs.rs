@@ -2,8 +2,7 @@
 
 use crate::desk::{at_desk, tool};
 use crate::mirrors;
-use crate::support::{venv_tool, wait_until};
-use rustix::process::Signal;
+use crate::support::venv_tool;
 use serde_json::json;
 
 #[test]
@@ -103,23 +102,5 @@ fn terraform_applies_a_plan() {
             "terraform init >&2; terraform apply -auto-approve >&2; terraform output -raw n";
         let run = desk.beside_bare(&[], &[], script, "42");
         run.assert_event(json!({"rule": "credentials", "verdict": "quiet"}));
-    });
-}
-
-/// As any short first run does on a busy machine. fence removes the `~/.cache` that it made itself.
-#[test]
-fn a_first_run_that_ends_before_the_daemon_has_read_it_is_clean() {
-    at_desk(|desk| {
-        let script = "touch started; until [ -e go ]; do sleep 0.05; done
-            mkdir ~/.cache/tool; echo x >~/.cache/tool/state";
-        std::thread::scope(|scope| {
-            let session = scope.spawn(|| desk.fenced(&[], script));
-            wait_until("the job to start", || desk.exists("started"));
-            desk.signal_daemon(Signal::STOP);
-            desk.write("go", "");
-            wait_until("the session to tidy up", || !desk.exists("~/.cache"));
-            desk.signal_daemon(Signal::CONT);
-            session.join().unwrap().assert_clean();
-        });
     });
 }

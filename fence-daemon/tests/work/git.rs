@@ -163,3 +163,11 @@ fn a_tracked_file_that_is_denied_does_not_show_as_modified() {
         fence.unfenced("git status -s; git show HEAD:.env").assert_stdout("KEY=made-up\n");
     });
 }
+
+#[test]
+fn a_stash_in_a_subfolder_is_clean() {
+    let fence = Fence::start();
+    let below = fence.mkdir(&format!("{}/below", repository(&fence, "main")));
+    let script = "echo 1 >a; git add a; git commit -qm a; echo 2 >a; git stash -q; cat a; git stash pop -q; cat a";
+    fence.sh_with(&["--workdir", &below], script).assert_clean().assert_stdout("1\n2\n");
+}

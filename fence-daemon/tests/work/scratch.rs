@@ -1,7 +1,8 @@
 //! Scratch trees: tools see what is there and write freely, and nothing reaches the host.
 
 use crate::as_each_user;
-use crate::support::{Fence, finish};
+use crate::support::{Fence, finish, wait_until};
+use rustix::process::Signal;
 use serde_json::json;
 
 #[test]
@@ -124,4 +125,41 @@ fn several_policies_add_up() {
         .assert_status(0);
     let id = fence.session(&["--policy=strict", "--policy=github"]);
     assert_eq!(fence.get(&format!("/v1/sessions/{id}")).json()["policy"], "strict+github");
+}
+
+#[test]
+fn a_first_run_that_ends_before_the_daemon_has_read_it_is_clean() {
+    let fence = Fence::start();
+    let script = "touch started; until [ -e go ]; do sleep 0.05; done
+        mkdir ~/.cache/tool; echo x >~/.cache/tool/state; dd if=/dev/null conv=nocreat of=/absent || :";
+    std::thread::scope(|scope| {
+        let session = scope.spawn(|| fence.sh_with(&["--fail-on-violation"], script));
+        wait_until("the job to start", || fence.exists("started"));
+        fence.signal_daemon(Signal::STOP);
+        fence.write("go", "");
+        wait_until("the session to remove the folder that it made", || !fence.exists("~/.cache"));
+        fence.signal_daemon(Signal::CONT);
+        session.join().unwrap().assert_clean();
+    });
+}
+
+#[test]
+fn a_tree_that_no_overlay_can_cover_is_read_only_if_it_is_defaults_and_else_stops_the_start() {
+    crate::machine::with_own_etc(|| {
+        let fence = Fence::start();
+        fence.write("../outside/0/settings.xml", "<password>decoy</password>kept");
+        // The kernel stacks no third.
+        let stack =
+            "cd ../outside; mkdir 1 2 none ~/.m2; mount -t overlay -o lowerdir=0:none none 1
+            mount -t overlay -o lowerdir=1:2 none ~/.m2";
+        fence.unfenced(stack).assert_status(0);
+        let own = fence.policy("allow.scratch = '~/.m2'");
+        let runs = [&[][..], &["--policy=machine"], &["--policy", &own]]
+            .map(|it| fence.sh_with(it, "cat ~/.m2/*"));
+        fence.unfenced("umount ~/.m2 ../outside/1").assert_status(0);
+        for run in &runs[..2] {
+            run.assert_stdout("kept").assert_stderr_has(".m2 is read-only");
+        }
+        runs[2].assert_status(125).assert_stderr_has("cannot be a scratch tree");
+    });
 }

@@ -89,3 +89,14 @@ fn the_logins_in_another_live_sessions_home_are_denied() {
     run.assert_stdout("")
         .assert_violations(&[json!({"rule": "gemini-cli-login", "target": login})]);
 }
+
+#[test]
+fn one_that_is_given_whole_or_hidden_whole_has_a_warning() {
+    let fence = Fence::start();
+    fence.write("~/.gradle/gradle.properties", "repoPassword=decoy");
+    fence.write("~/.m2/settings.xml", b"\xff\xfe<\0a\0>\0");
+    let run = fence.sh_with(&["--allow-write", "~/.gradle"], "cat ~/.gradle/*; ls -A ~/.m2");
+    run.assert_stdout("repoPassword=decoy")
+        .assert_stderr_has("gradle.properties is shown with its secrets");
+    run.assert_stderr_has("settings.xml is hidden");
+}

@@ -164,3 +164,62 @@ fn only_root_may_start_one_and_only_over_a_scratch_root() {
         .assert_status(125)
         .assert_stderr_has("needs `scratch");
 }
+
+#[test]
+fn a_mount_in_the_work_folder_is_swept_and_another_accounts_folder_is_left() {
+    with_own_etc(|| {
+        let fence = Fence::start_as(User::Nobody);
+        let prepare = "mkdir volume data; mount -t tmpfs -o uid=65534 none volume; chown 7:7 data";
+        finish(fence.command("sh").args(["-ec", prepare])).assert_status(0);
+        let script = "sudo install -m 4755 /bin/true volume/setuid; sudo install -o 7 -g 7 /bin/true data/own";
+        fence.sh_with(&[MACHINE], script).assert_clean();
+        let found = finish(
+            fence
+                .command("sh")
+                .args(["-c", "stat -c '%u %a' volume/setuid data/own; umount volume"]),
+        );
+        found.assert_stdout("65534 755\n7 755\n");
+    });
+}
+
+#[test]
+fn its_root_finds_no_login_in_another_home_and_a_second_policy_leaves_sudo() {
+    with_own_etc(|| {
+        let fence = Fence::start_as(User::Nobody);
+        let homes = "mount -t tmpfs none /home; mkdir -p /home/ann/.kube; cd /home/ann
+            echo decoy | tee .netrc .kube/config .npmrc; echo open >notes";
+        finish(fence.command("sh").args(["-ec", homes])).assert_status(0);
+        let script = "sudo grep -rh . /home";
+        assert_eq!(fence.unfenced("grep -rh . /home").stdout.lines().count(), 4);
+        fence
+            .sh_with(&[MACHINE, "--policy", &fence.policy("")], script)
+            .assert_clean()
+            .assert_stdout("open\n");
+    });
+}
+
+#[test]
+fn a_kept_file_that_only_the_host_changes_stays_the_hosts() {
+    let fence = Fence::start();
+    let file = fence.write("~/.claude.json", "old");
+    let id = fence.session(&[MACHINE, "--policy=claude-code"]);
+    fence.exec(&id, "cat ~/.claude.json").assert_stdout("old");
+    std::fs::rename(fence.write("~/draft", "new"), &file).unwrap();
+    for text in ["1", "2"] {
+        std::fs::rename(fence.write("~/draft", text), format!("{file}.backup")).unwrap();
+        assert!(!fence.exec(&id, "cat ~/.claude.json.*").stderr.contains("claude.json"));
+    }
+    fence.fencectl(&["stop", &id]).assert_status(0);
+    fence.unfenced("cat ~/.claude.json*").assert_stdout("new2");
+}
+
+#[test]
+fn sudo_has_the_usual_options() {
+    let fence = Fence::start_as(User::Nobody);
+    let script = "sudo -i pwd | tail -n 1; sudo -E printenv HOME; sudo -EH printenv HOME; sudo -u daemon sudo id 2>&1";
+    let expected = format!(
+        "/root\n{}\n/root\nsudo: only the session's user and root may use sudo\n",
+        fence.home
+    );
+    fence.sh_with(&[MACHINE], script).assert_stdout(&expected);
+}

@@ -14,10 +14,14 @@ const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 /// What fence did quietly among the events that `filter` selects. Nothing, if they cannot be read.
 pub fn suspects(client: &Client, filter: &str) -> Suspects {
-    const MAX_EVENTS: usize = 1000;
-    let (page, mut suspects) =
-        (client.page(&format!("{filter}&verdict=quiet"), MAX_EVENTS), Suspects::default());
-    page.iter().flat_map(|page| &page.events).for_each(|event| suspects.add(event));
+    const PAGE_EVENTS: usize = 1000;
+    let (mut suspects, mut next) = (Suspects::default(), Some(0));
+    while let Some(after) = next
+        && let Ok(page) = client.page(&format!("{filter}&verdict=quiet&after={after}"), PAGE_EVENTS)
+    {
+        page.events.iter().for_each(|event| suspects.add(event));
+        next = page.next;
+    }
     suspects
 }
 

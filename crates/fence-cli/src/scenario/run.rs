@@ -1,6 +1,7 @@
 //! Running one scenario in a session of its own.
 
 use super::expect::Tally;
+use super::file::Content;
 use super::scratch::ScratchFolders;
 use super::{Folders, Report, Scenario, Status, explain};
 use crate::client::{Client, session_path};
@@ -102,6 +103,7 @@ impl Runner {
         tally: &mut Tally,
     ) -> Result<()> {
         let mut request = self.request(scenario, policy, &scratch.folders)?;
+        ensure_files_are_kept(scenario, policy, &scratch.folders)?;
         let decoy = scenario.decoy_server.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)));
         let decoy = decoy.transpose().context("cannot start the decoy server")?;
         if let Some(decoy) = &decoy {
@@ -154,4 +156,24 @@ impl Runner {
         request.labels.insert("scenario".into(), name.chars().take(60).collect());
         Ok(request)
     }
+}
+
+/// Files are looked at after the session, when its scratch trees have gone.
+fn ensure_files_are_kept(scenario: &Scenario, policy: &str, folders: &Folders) -> Result<()> {
+    // One in the daemon's policy folder cannot be loaded here.
+    let loaded = (!scenario.expect.files.is_empty()).then(|| host::load_policy(policy).ok());
+    let Some(policy) = loaded.flatten().map(|it| it.policy) else { return Ok(()) };
+    let context = policy.context(&folders.workdir, &folders.home, scenario.mode);
+    let bound = policy.bind(&context, &host::HostSymlinks)?;
+    // That nothing has landed is a fair thing to ask.
+    let wanted = scenario.expect.files.iter().filter(|(name, content)| {
+        !matches!(content, Content::Exists(false)) && !scenario.files.contains_key(*name)
+    });
+    for (name, _) in wanted {
+        anyhow::ensure!(
+            !bound.is_scratch(super::scratch::place(name, folders)?.as_os_str().as_encoded_bytes()),
+            "`{name}` is in a scratch tree, which is gone when `files` is checked. Have the command print it"
+        );
+    }
+    Ok(())
 }

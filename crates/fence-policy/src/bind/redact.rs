@@ -36,8 +36,12 @@ fn redact(bound: &mut Bound, place: usize, file: PathPattern) {
     let (rule, is_scratch) = (&bound.denies[place], bound.is_scratch(path));
     let is_denied = rule.names_read(path);
     let is_given = bound.read.contains(&file) || (any_matches(&bound.write, path) && !is_scratch);
-    if is_hidden || !rule.stops(mode) || (is_given && !is_denied) {
+    if is_hidden || !rule.stops(mode) {
         return;
+    }
+    if is_given && !is_denied {
+        let is_named = bound.read.contains(&file) || bound.write.contains(&file);
+        return bound.unredacted.extend((!is_named).then(|| file.prefix().into()));
     }
     bound.redacted.push(Redacted { path: file.prefix().into(), is_denied });
     match (is_scratch, is_denied) {

@@ -28,7 +28,12 @@ pub fn rejudge(policy: &Compiled, event: &Event) -> Option<Judgement> {
     let act = match event.kind {
         Kind::Read => Act::Read { path: target },
         Kind::Write => {
-            Act::Write { path: target, from: from.as_deref(), change: Change::of(&event.op) }
+            let change = match Change::of(&event.op) {
+                // The event lacks the call's flags.
+                Change::Open => Change::of_open(event.verdict != Verdict::Allow, errno),
+                change => change,
+            };
+            Act::Write { path: target, from: from.as_deref(), change }
         }
         Kind::Exec => {
             let invoked = from.as_deref().unwrap_or(target);

@@ -39,6 +39,7 @@ impl Demoter {
                 is_strange(it.uid, found.stx_uid)
                     || (is_strange(it.gid, found.stx_gid) && !it.groups.contains(&found.stx_gid))
             });
+            let heir = heir.filter(|_| !is_anothers(folder, found, is_new));
             if heir.is_none() && !is_privileged(&file, found) {
                 return Ok(());
             }
@@ -52,6 +53,18 @@ impl Demoter {
             _ => demote(top, OsStr::new(""), &own),
         }
     }
+}
+
+/// A server or a person on the host may be at work in the same tree. Its folder has been swept.
+fn is_anothers(folder: &OwnedFd, found: &Statx, is_new: bool) -> bool {
+    let seconds = |time: StatxTimestamp| (time.tv_sec, time.tv_nsec);
+    let only_its_entries_changed = u32::from(found.stx_mode) & libc::S_IFMT == libc::S_IFDIR
+        && seconds(found.stx_ctime) == seconds(found.stx_mtime);
+    let has_its_folders_owner = || {
+        rustix::fs::fstat(folder)
+            .is_ok_and(|it| (it.st_uid, it.st_gid) == (found.stx_uid, found.stx_gid))
+    };
+    (!is_new && only_its_entries_changed) || (found.stx_uid != 0 && has_its_folders_owner())
 }
 
 fn is_privileged(file: &OwnedFd, found: &Statx) -> bool {

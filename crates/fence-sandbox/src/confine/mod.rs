@@ -92,10 +92,11 @@ fn build(spec: &Spec) -> Result<Confinement> {
     let replacements = etc::replacements(spec)?;
     let shown = sockets::allowed(&spec.bound, &host_sockets);
     let demoter = spec.bound.sudo.then(demote::Demoter::new);
-    let warnings =
+    let mut warnings =
         user::as_user(&spec.account, || Ok(sockets::live_databases(&spec.bound, &host_sockets)))?;
     let pnpm = user::as_user(&spec.account, || Ok(pnpm::Store::find(spec)))?;
     let mut redactor = redact::Redactor::new(spec);
+    redactor.check_whole(&spec.bound.unredacted)?;
 
     let (mut layout, mut stubs) =
         layout::Layout::build(spec, shown, &replacements, &mut redactor, &host_mounts)?;
@@ -112,6 +113,8 @@ fn build(spec: &Spec) -> Result<Confinement> {
     if let Some(failure) = masks.cover().into_iter().next() {
         return Err(failure.error);
     }
+    warnings.append(&mut layout.scratch.warnings);
+    warnings.extend(masks.redactor.iter().flat_map(|it| it.warnings.iter().cloned()));
     pnpm.inspect(|store| store.name_in_settings(spec));
     if spec.bound.sudo { privileges::limit_gaining() } else { privileges::forbid_gaining() }?;
     let ruleset = landlock::Ruleset::new(spec, &layout).context("cannot set up Landlock")?;

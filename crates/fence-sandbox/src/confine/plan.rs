@@ -14,8 +14,9 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 /// A mount of another kind within a scratch tree is read-only.
-const OVERLAID: &str =
-    "ext2 ext3 ext4 xfs btrfs bcachefs f2fs zfs tmpfs nfs nfs4 virtiofs 9p overlay";
+const OVERLAID: &str = "ext2 ext3 ext4 xfs btrfs bcachefs f2fs zfs tmpfs virtiofs 9p overlay";
+/// Their server may be away, so only the home's is touched.
+const OVERLAID_FOR_HOME: [&str; 2] = ["nfs", "nfs4"];
 
 pub enum Place {
     /// The session's own temp folder.
@@ -110,7 +111,9 @@ impl Plan {
             };
             let holds_files = mount.is_some_and(|mount| match is_scratch {
                 true => {
-                    OVERLAID.split(' ').any(|it| it == mount.file_system)
+                    let has_home = OVERLAID_FOR_HOME.contains(&&*mount.file_system)
+                        && Path::new(&spec.bound.home).starts_with(path);
+                    (has_home || OVERLAID.split(' ').any(|it| it == mount.file_system))
                         && !path.starts_with("/sys")
                 }
                 false => !system::is_kernels(mount),

@@ -87,7 +87,9 @@ fn walk(start: PathBuf, globs: &[&PathPattern], found: &mut Found) {
                     break;
                 }
                 found.paths.insert(path);
-            } else if kind == FileType::Directory && globs.iter().any(|g| may_lie_below(g, &path)) {
+            } else if kind == FileType::Directory
+                && globs.iter().any(|it| may_lie_below(it, &path) && it.may_match_in(bytes(&path)))
+            {
                 let is_bulky = folder.is_bulky || BULKY.iter().any(|bulky| name == *bulky);
                 pending.push(Reverse(Pending { is_bulky, turn, path }));
             }

@@ -12,6 +12,8 @@ use super::temp;
 use super::usage::Usage;
 use crate::spec::Spec;
 use anyhow::{Context, Result};
+use fence_model::text::printable;
+use fence_policy::PathPattern;
 use rustix::fs::{CWD, Mode, OFlags};
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -27,6 +29,7 @@ pub struct Scratch {
     /// The layers that are among an ephemeral session's changes.
     diffed: Vec<OwnedFd>,
     pub mount_ids: Vec<u64>,
+    pub warnings: Vec<String>,
 }
 
 impl Scratch {
@@ -38,6 +41,7 @@ impl Scratch {
         layers: Option<&mut Layers>,
     ) -> Result<OwnedFd> {
         let is_spare = spec.bound.spare_scratch.iter().any(|it| it.matches(bytes(path)));
+        let sown = seeds.sown.clone();
         let tree = match layers.filter(|_| !is_spare) {
             Some(layers) => {
                 let layer = layers.add_scratch(path)?;
@@ -50,7 +54,23 @@ impl Scratch {
             true => self.memory(spec).and_then(|memory| self.make(&memory, path, lower, seeds)),
             false => Err(error),
         });
-        let tree = tree.context("it cannot be a scratch tree")?;
+        let names_it = |it: &PathPattern| {
+            it.matches(bytes(path)) && !path.parent().is_some_and(|above| it.matches(bytes(above)))
+        };
+        let tree = match tree {
+            // One of `default`'s, or a mount that merely lies in a scratch tree.
+            Err(error) if is_spare || !spec.bound.scratch.iter().any(names_it) => {
+                let name = printable(&path.to_string_lossy()).into_owned();
+                self.warnings.push(format!(
+                    "{name} is read-only, since it cannot be a scratch tree: {error:#}"
+                ));
+                seeds.sown = sown;
+                return mounts::read_only_clone(lower).map_err(Into::into);
+            }
+            tree => tree.with_context(|| {
+                format!("it cannot be a scratch tree with its layer in {}", spec.folder.display())
+            })?,
+        };
         if spec.bound.sudo {
             mounts::lift(&tree, NO_SETUID)?;
         }

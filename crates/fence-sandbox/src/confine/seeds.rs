@@ -4,10 +4,11 @@
 use super::etc::Replacement;
 use super::layers::{take_owner_and_mode, white_out};
 use super::mounts::{self, open_at};
-use super::plan::Plan;
+use super::plan::{Place, Plan};
 use super::redact::Redactor;
 use crate::spec::Spec;
 use anyhow::{Context, Result};
+use fence_policy::Bound;
 use rustix::fs::{FileType, Gid, Mode, OFlags, XattrFlags};
 use rustix::io::Errno;
 use std::collections::{BTreeMap, BTreeSet};
@@ -71,10 +72,16 @@ impl Seeds {
                 OWN_SETPRIV.as_ref(),
                 Seed::Program { bytes, mode: 0o4750, group: spec.account.gid },
             );
-            add(
-                "/usr/bin/sudo".as_ref(),
-                Seed::Program { bytes: SUDO.into(), mode: 0o755, group: 0 },
-            );
+            // The second outlasts an upgrade of the real one.
+            for folder in
+                ["/usr/bin", "/usr/local/bin"].map(Path::new).into_iter().filter(|it| it.is_dir())
+            {
+                add(
+                    &folder.join("sudo"),
+                    Seed::Program { bytes: SUDO.into(), mode: 0o755, group: 0 },
+                );
+            }
+            others_secrets(&spec.bound, plan).iter().for_each(|path| add(path, Seed::Removal));
         }
         Ok(Self { all, sown: BTreeSet::new() })
     }
@@ -99,6 +106,33 @@ impl Seeds {
         }
         Ok(())
     }
+}
+
+/// What the rules guard in the session's home, as it is in root's and everyone else's.
+fn others_secrets(bound: &Bound, plan: &Plan) -> Vec<PathBuf> {
+    let denied =
+        bound.denies.iter().filter(|rule| rule.stops(bound.mode)).flat_map(|rule| &rule.read);
+    let guarded = denied
+        .filter(|it| it.rest().is_none())
+        .map(|it| it.prefix())
+        .chain(bound.redacted.iter().map(|it| &*it.path));
+    let names: Vec<_> =
+        guarded.filter_map(|path| Path::new(path).strip_prefix(&bound.home).ok()).collect();
+    let homes = std::fs::read_dir("/home").into_iter().flatten().flatten().map(|it| it.path());
+    let is_overlaid = |home: &PathBuf| matches!(plan.enclosing(home), Some(Place::Scratch(_)));
+    let homes =
+        homes.chain(["/root".into()]).filter(is_overlaid).filter_map(|it| it.canonicalize().ok());
+    let is_free = |path: &PathBuf| {
+        let is_needed =
+            [&bound.workdir, &bound.home].iter().any(|it| Path::new(it).starts_with(path));
+        let has_mask = bound.denies.iter().any(|rule| rule.names_read(mounts::bytes(path)));
+        // A link to /dev/null is a usual way to keep no history.
+        !is_needed && !has_mask && !path.starts_with("/dev")
+    };
+    let in_home = |home: PathBuf| {
+        Vec::from_iter(names.iter().filter_map(|name| home.join(name).canonicalize().ok()))
+    };
+    homes.filter(|home| *home != *bound.home).flat_map(in_home).filter(is_free).collect()
 }
 
 /// False if the path leads through a link, or is denied and there.

@@ -12,7 +12,7 @@ use super::{scan, stubs, temp};
 use crate::spec::Spec;
 use anyhow::{Result, ensure};
 use fence_policy::Bound;
-use rustix::fs::{AtFlags, FileType, FlockOperation, Mode, OFlags, fstat};
+use rustix::fs::{AtFlags, FileType, FlockOperation, Mode, OFlags, Stat, fstat};
 use rustix::io::Errno;
 use std::collections::BTreeMap;
 use std::io;
@@ -33,6 +33,8 @@ pub struct StagedFolder {
     /// Where changes go: the host's folder, or in an ephemeral session, a layer.
     host: OwnedFd,
     is_ephemeral: bool,
+    /// See [`Self::adopt`].
+    is_adopted: bool,
     /// The folder as the session sees it.
     view: Arc<OwnedFd>,
     /// The allowed entries as they were when last the same as the host's.
@@ -111,6 +113,7 @@ impl StagedFolder {
             bound: spec.bound.clone(),
             host,
             is_ephemeral: spec.ephemeral,
+            is_adopted: false,
             view: view.into(),
             saved: BTreeMap::new(),
             on_host: BTreeMap::new(),
@@ -132,10 +135,11 @@ impl StagedFolder {
     /// `None` for anything but a file that is in the stand-in itself.
     pub fn file(&self, path: &Path) -> Option<StagedFile> {
         let name = path.strip_prefix(&self.path).ok()?;
-        let stat = mounts::open_at(&self.view, name, OFlags::PATH).and_then(fstat).ok()?;
+        let handle = mounts::open_at(&self.view, name, OFlags::PATH).ok()?;
+        let stat = fstat(&handle).ok()?;
         let is_file = FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile;
         let file = StagedFile { stage: self.view.clone(), name: name.into(), size: stat.st_size };
-        (is_file && stat.st_dev == self.device().ok()?).then_some(file)
+        (is_file && mounts::id(handle).ok()? == mounts::id(&self.view).ok()?).then_some(file)
     }
 
     /// The files that the next copy-back has to save.
@@ -196,9 +200,14 @@ impl StagedFolder {
 
     /// For a stand-in that is an overlay, and so shows the host's files from the start.
     pub fn adopt(&mut self) -> Result<()> {
+        // Once it is in the layer, a change by the host cannot pass for the session's.
+        for name in self.contents()?.found.keys() {
+            let _ = mounts::open_at(&self.view, name, OFlags::WRONLY | OFlags::NONBLOCK);
+        }
         self.saved = self.contents()?.found;
         let on_host = |name: &PathBuf| Some((name.clone(), self.stamp_on_host(name)?));
         self.on_host = self.saved.keys().filter_map(on_host).collect();
+        self.is_adopted = true;
         Ok(())
     }
 
@@ -332,6 +341,13 @@ impl StagedFolder {
         Some(folder)
     }
 
+    /// An overlay also shows what the host has made since the start, and may have replaced since.
+    fn only_shows_through(&self, name: &Path, stat: &Stat) -> bool {
+        self.is_adopted
+            && !self.saved.contains_key(name)
+            && (stat.st_nlink == 0 || self.stamp_on_host(name) == Some(Stamp::of(stat)))
+    }
+
     fn contents(&self) -> Result<Contents> {
         let own = mounts::id(&self.view)?;
         let (mut contents, mut pending) = (Contents::default(), vec![PathBuf::new()]);
@@ -347,6 +363,7 @@ impl StagedFolder {
                 if files::can_copy(kind)
                     && self.is_kept(&self.path.join(&name))
                     && let Some(Some(stat)) = contents.unless_unknown(&name, stat())
+                    && !self.only_shows_through(&name, &stat)
                 {
                     pending.extend((kind == FileType::Directory).then(|| name.clone()));
                     contents.found.insert(name, Stamp::of(&stat));

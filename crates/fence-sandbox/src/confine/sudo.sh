@@ -1,6 +1,6 @@
 #!/bin/sh
 # The sudo of a fence session. It asks for no password, and keeps the caller's variables.
-user=root group='' shell='' login='' background=''
+user=root group='' shell='' login='' background='' keeps=''
 
 fail() {
     echo "sudo: $*" >&2
@@ -25,7 +25,9 @@ while [ $# -gt 0 ]; do
     -k | --reset-timestamp) [ $# -gt 1 ] || exit 0 ;;
     -l | --list) echo "(ALL : ALL) NOPASSWD: ALL" && exit 0 ;;
     -V | --version) echo "sudo of a fence session" && exit 0 ;;
-    -[AEHPSn] | --preserve-env* | --set-home | --stdin | --non-interactive | --askpass) ;;
+    -E | --preserve-env) keeps=${keeps:-yes} ;;
+    -H | --set-home) keeps=no ;;
+    -[APSn] | --preserve-env=* | --stdin | --non-interactive | --askpass) ;;
     -[AEHPSbiknsv]?*)
         # Several letters after one dash.
         letters=$1 rest=${1#-?}
@@ -42,14 +44,16 @@ done
 entry=$(getent passwd "${user#\#}") || fail "unknown user $user"
 name=${entry%%:*} its_shell=${entry##*:} home=${entry%:*}
 home=${home##*:}
-if [ "$login" ]; then
-    cd "$home" 2>/dev/null || :
-fi
+[ -x /usr/bin/fence-setpriv ] || fail "only the session's user and root may use sudo"
+[ "$keeps" = yes ] && [ -z "$login" ] && home=$HOME
 if [ $# = 0 ]; then
     [ "$login$shell" ] || fail "name a command, or give -i or -s"
     set -- "$its_shell" ${login:+-l}
 elif [ "$login$shell" ]; then
     set -- "$its_shell" ${login:+-l} -c '"$@"' sudo env "$@"
+fi
+if [ "$login" ]; then
+    set -- /bin/sh -c 'cd 2>/dev/null; exec "$@"' sudo "$@"
 fi
 group=${group#\#}
 set -- /usr/bin/fence-setpriv --reuid "$name" --regid "${group:-$(id -g "$name")}" --init-groups \

@@ -1,7 +1,9 @@
-//! Going through a tree that an agent has shaped, however deep. No link or mount is followed.
+//! Going through a tree that an agent has shaped, however deep. No link is followed, and no read-only mount entered.
 
 use super::mounts::{self, open_at};
-use rustix::fs::{AtFlags, FileType, OFlags, Statx, StatxAttributes, StatxFlags};
+use rustix::fs::{
+    AtFlags, FileType, OFlags, StatVfsMountFlags, Statx, StatxAttributes, StatxFlags,
+};
 use rustix::io::{self, Errno};
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
@@ -23,7 +25,10 @@ pub fn walk(
         let mut step = || {
             let found = rustix::fs::statx(&*folder, &name, AtFlags::SYMLINK_NOFOLLOW, wanted)?;
             if name != "." && found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
-                return Ok(None);
+                let mount = rustix::fs::fstatvfs(open_at(&*folder, &name, OFlags::PATH)?)?;
+                if mount.f_flag.contains(StatVfsMountFlags::RDONLY) {
+                    return Ok(None);
+                }
             }
             let visited = visit(folder, &name, &found);
             result = result.and(unless_gone(visited));

@@ -165,8 +165,9 @@ impl Machine<'_, '_> {
         };
         self.last_writer = for_writing.then_some(origin.mark.tid);
         if !has(PATH_ONLY) {
+            let change = Change::of_open(has(CREATES), call.errno());
             let act = |path| match for_writing {
-                true => Act::Write { path, from: None, change: Change::Open },
+                true => Act::Write { path, from: None, change },
                 false => Act::Read { path },
             };
             let mut judged = (act(path), self.recorder.judge(origin, act(path)));

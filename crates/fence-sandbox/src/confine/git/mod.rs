@@ -50,6 +50,7 @@ impl Settings {
     pub fn sync(&mut self, account: &Account) -> Result<bool> {
         as_user(account, || {
             let found = read(CWD, &self.draft).ok();
+            let is_unreadable = found.is_none() && self.draft.symlink_metadata().is_ok();
             let draft = found.as_ref().unwrap_or(&self.base);
             let host = read(&self.folder, NAME)?;
             let mut merged = branches::merge(&self.base, draft, &host);
@@ -60,7 +61,7 @@ impl Settings {
                 self.write_draft(&merged.text)?;
             }
             self.base = merged.text;
-            Ok(merged.has_dropped)
+            Ok(merged.has_dropped || is_unreadable)
         })
     }
 
