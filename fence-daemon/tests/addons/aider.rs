@@ -12,7 +12,8 @@ fn service(request: &Request) -> Reply {
     }
     let answer = |key: &str, text: &str| {
         let message = json!({"role": "assistant", "content": text});
-        json!({"id": "answer", "created": 1, "model": "scripted", "choices": [{"index": 0, key: message, "finish_reason": "stop"}]})
+        let choice = json!({"index": 0, key: message, "finish_reason": "stop"});
+        json!({"id": "answer", "created": 1, "model": "scripted", "choices": [choice]})
     };
     if serde_json::from_str::<Value>(&request.body).unwrap()["stream"] == true {
         Reply::Events(vec![answer("delta", "greeting.txt\n```\nHello\n```\n")])

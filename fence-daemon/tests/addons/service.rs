@@ -91,7 +91,8 @@ impl Reply {
         };
         let length = body.len();
         format!(
-            "HTTP/1.1 {status} Mock\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\n\r\n{body}"
+            "HTTP/1.1 {status} Mock\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\n\
+             \r\n{body}"
         )
     }
 }
