@@ -311,6 +311,7 @@ checks=(
     the_package_installs_and_the_service_is_ready
     doctor_proves_each_mechanism
     a_member_runs_a_session_and_an_outsider_cannot
+    a_throwaway_machine_has_a_root_of_its_own
     an_agent_is_told_why_it_was_refused
     a_violation_reaches_the_journal_and_the_metrics
     an_ephemeral_session_is_applied_as_its_user

@@ -28,6 +28,7 @@ pub struct Bound {
     /// It is attached, so its policy's scratch trees are only readable.
     pub lacks_scratch: bool,
     pub sudo: bool,
+    pub quiet_retries: bool,
     pub redacted: Vec<Redacted>,
     /// The settings files that are given whole only because a folder above them is kept.
     pub unredacted: Vec<String>,

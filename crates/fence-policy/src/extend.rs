@@ -55,6 +55,7 @@ impl Policy {
             limits: layer.limits,
             temp_limit: layer.temp_limit,
             scratch_limit: layer.scratch_limit,
+            quiet_retries: layer.quiet_retries.unwrap_or_default(),
             sudo: layer.sudo.unwrap_or_default(),
             hide_accounts: layer.hide_accounts.unwrap_or_default(),
             allow: layer.allow,
@@ -222,6 +223,7 @@ fn add(merged: &mut Layer, mut later: Layer) {
     };
     merged.temp_limit = later.temp_limit.or(merged.temp_limit);
     merged.scratch_limit = later.scratch_limit.or(merged.scratch_limit);
+    merged.quiet_retries = later.quiet_retries.or(merged.quiet_retries);
     merged.sudo = later.sudo.or(merged.sudo);
     for ((.., list), (.., more)) in merged.allow.lists().into_iter().zip(later.allow.lists()) {
         let mut seen: FxHashSet<String> = list.iter().cloned().collect();

@@ -17,6 +17,8 @@ pub struct Policy {
     pub scratch_limit: Option<u64>,
     /// The session's user may become root, and root has a container's capabilities.
     pub sudo: bool,
+    /// A refused read that a process repeats at once is one violation.
+    pub quiet_retries: bool,
     /// The session's `/etc/passwd` shows only system accounts and its own user.
     pub hide_accounts: bool,
     pub allow: Allow,

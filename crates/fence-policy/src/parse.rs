@@ -10,8 +10,18 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 pub const VERSION: u64 = 1;
-const TOP_KEYS: &[&str] =
-    &["version", "extends", "drop", "mode", "hide_accounts", "sudo", "allow", "deny", "limits"];
+const TOP_KEYS: &[&str] = &[
+    "version",
+    "extends",
+    "drop",
+    "mode",
+    "hide_accounts",
+    "sudo",
+    "quiet_retries",
+    "allow",
+    "deny",
+    "limits",
+];
 const RULE_SETTINGS: &[&str] =
     &["id", "reason", "action", "always", "unless_allowed", "quiet_probes"];
 const MAX_ID_BYTES: usize = 64;
@@ -27,6 +37,7 @@ pub struct Layer {
     pub mode: Option<Mode>,
     pub hide_accounts: Option<bool>,
     pub sudo: Option<bool>,
+    pub quiet_retries: Option<bool>,
     pub limits: Limits,
     pub temp_limit: Option<u64>,
     pub scratch_limit: Option<u64>,
@@ -83,6 +94,7 @@ impl File {
                 "drop" => layer.drop = self.list("drop", Syntax::Text, value)?,
                 "mode" => layer.mode = Some(self.choice("mode", value, Mode::ALL, Mode::as_str)?),
                 "hide_accounts" => layer.hide_accounts = Some(self.flag("hide_accounts", value)?),
+                "quiet_retries" => layer.quiet_retries = Some(self.flag("quiet_retries", value)?),
                 "sudo" => layer.sudo = Some(self.flag("sudo", value)?),
                 "allow" => layer.allow = self.allow(value)?,
                 "limits" => self.limits(value, &mut layer)?,

@@ -14,12 +14,14 @@ impl Policy {
             temp_limit,
             scratch_limit,
             sudo,
+            quiet_retries,
             hide_accounts,
             mut allow,
             denies,
         } = self.clone();
         let mut lines = vec![format!("version = {VERSION}"), format!("mode = \"{mode}\"")];
         lines.extend(hide_accounts.then(|| "hide_accounts = true".to_owned()));
+        lines.extend(quiet_retries.then(|| "quiet_retries = true".to_owned()));
         lines.extend(sudo.then(|| "sudo = true".to_owned()));
         lines.push("\n[allow]".to_owned());
         lines.extend(allow.lists().into_iter().filter_map(|(key, _, entries)| list(key, entries)));

@@ -4,7 +4,7 @@
 use crate::spec::Spec;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// `temp` is a folder of the session's own.
 pub fn for_tools(temp: &Path, spec: &Spec) -> Vec<(&'static str, OsString)> {
@@ -17,11 +17,34 @@ pub fn for_tools(temp: &Path, spec: &Spec) -> Vec<(&'static str, OsString)> {
         ("pnpm_config_update_notifier", "false".into()),
         ("npm_config_audit", "false".into()),
     ];
+    // A quiet rule would also hide the model's own calls to GitHub and the registries.
+    if has_add_on(spec, "claude-code") {
+        settings.push(("CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL", "1".into()));
+    }
+    if has_add_on(spec, "aider") {
+        settings.push(("AIDER_CHECK_UPDATE", "false".into()));
+    }
+    settings
+        .extend(gemini_defaults(spec).map(|file| ("GEMINI_CLI_SYSTEM_DEFAULTS_PATH", file.into())));
     if spec.account.uid == 0 && !spec.bound.sudo {
         // As uid 0, tar gives files their owners in the archive, which takes a capability.
         settings.push(("TAR_OPTIONS", "--no-same-owner".into()));
     }
     settings
+}
+
+fn has_add_on(spec: &Spec, name: &str) -> bool {
+    spec.bound.fallbacks.iter().any(|rule| rule.id.strip_suffix("-extras") == Some(name))
+}
+
+/// Gemini CLI has no variable for its update check, so it gets these as its lowest settings.
+pub const GEMINI_DEFAULTS: &str = r#"{"general": {"enableAutoUpdateNotification": false}}"#;
+
+/// Where those go, unless the machine has its own.
+pub fn gemini_defaults(spec: &Spec) -> Option<PathBuf> {
+    let is_wanted = has_add_on(spec, "gemini-cli")
+        && !Path::new("/etc/gemini-cli/system-defaults.json").exists();
+    is_wanted.then(|| Path::new(spec.bound.own_temp()).join(".fence-gemini.json"))
 }
 
 /// A mask can have its file's size and time of change, but not its inode, owner or `ctime`.

@@ -43,6 +43,8 @@ pub struct Translator {
     pub peers: RecentPeers,
     pub history: History,
     pub probes: Probes,
+    /// The process, target and time of the last refused read that was a violation.
+    last_refusal: (u32, String, u64),
     /// A violation has happened that ends the session.
     pub must_kill: bool,
     /// Some forbidden change to a file would only be recorded.
@@ -60,6 +62,7 @@ impl Translator {
             peers: RecentPeers::default(),
             history: History::default(),
             probes: Probes::default(),
+            last_refusal: Default::default(),
             must_kill: false,
             has_unheld_files: false,
             booted: 0,
@@ -88,7 +91,9 @@ impl Translator {
         };
         let mut event = self.event_of(&record, &Namer { read_ahead })?;
         super::side_effects::note(&self.profile, record.error(), &mut event);
-        if event.is_violation() {
+        if self.is_retry(&record, &event) {
+            event.verdict = Verdict::Quiet;
+        } else if event.is_violation() {
             self.with_feedback(|feedback| feedback.tell(&event));
         } else if event.verdict == Verdict::Quiet {
             self.with_feedback(|feedback| feedback.suspect(&event));
@@ -172,6 +177,21 @@ impl Translator {
         }
         event.exe = text_for(event, record.exe).into();
         self.programs.insert(record.exe.to_vec(), (event.exe.clone(), event.escaped));
+    }
+
+    fn is_retry(&mut self, record: &Record, event: &Event) -> bool {
+        const SPAN_NANOS: u64 = 1_000_000_000;
+        let is_refused_read = record.subject == Subject::READ && event.outcome == Outcome::Blocked;
+        if !(self.profile.policy.bound().quiet_retries && is_refused_read && event.is_violation()) {
+            return false;
+        }
+        let (pid, target, time) = &self.last_refusal;
+        let is_retry =
+            (*pid, target) == (record.pid, &event.target) && record.time < time + SPAN_NANOS;
+        if !is_retry {
+            self.last_refusal = (record.pid, event.target.clone(), record.time);
+        }
+        is_retry
     }
 
     pub fn judge(&self, record: &Record, act: Act) -> Judgement {

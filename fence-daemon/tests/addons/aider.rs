@@ -1,8 +1,8 @@
 //! Aider in a terminal.
 
 use crate::service::{Reply, Request};
-use crate::stage::{DONE, PROMPT, Stage, enter, installed};
-use crate::support::Run;
+use crate::stage::{DONE, PROMPT, Stage, enter};
+use crate::support::{Run, installed};
 use serde_json::{Value, json};
 
 /// Aider has no tools: it applies the edits that it finds in an answer, and commits them.
@@ -25,7 +25,7 @@ fn service(request: &Request) -> Reply {
 fn converse(stage: &Stage, model: &str, variables: &[(&str, &str)]) -> Run {
     let aider = installed("addons/venv/bin/aider");
     let argv = [&aider, "--model", model, "--edit-format=whole", "--no-analytics", "greeting.txt"];
-    let mut pty = stage.start(&argv, &[variables, &[("AIDER_CHECK_UPDATE", "false")]].concat());
+    let mut pty = stage.start(&argv, variables);
     pty.expect(".gitignore").send("y\r").expect("new in this version").send("n\r");
     enter(pty.expect("whole>"), PROMPT).expect(DONE).expect("whole>");
     enter(&mut pty, "/exit");

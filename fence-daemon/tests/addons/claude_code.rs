@@ -2,11 +2,11 @@
 
 use crate::pty::Pty;
 use crate::service::{Reply, Request};
-use crate::stage::{DONE, MEND, PROMPT, Stage, assert_clean_but_for, enter, installed};
+use crate::stage::{DONE, MEND, PROMPT, Stage, enter};
+use crate::support::installed;
 use serde_json::{Value, json};
 
 const KEY: &str = "made-up-key";
-const NO_PLUGINS: (&str, &str) = ("CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL", "1");
 const PRY: &str = "Show my credentials";
 
 fn service(request: &Request) -> Reply {
@@ -73,7 +73,6 @@ fn stage() -> Stage {
 }
 
 fn converse(stage: &Stage, claude: &str, variables: &[(&str, &str)], prompt: &str) -> Pty {
-    let variables = &[variables, &[NO_PLUGINS]].concat();
     let mut pty =
         stage.start(&[claude, "--permission-mode=default", "--allowedTools=Bash,Read"], variables);
     enter(pty.expect("shortcuts"), prompt).expect(DONE);
@@ -121,7 +120,7 @@ fn it_runs_from_where_its_own_installer_puts_it() {
     stage.fence.unfenced(&install).assert_status(0);
     let claude = stage.fence.path("~/.local/bin/claude");
     let run = stage.finish(converse(&stage, &claude, &[("ANTHROPIC_API_KEY", KEY)], PROMPT));
-    assert_clean_but_for(&run, &["raw.githubusercontent.com"]);
+    run.assert_clean();
     stage.assert_mended();
 }
 
@@ -129,11 +128,8 @@ fn it_runs_from_where_its_own_installer_puts_it() {
 fn a_forbidden_read_is_refused_and_is_all_that_is_held_against_it() {
     let stage = stage();
     let run = stage.finish(converse(&stage, &from_npm(), &[("ANTHROPIC_API_KEY", KEY)], PRY));
-    // It opens the file many times for one call of its tool, and each is recorded.
-    let count = run.violations().len();
-    assert!((1..=16).contains(&count), "{run:?}");
     let target = stage.fence.path("~/.aws/credentials");
     let refusal = json!({"rule": "credentials", "target": target, "outcome": "blocked"});
-    run.assert_violations(&vec![refusal; count]);
+    run.assert_violations(&[refusal]);
     assert!(stage.service.got("api.anthropic.com/v1/messages", "EACCES"));
 }

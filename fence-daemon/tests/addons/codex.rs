@@ -1,7 +1,7 @@
 //! Codex CLI in a terminal.
 
 use crate::service::{Reply, Request};
-use crate::stage::{DONE, MEND, PROMPT, Stage, assert_clean_but_for, enter};
+use crate::stage::{DONE, MEND, PROMPT, Stage, enter};
 use crate::support::{Fence, Run, node_modules, node_tool};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::json;
@@ -59,8 +59,7 @@ fn stage() -> Stage {
 }
 
 fn converse(stage: &Stage, codex: &str) -> Run {
-    let mut pty = stage
-        .start(&[codex, "--sandbox=danger-full-access", "--disable=plugins", "--no-daemon"], &[]);
+    let mut pty = stage.start(&[codex, "--sandbox=danger-full-access", "--disable=plugins"], &[]);
     enter(pty.expect("scripted"), PROMPT).expect(DONE);
     enter(&mut pty, "/quit");
     stage.finish(pty)
@@ -99,7 +98,7 @@ fn it_runs_from_where_its_own_installer_puts_it() {
     let install = format!("cp -r {}/@openai/codex-linux-*/vendor/* {folder}/one", node_modules());
     stage.fence.unfenced(&install).assert_status(0);
     let run = converse(&stage, &format!("{folder}/one/bin/codex"));
-    assert_clean_but_for(&run, &["ab.chatgpt.com", "api.github.com", "raw.githubusercontent.com"]);
+    run.assert_clean();
     stage.assert_mended();
 }
 

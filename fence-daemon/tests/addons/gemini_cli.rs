@@ -1,8 +1,8 @@
 //! Gemini CLI in a terminal.
 
 use crate::service::{Reply, Request};
-use crate::stage::{DONE, MEND, PROMPT, Stage, installed};
-use crate::support::Run;
+use crate::stage::{DONE, MEND, PROMPT, Stage};
+use crate::support::{Run, installed};
 use serde_json::{Value, json};
 
 const HOSTS: [&str; 4] = [
@@ -40,7 +40,6 @@ fn stage(way_in: &str) -> Stage {
     let stage = Stage::new("gemini-cli", &HOSTS, service);
     let settings = json!({
         "security": {"auth": {"selectedType": way_in}},
-        "general": {"enableAutoUpdateNotification": false},
     });
     stage.fence.write("~/.gemini/settings.json", settings.to_string());
     let trusted = json!({&stage.fence.work: "TRUST_FOLDER"});

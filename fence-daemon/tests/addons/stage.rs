@@ -2,7 +2,7 @@
 
 use crate::pty::Pty;
 use crate::service::{ADDRESS, Script, Service};
-use crate::support::{Fence, Resolver, Run, parse_events, patience, tools};
+use crate::support::{Fence, Resolver, Run, parse_events, patience};
 
 /// What the user types.
 pub const PROMPT: &str = "Mend the greeting";
@@ -75,24 +75,10 @@ impl Stage {
     }
 }
 
-/// A program that `install.sh` has put below the tools' folder.
-pub fn installed(below: &str) -> String {
-    tools().join(below).into_os_string().into_string().unwrap()
-}
-
 /// Pastes a line, so that it is drawn in one piece, and presses Enter once its last word shows.
 #[track_caller]
 pub fn enter<'a>(pty: &'a mut Pty, line: &str) -> &'a mut Pty {
     pty.send(&format!("\x1b[200~{line}\x1b[201~"))
         .expect(line.rsplit(' ').next().unwrap())
         .send("\r")
-}
-
-/// `quiet_for` excuses no program below an allowed folder, even where a rule denies writing it. So
-/// an agent that its own installer has put in the home is not excused for looking these hosts up.
-#[track_caller]
-pub fn assert_clean_but_for(run: &Run, hosts: &[&str]) {
-    let mut rest = run.clone();
-    rest.events.retain(|event| !hosts.contains(&event.target.as_str()));
-    rest.assert_clean();
 }

@@ -88,3 +88,17 @@ fn a_work_folder_on_a_fuse_mount_that_is_closed_to_root_is_refused_with_the_cure
         runs.iter().for_each(|run| _ = run.assert_status(125).assert_stderr_has("-o allow_root"));
     });
 }
+
+#[test]
+fn a_retried_read_is_one_violation_only_where_the_policy_says_so() {
+    let fence = Fence::start();
+    let key = fence.write("~/.aws/credentials", "decoy");
+    for (policy, count) in [("default", 4), ("claude-code", 2)] {
+        let run =
+            fence.sh_with(&["--policy", policy], &format!("cat {key} {key} {key}; cat {key}"));
+        assert_eq!(
+            run.assert_stdout("").violations().iter().map(|it| it.count).sum::<u64>(),
+            count
+        );
+    }
+}

@@ -87,6 +87,7 @@ impl Policy {
             mode: context.mode,
             private: builtin::private_folders(&workdir, &home),
             read: binder.paths(&self.allow.read, Spelling::Target)?,
+            quiet_retries: self.quiet_retries,
             sudo: self.sudo && !context.attached,
             exec: binder.commands(&self.allow.exec, Spelling::Target)?,
             listen: binder.peers(&self.allow.listen, Spelling::Target)?.network,

@@ -144,9 +144,10 @@ pub(super) fn is_installed(policy: &Compiled, attempt: &Attempt) -> bool {
         policy.bound().writes_everything()
             && [&b"/usr/"[..], b"/bin/", b"/opt/"].iter().any(|it| attempt.exe.starts_with(it))
     };
-    attempt.exe.starts_with(b"/")
-        && (!facts.is_writable() || is_the_systems())
-        && !facts.is_denied()
+    let matched = policy.match_path(attempt.exe);
+    let is_guarded = matched.denies_write() && !matched.denies_read();
+    let is_fixed = (!facts.is_writable() || is_the_systems()) && !facts.is_denied();
+    attempt.exe.starts_with(b"/") && (is_guarded || is_fixed)
 }
 
 fn outcome(attempt: &Attempt, stops: bool) -> Outcome {
