@@ -201,6 +201,7 @@ pub struct Process {
     /// How many threads found no other alive as they exited. Only the first reports the exit.
     pub exits: u32,
     /// For a runtime's process, stands for the mount that was its root outside the container.
+    /// With [`ProcessFlags::LINE`], the pid of the lasting shell.
     pub padding: u32,
     pub flags: ProcessFlags,
     pub exe: Name,
@@ -232,6 +233,10 @@ flags! {
         SPAWNED = 1024,
         /// Its parent is outside the session, so its next program is a command.
         NEWCOMER = 2048,
+        /// It is about to become a lasting shell.
+        LASTING = 4096,
+        /// It is about to stand for a line of a lasting shell.
+        LINE = 8192,
     }
 }
 

@@ -22,12 +22,13 @@ pub struct SupervisorMessage {
     pub topic: Topic,
     /// For a call, its number. For a lookup, the asker's port. For a grant, its seconds.
     pub number: u32,
-    /// For a lookup, the error that it stands for, or 0.
+    /// For a lookup, the error that it stands for, or 0. For a line, its shell's pid on the host.
     pub errno: u32,
     pub effect: Effect,
     /// For a grant; port 0 is every port.
     pub peer: Endpoint,
     pub padding: [u8; 2],
+    /// A host's, or for a call what its first process is called until it runs a program.
     pub name: Name,
 }
 
@@ -43,5 +44,9 @@ codes! {
         GRANT = 4,
         /// A grant has ended, or must make room for another.
         FORGET = 5,
+        /// The caller's next child is a lasting shell, which is no command itself.
+        SHELL = 6,
+        /// The caller's next child stands for a line, whose call and command a lasting shell takes on.
+        LINE = 7,
     }
 }

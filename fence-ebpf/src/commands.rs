@@ -30,8 +30,11 @@ pub fn program_started(scratch: &mut Scratch, session: &mut Session) {
     }
     let options = &scratch.shell_options;
     let runs_string = is_shell && options.dash_c != 0;
-    let reads_input = is_shell && !runs_string && (options.dash_s != 0 || options.has_operand == 0);
-    let is_call = process.flags.has(ProcessFlags::NEWBORN);
+    // What a lasting shell reads is fence's own. Each line's command comes from its stand-in.
+    let is_lasting = process.flags.has(ProcessFlags::LASTING);
+    let takes_input = options.dash_s != 0 || options.has_operand == 0;
+    let reads_input = is_shell && !runs_string && takes_input && !is_lasting;
+    let is_call = process.flags.has(ProcessFlags::NEWBORN) && !is_lasting;
     // A call that becomes a shell by a further exec is still that call.
     let is_tool = !is_call && process.leads == 0 && !process.flags.has(ProcessFlags::IN_TOOL_CALL);
     let starts_command = is_call || (is_tool && runs_string);
@@ -44,6 +47,7 @@ pub fn program_started(scratch: &mut Scratch, session: &mut Session) {
         let has_caller = is_call && !session.is(SessionFlags::ATTACHED);
         scratch.send(session, if has_caller { Priority::Kept } else { Priority::AtOnce });
     }
+    hand_line_to_shell();
     // SAFETY: the reference above is not used again, and nothing below looks the process up.
     let Some(process) = (unsafe { PROCESSES.get_mut(&pid) }) else { return };
     if starts_command {
@@ -53,7 +57,7 @@ pub fn program_started(scratch: &mut Scratch, session: &mut Session) {
     if is_tool && (runs_string || reads_input) && !Task::current().parent().is_npm() {
         process.flags.set(ProcessFlags::IN_TOOL_CALL, true);
     }
-    process.flags.set(ProcessFlags::NEWBORN, false);
+    process.flags.set(ProcessFlags::NEWBORN | ProcessFlags::LASTING | ProcessFlags::LINE, false);
     process.flags.set(ProcessFlags::READS_COMMANDS, reads_input);
 
     if reads_input && SHELLS.get(&pid).is_none() {
@@ -68,6 +72,20 @@ pub fn program_started(scratch: &mut Scratch, session: &mut Session) {
         let memory = Task::current().memory();
         let is_known_bash = memory.exe().inode_number() == session.rules().bash.inode;
         shell.bash = if is_known_bash { memory.code_start() } else { 0 };
+    }
+}
+
+/// If the current process stands for a line, what its shell does from now on is that line's.
+#[inline(never)]
+fn hand_line_to_shell() {
+    let Some(line) = PROCESSES.get(&kernel::pid()).filter(|it| it.flags.has(ProcessFlags::LINE))
+    else {
+        return;
+    };
+    let (session, call, command, shell) = (line.session, line.call, line.command, line.padding);
+    // SAFETY: `line` is not used again, and the caller holds no reference to the shell.
+    if let Some(shell) = unsafe { PROCESSES.get_mut(&shell) }.filter(|it| it.session == session) {
+        (shell.call, shell.command) = (call, command);
     }
 }
 

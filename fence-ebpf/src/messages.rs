@@ -22,7 +22,7 @@ pub fn receive(message: u64, session: u64) -> Option<()> {
     let scratch = &mut *Scratch::claim_for(&mut session)?;
     kernel::copy_user((&raw mut scratch.message).cast(), size_of::<SupervisorMessage>(), message);
     match scratch.message.topic {
-        Topic::AGENT | Topic::TOOL_CALL => expect_call(scratch, &session),
+        Topic::AGENT | Topic::TOOL_CALL | Topic::SHELL | Topic::LINE => expect_call(scratch, &session),
         Topic::LOOKUP => record_lookup(scratch, &mut session),
         Topic::GRANT => grant(scratch, &mut session),
         Topic::FORGET => forget(scratch, &session),
@@ -38,7 +38,12 @@ fn expect_call(scratch: &mut Scratch, session: &Session) {
     kernel::clear(process);
     (process.session, process.call, process.flags) =
         (session.key, scratch.message.number, ProcessFlags::SPAWNER);
-    process.flags.set(ProcessFlags::IN_TOOL_CALL, scratch.message.topic == Topic::TOOL_CALL);
+    let topic = scratch.message.topic;
+    process.flags.set(ProcessFlags::IN_TOOL_CALL, topic != Topic::AGENT);
+    process.flags.set(ProcessFlags::LASTING, topic == Topic::SHELL);
+    process.flags.set(ProcessFlags::LINE, topic == Topic::LINE);
+    process.padding = scratch.message.errno;
+    kernel::assign(&mut process.exe, &scratch.message.name);
     if !PROCESSES.put(&kernel::pid(), process) {
         overflows::count(session.key, FullTable::Processes);
     }

@@ -151,7 +151,7 @@ pub fn cargo_deny() -> Result<PathBuf> {
 
 pub fn test_tools() -> Result<()> {
     debian_packages(TEST_PACKAGES)?;
-    both(container_tools, || both(npm_tools, python_tools))
+    both(container_tools, || both(npm_tools, || python_tools().and_then(|()| python_client())))
 }
 
 pub fn container_tools() -> Result<()> {
@@ -186,6 +186,26 @@ fn python_tools() -> Result<()> {
         Command::new("python3").args(["-m", "venv"]).arg(&venv).run()?;
         Command::new(venv.join("bin/pip")).args(["install", "--quiet", "-r"]).arg(&list).run()
     })
+}
+
+/// Builds the client's wheel, and installs it beside the frameworks that it plugs into.
+fn python_client() -> Result<()> {
+    let (source, venv) = (root().join("clients/python"), tools().join("client"));
+    let uv = || {
+        let mut uv = Command::new(tools().join("venv/bin/uv"));
+        uv.args(["--quiet", "--no-python-downloads"]).env("VIRTUAL_ENV", &venv);
+        uv
+    };
+    let list = source.join("tests/requirements.txt");
+    unless_made(&venv.join("installed"), &shell::read(&list)?, || {
+        eprintln!("xtask: installing the frameworks that the Python client is tested with");
+        uv().args(["venv", "--clear", "--python=python3"]).arg(&venv).run()?;
+        uv().args(["pip", "install", "-r"]).arg(&list).run()
+    })?;
+    let wheels = root().join("target/package");
+    uv().args(["build", "--wheel", "--no-build-isolation", "--python"]).arg(&venv).arg("--out-dir").arg(&wheels).arg(source).run()?;
+    let wheel = wheels.join(format!("fence_client-{}-py3-none-any.whl", env!("CARGO_PKG_VERSION")));
+    uv().args(["pip", "install", "--no-deps", "--reinstall"]).arg(wheel).run()
 }
 
 fn npm_tools() -> Result<()> {

@@ -70,6 +70,16 @@ impl CallTally {
         self.call
     }
 
+    /// The violations that have been shown to be another call's.
+    pub fn others(&self) -> u64 {
+        self.others
+    }
+
+    /// Whether the session has counted more violations than these, which are the call's.
+    pub fn has_more_than(&self, own: &[Event]) -> bool {
+        self.meanwhile.violations > own.iter().map(|event| event.count).sum()
+    }
+
     pub fn counts(&self) -> Counts {
         let Session { events, violations, lost, unresolved, .. } = self.meanwhile;
         // The record is read after the counts, so it may hold violations that they lack. Those must

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod call;
 pub mod changes;
 pub mod commands;
 mod conclusion;
@@ -22,6 +23,7 @@ mod time;
 mod words;
 
 pub use api::*;
+pub use call::*;
 pub use conclusion::{CallTally, Conclusion};
 pub use event::*;
 pub use filter::{Filter, escape};

@@ -2,7 +2,7 @@
 
 use super::text::counted;
 use super::words::words;
-use super::{CallTally, Conclusion, Event, Time};
+use super::{Conclusion, Time};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::collections::BTreeMap;
 use utoipa::ToSchema;
@@ -238,50 +238,4 @@ pub struct CreatedContainer {
     pub rootfs: String,
     /// The syscalls that its filter refuses whatever their arguments.
     pub refused_syscalls: Vec<String>,
-}
-
-/// One tool call.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ExecRequest {
-    pub argv: Vec<String>,
-    #[serde(default)]
-    pub stdin: Option<String>,
-    /// Where it starts; by default the work folder.
-    #[serde(default)]
-    pub cwd: Option<String>,
-    #[serde(default)]
-    pub env: BTreeMap<String, String>,
-    /// How long the command may take, such as `30s`. It then exits with 124.
-    #[serde(default)]
-    pub timeout: Option<String>,
-    /// The command is a whole agent, so each shell that it starts is a command of its own.
-    #[serde(default)]
-    pub agent: bool,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-pub struct ExecReply {
-    pub exit_code: i32,
-    pub stdout: String,
-    /// The command's own, then one line from fence for each refusal.
-    pub stderr: String,
-    pub violations: Vec<Event>,
-    /// The output or the list of violations was cut at its limit.
-    pub truncated: bool,
-    /// Events were lost meanwhile, so `violations` may lack some.
-    pub inconclusive: bool,
-    /// Of this call alone.
-    #[serde(default)]
-    #[schema(required)]
-    pub conclusion: Conclusion,
-}
-
-impl ExecReply {
-    /// Call it once `violations` is set.
-    pub fn conclude(&mut self, tally: &CallTally) {
-        self.inconclusive = tally.has_gaps();
-        self.conclusion =
-            tally.conclusion().max(Conclusion::of(self.violations.len() as u64, false));
-    }
 }

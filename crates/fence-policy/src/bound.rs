@@ -110,6 +110,21 @@ impl Bound {
         any_matches(&self.write, b"/")
     }
 
+    /// Whether reading this real path breaks no rule. It is slower than a compiled policy.
+    pub fn allows_read(&self, path: &[u8]) -> bool {
+        (any_matches(&self.read, path) || self.lists_for_writing(path))
+            && !self.denies.iter().any(|rule| rule.names_read(path))
+    }
+
+    /// Likewise for writing it.
+    pub fn allows_write(&self, path: &[u8]) -> bool {
+        self.lists_for_writing(path) && !self.denies.iter().any(|rule| rule.names_write(path))
+    }
+
+    fn lists_for_writing(&self, path: &[u8]) -> bool {
+        any_matches(&self.write, path) || self.is_private(path)
+    }
+
     /// The entries of `write` whose changes reach the host.
     pub fn kept(&self) -> impl Iterator<Item = &PathPattern> {
         self.write.iter().filter(|entry| !self.scratch.contains(entry))

@@ -1,9 +1,10 @@
 //! A command's first process, from its birth in the agent's cgroup to its exec.
 
 use super::confine::Confinement;
-use super::process;
-use super::protocol::{Call, Inheritance, NOT_FOUND, NOT_RUNNABLE, NOT_STARTED, RESOURCES};
-use super::spec::Spec;
+use super::protocol::{Call, Inheritance, NOT_FOUND, NOT_RUNNABLE, NOT_STARTED, RESOURCES, Work};
+use super::report::{Note, Reporter};
+use super::spec::{Account, Spec};
+use super::{accounts, process};
 use anyhow::{Context, Result, ensure};
 use fence_model::text::printable;
 use rustix::fs::{Access, Mode};
@@ -11,35 +12,46 @@ use rustix::process::{Resource, Rlimit};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+/// What root has first on its `PATH`, as after `sudo`.
+const ROOTS_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const LOGIN_UMASK: u32 = 0o022;
 /// Programs that use `select` break on higher descriptors.
 const LOGIN_OPEN_FILES: u64 = 1024;
 
 pub struct Agent<'a> {
+    spec: &'a Spec,
     confinement: &'a Confinement,
     call: &'a Call,
     caller_is_root: bool,
     cwd: PathBuf,
-    env: BTreeMap<OsString, OsString>,
+    pub argv: Vec<OsString>,
+    pub env: BTreeMap<OsString, OsString>,
+    /// Further descriptors for the program, with the numbers that they are to have.
+    pub extras: Vec<(RawFd, OwnedFd)>,
+    /// Its exec gives it no capability, even as the session's root.
+    pub is_plain: bool,
 }
 
 impl<'a> Agent<'a> {
     pub fn new(
-        spec: &Spec,
+        spec: &'a Spec,
         confinement: &'a Confinement,
         call: &'a Call,
         caller_is_root: bool,
     ) -> Result<Self> {
-        ensure!(!call.argv.is_empty(), "there is no command to run");
+        let is_program = matches!(call.work, Work::Program);
+        ensure!(!is_program || !call.argv.is_empty(), "there is no command to run");
+        // A line's folder and variables are set in its shell.
+        let (own_cwd, own_env) = if is_program { (&call.cwd, &*call.env) } else { (&None, &[][..]) };
         let mut cwd = PathBuf::from(&spec.bound.workdir);
-        cwd.extend(&call.cwd);
+        cwd.extend(own_cwd);
         let cwd: PathBuf = cwd.components().collect();
         let mut env: BTreeMap<OsString, OsString> =
             spec.env.iter().map(|(name, value)| (name.into(), value.into())).collect();
@@ -49,7 +61,7 @@ impl<'a> Agent<'a> {
             env.entry(name.into()).or_insert(value);
         }
         env.insert("PWD".into(), cwd.clone().into());
-        env.extend(call.env.iter().cloned());
+        env.extend(own_env.iter().cloned());
         if confinement.has_lookalikes() {
             super::tool_env::compare_less_in_git(&mut env);
         }
@@ -60,35 +72,99 @@ impl<'a> Agent<'a> {
             words.all(|word| !word.as_bytes().contains(&0)),
             "an argument or variable cannot hold a zero byte"
         );
-        Ok(Self { confinement, call, caller_is_root, cwd, env })
+        let (argv, extras) = (call.argv.clone(), Vec::new());
+        Ok(Self { spec, confinement, call, caller_is_root, cwd, argv, env, extras, is_plain: false })
     }
 
-    pub fn exec(&self, streams: &[OwnedFd], terminal: Option<&OwnedFd>) -> ! {
-        let (status, message) = match self.settle(streams, terminal) {
-            Ok(()) => self.load_program(),
-            Err(error) => (NOT_STARTED, format!("{error:#}")),
+    pub fn run(
+        mut self,
+        streams: &[OwnedFd],
+        terminal: Option<&OwnedFd>,
+        mut reporter: Reporter,
+    ) -> ! {
+        let (status, why) = match (self.settle(streams, terminal, &mut reporter), &self.call.work) {
+            (Err(error), _) => (NOT_STARTED, format!("{error:#}")),
+            (Ok(()), Work::Transfer(transfer)) => transfer.run(&self.spec.bound, &reporter),
+            (Ok(()), _) => self.load_program(),
         };
-        let _ = io::stderr().write_all(format!("fence: {}\n", printable(&message)).as_bytes());
+        let why = printable(&why).into_owned();
+        match self.call.takes_outcome {
+            true => reporter.send(Note::StartError(why)),
+            false => drop(io::stderr().write_all(format!("fence: {why}\n").as_bytes())),
+        }
         process::exit(status)
     }
 
-    fn settle(&self, streams: &[OwnedFd], terminal: Option<&OwnedFd>) -> Result<()> {
+    fn settle(
+        &mut self,
+        streams: &[OwnedFd],
+        terminal: Option<&OwnedFd>,
+        reporter: &mut Reporter,
+    ) -> Result<()> {
         rustix::stdio::dup2_stdin(&streams[0])?;
         rustix::stdio::dup2_stdout(&streams[1])?;
         rustix::stdio::dup2_stderr(&streams[2])?;
-        rustix::process::setpgid(None, None)?;
+        // A lasting shell leads a session, and so a group, already.
+        if rustix::process::getpgrp() != rustix::process::getpid() {
+            rustix::process::setpgid(None, None)?;
+        }
         if let Some(terminal) = terminal {
             rustix::termios::tcsetpgrp(terminal, rustix::process::getpid())?;
         }
         let inheritance = self.call.inheritance.clone().unwrap_or_else(as_from_login);
         self.inherit(&inheritance);
-        self.confinement.restrict_agent().context("cannot confine the command")?;
+        let account = self.choose_account()?;
+        let moves_files = matches!(self.call.work, Work::Transfer(_));
+        self.confinement.restrict_as(&account, moves_files).context("cannot confine the command")?;
+        if self.is_plain {
+            rustix::thread::set_no_new_privs(true)?;
+        }
+        let mut kept = self.place_extras(reporter)?;
+        kept.push(reporter.as_fd());
         // Not left to the exec: a path through /proc/self/fd would lead to the host's folders.
         // SAFETY: this process ends in an exec or in `exit`, and so drops nothing.
-        unsafe { process::close_all_but(&[]) }?;
+        unsafe { process::close_all_but(&kept) }?;
         std::env::set_current_dir(&self.cwd)
             .with_context(|| format!("cannot start in {}", self.cwd.display()))?;
         Ok(process::unblock_signals(&inheritance.ignored_signals)?)
+    }
+
+    /// The supervisor has made sure that the session may have another user than its own.
+    fn choose_account(&mut self) -> Result<Account> {
+        let (account, home) = match &self.call.user {
+            Some(user) if !accounts::is_own(self.spec, user) => accounts::find(self.spec, user)?,
+            _ => return Ok(self.spec.account.clone()),
+        };
+        let mut path = self.env.get(OsStr::new("PATH")).cloned().unwrap_or(DEFAULT_PATH.into());
+        if account.uid == 0 {
+            path = [ROOTS_PATH.into(), path].join(OsStr::new(":"));
+        }
+        let name = OsString::from(&account.name);
+        for (variable, value) in
+            [("HOME", home.into()), ("USER", name.clone()), ("LOGNAME", name), ("PATH", path)]
+        {
+            if !self.call.env.iter().any(|(given, _)| given == variable) {
+                self.env.insert(variable.into(), value);
+            }
+        }
+        Ok(account)
+    }
+
+    /// Whatever had those numbers is lost, so all that is needed first moves above them.
+    fn place_extras(&mut self, reporter: &mut Reporter) -> Result<Vec<BorrowedFd<'static>>> {
+        let Some(last) = self.extras.iter().map(|(number, _)| *number).max() else {
+            return Ok(Vec::new());
+        };
+        for fd in self.extras.iter_mut().map(|(_, fd)| fd).chain([&mut reporter.0]) {
+            *fd = rustix::io::fcntl_dupfd_cloexec(&*fd, last + 1)?;
+        }
+        let place = |(number, fd): &(RawFd, OwnedFd)| {
+            // SAFETY: the descriptor that this replaces is never used again.
+            process::checked(unsafe { libc::dup2(fd.as_raw_fd(), *number) }.into())?;
+            // SAFETY: it stays open until the exec.
+            Ok(unsafe { BorrowedFd::borrow_raw(*number) })
+        };
+        self.extras.iter().map(place).collect()
     }
 
     /// This runs as root, so a caller who is not root may lower limits and priority but not raise
@@ -112,13 +188,13 @@ impl<'a> Agent<'a> {
 
     /// Returns only on failure, with the status and the message.
     fn load_program(&self) -> (i32, String) {
-        let name = &self.call.argv[0];
+        let name = &self.argv[0];
         let Some(program) = self.find(name) else {
             return (NOT_FOUND, format!("{}: command not found", name.display()));
         };
         let mut command = Command::new(program);
         let error =
-            command.arg0(name).args(&self.call.argv[1..]).env_clear().envs(&self.env).exec();
+            command.arg0(name).args(&self.argv[1..]).env_clear().envs(&self.env).exec();
         let status = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE };
         (status, format!("cannot run {}: {error}", name.display()))
     }

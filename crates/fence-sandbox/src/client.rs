@@ -1,9 +1,9 @@
 //! A blocking client of a supervisor.
 
-use super::protocol::{Call, Channel, END_NAME, KILLED, Reply, Request, short_path};
+use super::protocol::{Call, Channel, Declined, END_NAME, KILLED, Outcome, Reply, Request, short_path};
 use super::status::Status;
-use anyhow::{Context, Result, anyhow, bail};
-use fence_model::End;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use fence_model::{End, Time};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use std::io::ErrorKind;
@@ -28,17 +28,44 @@ impl SupervisorClient {
     }
 
     /// Starts a command with this stdin, stdout and stderr.
-    pub fn call(mut self, call: Call, streams: [BorrowedFd; 3]) -> Result<Running> {
-        let call = Request::Call(Box::new(Call { takes_notices: true, ..call }));
-        let (reply, mut attached) = self.ask(&call, &streams)?;
-        let (call, status, notices) = match reply {
-            Reply::Started { call } => (call, None, Vec::new()),
+    pub fn call(self, call: Call, streams: [BorrowedFd; 3]) -> Result<Running> {
+        self.start(call, &streams)
+    }
+
+    /// Starts a [background](Call::background) call with its four files, and gives its number.
+    pub fn call_in_background(self, call: Call, files: [BorrowedFd; 4]) -> Result<u32> {
+        let running = self.start(call, &files)?;
+        ensure!(running.call != 0, Declined::Conflict("the session has ended".into()));
+        Ok(running.call)
+    }
+
+    fn start(mut self, call: Call, descriptors: &[BorrowedFd]) -> Result<Running> {
+        let request = if call.is_extended() { Request::ExtendedCall } else { Request::Call };
+        let call = request(Box::new(Call { takes_notices: true, ..call }));
+        let (reply, mut attached) = self.ask(&call, descriptors)?;
+        let (channel, terminal) = (self.0, attached.pop());
+        let mut running =
+            Running { channel, call: 0, terminal, has_ended: false, outcome: Outcome::default() };
+        match reply {
+            Reply::Started { call } => running.call = call,
             // The session ended first.
-            Reply::Exited(status) => (0, Some(status), Vec::new()),
-            Reply::Notices(notices) => (0, None, notices),
-            other => return Err(unexpected(&other)),
-        };
-        Ok(Running { channel: self.0, call, terminal: attached.pop(), status, notices })
+            other => drop(running.take(other)?),
+        }
+        Ok(running)
+    }
+
+    /// Has the call with this number killed. It ends soon after.
+    pub fn cancel(&mut self, call: u32) -> Result<()> {
+        self.ask(&Request::Cancel(call), &[]).map(drop)
+    }
+
+    /// The writing end of a background call's open stdin.
+    pub fn input(&mut self, call: u32) -> Result<OwnedFd> {
+        self.ask(&Request::Input(call), &[])?.1.pop().context("the supervisor sent no pipe")
+    }
+
+    pub fn close_input(&mut self, call: u32) -> Result<()> {
+        self.ask(&Request::CloseInput(call), &[]).map(drop)
     }
 
     /// Blocks until the session has ended.
@@ -83,7 +110,12 @@ impl SupervisorClient {
             sent => sent.context("cannot write to the supervisor")?,
         }
         match self.0.receive().context("the supervisor did not answer")? {
+            (Reply::Refused(why), _) if why.contains("unknown variant") => bail!(Declined::Conflict(
+                "an earlier release started this session, and it cannot do that; start a new one"
+                    .into()
+            )),
             (Reply::Refused(why), _) => bail!(why),
+            (Reply::Declined(declined), _) => bail!(declined),
             answer => Ok(answer),
         }
     }
@@ -169,8 +201,8 @@ pub struct Running {
     pub call: u32,
     /// The master side of its terminal, on which the caller also sets the window's size.
     pub terminal: Option<OwnedFd>,
-    status: Option<i32>,
-    notices: Vec<String>,
+    has_ended: bool,
+    outcome: Outcome,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -183,18 +215,11 @@ pub enum Progress {
 
 impl Running {
     pub fn progress(&mut self) -> Result<Progress> {
-        if let Some(status) = self.status {
-            return Ok(Progress::Exited(status));
+        if self.has_ended {
+            return Ok(Progress::Exited(self.outcome.status));
         }
         match self.channel.receive() {
-            Ok((Reply::Stopped(signal), _)) => Ok(Progress::Stopped(signal)),
-            Ok((Reply::Exited(status), _)) => Ok(Progress::Exited(status)),
-            Ok((Reply::Notices(notices), _)) => {
-                self.notices = notices;
-                self.progress()
-            }
-            Ok((Reply::Refused(why), _)) => bail!(why),
-            Ok((other, _)) => Err(unexpected(&other)),
+            Ok((reply, _)) => self.take(reply)?.map_or_else(|| self.progress(), Ok),
             // The kernel kills a PID namespace along with its first process.
             Err(error)
                 if matches!(
@@ -202,15 +227,42 @@ impl Running {
                     ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
                 ) =>
             {
-                Ok(Progress::Exited(KILLED))
+                Ok(self.end_with(KILLED))
             }
             Err(error) => Err(error).context("cannot read from the supervisor"),
         }
     }
 
+    fn take(&mut self, reply: Reply) -> Result<Option<Progress>> {
+        Ok(match reply {
+            Reply::Stopped(signal) => Some(Progress::Stopped(signal)),
+            Reply::Exited(status) => Some(self.end_with(status)),
+            Reply::Outcome(outcome) => {
+                (self.outcome, self.has_ended) = (*outcome, true);
+                Some(Progress::Exited(self.outcome.status))
+            }
+            Reply::Notices(notices) => {
+                self.outcome.notices = notices;
+                None
+            }
+            Reply::Refused(why) => bail!(why),
+            other => return Err(unexpected(&other)),
+        })
+    }
+
+    fn end_with(&mut self, status: i32) -> Progress {
+        (self.outcome.status, self.outcome.ended, self.has_ended) = (status, Time::now(), true);
+        Progress::Exited(status)
+    }
+
     /// What the supervisor had to say when the command ended, such as a change that it could not save.
     pub fn notices(&self) -> &[String] {
-        &self.notices
+        &self.outcome.notices
+    }
+
+    /// Once it has ended. A supervisor of an earlier release gives only the status and the notices.
+    pub fn outcome(&self) -> &Outcome {
+        &self.outcome
     }
 
     /// Blocks until the command has ended, and gives its exit status.

@@ -8,9 +8,10 @@ use anyhow::{Context, Result};
 use fence_model::End;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::process::{Pid, PidfdFlags};
 use std::fs::{File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
@@ -70,6 +71,15 @@ impl HostHandles {
             io::Result::Ok(String::from_utf8_lossy(&text).into())
         };
         Ok([read("/etc/resolv.conf")?, read("/etc/hosts")?])
+    }
+
+    /// The pid by which the host, and so the eBPF programs, know a process of the session.
+    pub fn pid_of(&self, process: Pid) -> io::Result<u32> {
+        let handle = rustix::process::pidfd_open(process, PidfdFlags::empty())?;
+        let name = format!("proc/self/fdinfo/{}", handle.as_raw_fd());
+        let facts = io::read_to_string(open_in(&self.root, &name, OFlags::RDONLY)?)?;
+        let pid = facts.lines().find_map(|line| line.strip_prefix("Pid:")?.trim().parse().ok());
+        pid.ok_or_else(|| io::ErrorKind::NotFound.into())
     }
 
     pub fn open_log(&self) -> io::Result<File> {

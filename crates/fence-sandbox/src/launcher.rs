@@ -54,7 +54,7 @@ fn launch(open_name_server: OpenNameServer) -> Result<Ready> {
         if let (Ok((supervisor, _)), Ok(())) = (started, told) {
             match privileges::seal_supervisor() {
                 Ok(()) => supervisor.serve(),
-                Err(error) => supervisor.refuse_first_caller(&error),
+                Err(error) => supervisor.refuse_first_caller(error),
             }
         }
         process::exit(1)

@@ -3,15 +3,20 @@
 //! `launcher` forks the supervisor (`serve`), PID 1 of the session's namespaces, which sets up
 //! `confine`. It forks a `monitor` for each command, and a resolver at the first lookup. Each of
 //! them sheds what it does not need (`privileges`). All stay in the supervisor's cgroup; only a
-//! monitor's child, the `agent`, is born in the session's.
+//! monitor's child, the `agent`, is born in the session's. That runs a program, stands for a line
+//! of a lasting `shell`, or carries out a `transfer` of files.
 
+mod accounts;
 mod agent;
 mod as_user;
+mod calls;
 pub mod capture;
 pub mod client;
 mod compat;
 pub mod confine;
+pub mod excerpt;
 mod host_handles;
+mod job;
 mod launcher;
 pub mod log_file;
 mod messages;
@@ -22,14 +27,18 @@ pub mod proc;
 pub mod process;
 pub mod protocol;
 mod publisher;
+mod report;
 pub mod rescue;
 mod seccomp;
 mod serve;
+mod shell;
 pub mod sidecar;
 pub mod spec;
+pub mod spool;
 pub mod status;
 pub mod streams;
 mod tool_env;
+pub mod transfer;
 
 pub use as_user::as_user;
 pub use launcher::main;

@@ -16,6 +16,21 @@ impl Messenger {
         self.send(&SupervisorMessage { topic, number, ..SupervisorMessage::zeroed() });
     }
 
+    /// This process's next child moves files for that call, and runs no program.
+    pub(crate) fn transfer(self, number: u32) {
+        self.send(&SupervisorMessage { topic: Topic::TOOL_CALL, number, ..named("fence-files") });
+    }
+
+    /// This process's next child is a lasting shell, which that call has started.
+    pub(crate) fn shell(self, number: u32) {
+        self.send(&SupervisorMessage { topic: Topic::SHELL, number, ..named("") });
+    }
+
+    /// This process's next child stands for a line of the shell with this pid on the host.
+    pub(crate) fn line(self, number: u32, shell: u32) {
+        self.send(&SupervisorMessage { topic: Topic::LINE, number, errno: shell, ..named("") });
+    }
+
     pub fn lookup(self, name: &str, asker: SocketAddr, errno: i32) {
         let (number, errno) = (asker.port().into(), errno as u32);
         self.send(&SupervisorMessage { topic: Topic::LOOKUP, number, errno, ..named(name) });

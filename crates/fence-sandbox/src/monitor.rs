@@ -3,37 +3,40 @@
 
 use super::agent::Agent;
 use super::confine::Confinement;
+use super::job::Job;
 use super::messages::Messenger;
-use super::privileges;
 use super::process::{self, Signals};
-use super::protocol::{Call, Channel, KILLED, NOT_STARTED, Reply, Request, TIMED_OUT};
+use super::protocol::{Call, Channel, KILLED, NOT_STARTED, Reply, Request, TIMED_OUT, Work};
+use super::report::{Note, Reporter};
+use super::shell::{Line, Shell};
 use super::spec::Spec;
-use super::streams;
+use super::spool::Pump;
+use super::{privileges, streams};
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Pid, Signal, WaitOptions};
+use rustix::process::{Pid, WaitOptions};
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-/// The signals that a terminal or a shell sends to a whole job.
-const JOB_SIGNALS: [Signal; 6] =
-    [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TSTP, Signal::CONT, Signal::WINCH];
+/// How long a call that is cut short gets to leave things in order, if it has any to leave.
+const GRACE: Duration = Duration::from_secs(2);
+const GRACE_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Monitor<'a> {
     pub spec: &'a Spec,
     pub confinement: &'a Confinement,
     pub cgroup: BorrowedFd<'a>,
+    /// The call is killed when this closes.
     pub channel: &'a mut Channel,
+    /// The caller of a background call, who only hears whether it has started.
+    pub starter: Option<&'a Channel>,
     pub caller_is_root: bool,
     pub call: &'a Call,
     pub number: u32,
-}
-
-struct Job {
-    leader: Pid,
-    terminal: Option<OwnedFd>,
-    exits: Signals,
+    pub reporter: Reporter,
+    pub pump: Option<Pump>,
+    pub shell: Option<&'a Shell>,
 }
 
 impl Monitor<'_> {
@@ -42,13 +45,17 @@ impl Monitor<'_> {
     /// # Safety
     /// As for [`process::fork`].
     pub unsafe fn run(mut self, streams: [OwnedFd; 3]) -> ! {
+        let line = self.shell.map(Line::begin);
         // SAFETY: the caller has one thread.
         let job = unsafe { self.start(streams) }.unwrap_or_else(|error| {
-            let _ = self.channel.send(&Reply::Refused(format!("{error:#}")), &[]);
+            let _ = self.caller().send(&Reply::Refused(format!("{error:#}")), &[]);
+            self.reporter.send(Note::StartError(format!("{error:#}")));
             process::exit(NOT_STARTED)
         });
-        let mut needed = vec![self.channel.as_fd(), job.exits.0.as_fd()];
+        self.pump.iter_mut().for_each(|pump| pump.share_out(true));
+        let mut needed = vec![self.channel.as_fd(), job.exits.0.as_fd(), self.reporter.as_fd()];
         needed.extend(job.terminal.as_ref().map(AsFd::as_fd));
+        needed.extend(self.pump.iter().flat_map(Pump::descriptors));
         // SAFETY: the supervisor's descriptors are not used below, and `exit` drops nothing.
         let closed = unsafe { process::close_all_but(&needed) };
         if let Err(error) = closed.map_err(Into::into).and_then(|()| privileges::restrict_monitor())
@@ -58,10 +65,15 @@ impl Monitor<'_> {
                 "the command was killed, since its monitor cannot drop its privileges: {error:#}"
             );
             log::error!("{why}");
+            self.reporter.send(Note::Notice(why.clone()));
             let _ = self.channel.send(&Reply::Refused(why), &[]);
             process::exit(KILLED);
         }
-        process::exit(self.follow(&job))
+        process::exit(self.follow(&job, line.as_ref()))
+    }
+
+    fn caller(&self) -> &Channel {
+        self.starter.unwrap_or(self.channel)
     }
 
     /// # Safety
@@ -75,44 +87,76 @@ impl Monitor<'_> {
         let exits = Signals::new(&[libc::SIGCHLD])?;
         let opened = wanted.map(|wanted| streams::open_terminal(wanted, account)).transpose()?;
         let (master, terminal) = opened.unzip();
-        let streams = streams::prepare(given, wanted.zip(terminal.as_ref()), account)?;
-        let agent = Agent::new(self.spec, self.confinement, self.call, self.caller_is_root)?;
+        let uid = self.call.user.is_none().then_some(account.uid);
+        let streams = streams::prepare(given, wanted.zip(terminal.as_ref()), uid)?;
+        let mut agent = Agent::new(self.spec, self.confinement, self.call, self.caller_is_root)?;
+        if let Some(shell) = self.shell {
+            shell.make_stand_in(&mut agent, self.spec, self.call, self.number)?;
+        }
+        let reporter = Reporter(self.reporter.0.try_clone()?);
 
         let attached = Vec::from_iter(master.as_ref().map(AsFd::as_fd));
-        self.channel.send(&Reply::Started { call: self.number }, &attached)?;
+        self.caller().send(&Reply::Started { call: self.number }, &attached)?;
         drop(master);
-        Messenger(self.spec.key).call(self.number, self.call.tool_call);
+        let messenger = Messenger(self.spec.key);
+        match (self.shell, &self.call.work) {
+            (Some(shell), _) => messenger.line(self.number, shell.host_pid),
+            (None, Work::Transfer(_)) => messenger.transfer(self.number),
+            (None, _) => messenger.call(self.number, self.call.tool_call),
+        }
         // SAFETY: the caller has one thread.
         let forked =
             unsafe { process::fork_into(self.cgroup, 0) }.context("cannot start the command")?;
-        let Some(leader) = forked else { agent.exec(&streams, terminal.as_ref()) };
+        let Some(leader) = forked else { agent.run(&streams, terminal.as_ref(), reporter) };
         // The child does this too; whichever is first, the group exists before it is signalled.
         let _ = rustix::process::setpgid(Some(leader), Some(leader));
         Ok(Job { leader, terminal, exits })
     }
 
-    fn follow(&mut self, job: &Job) -> i32 {
+    fn follow(&mut self, job: &Job, line: Option<&Line>) -> i32 {
         let deadline = self.call.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         loop {
-            let fds = [job.exits.0.as_fd(), self.channel.as_fd()];
-            let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            let polled = process::poll_until(&mut fds, deadline);
+            let (mut fds, next_look) = self.pump.as_ref().map(Pump::poll_fds).unwrap_or_default();
+            let own = [job.exits.0.as_fd(), self.channel.as_fd()];
+            fds.extend(own.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
+            let polled = process::poll_until(&mut fds, deadline.into_iter().chain(next_look).min());
+            let failures = self.pump.iter_mut().flat_map(Pump::turn);
+            failures.for_each(|failure| self.reporter.send(Note::Notice(failure)));
             job.exits.take();
             if let Some(status) = self.reap(job.leader) {
                 job.leave_background_running();
                 return status;
             }
-            let cut_short = match self.channel.receive() {
-                _ if process::has_passed(deadline) => TIMED_OUT,
+            let (status, note) = match self.channel.receive() {
+                _ if process::has_passed(deadline) => (TIMED_OUT, Note::TimedOut),
                 Ok((Request::Signal(signal), _)) => {
                     job.signal(signal);
                     continue;
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock && polled.is_ok() => continue,
-                _ => KILLED,
+                _ => (KILLED, Note::Killed),
             };
+            self.reporter.send(note);
+            self.cut_short(job, line);
+            return status;
+        }
+    }
+
+    /// A line gets to return to its shell's prompt, and an upload to remove its draft.
+    fn cut_short(&self, job: &Job, line: Option<&Line>) {
+        let grace = if matches!(self.call.work, Work::Program) { Duration::ZERO } else { GRACE };
+        let (deadline, mut is_done) = (Some(Instant::now() + grace), false);
+        while !is_done && !process::has_passed(deadline) {
+            line.inspect(|line| line.interrupt());
+            let exits = &mut [PollFd::new(&job.exits.0, PollFlags::IN)];
+            let _ = process::poll_until(exits, Some(Instant::now() + GRACE_PAUSE));
+            job.exits.take();
+            is_done = self.reap(job.leader).is_some();
+        }
+        line.inspect(|line| line.kill(!is_done));
+        // The pid of a leader that has been reaped may be another's.
+        if !is_done {
             job.kill();
-            return cut_short;
         }
     }
 
@@ -128,56 +172,4 @@ impl Monitor<'_> {
             }
         }
     }
-}
-
-impl Job {
-    fn signal(&self, number: i32) {
-        let Some(signal) = Signal::from_named_raw(number) else { return };
-        if !JOB_SIGNALS.contains(&signal) {
-            let _ = rustix::process::kill_process(self.leader, signal);
-            return;
-        }
-        // A shell inside may have given the terminal to a job of its own.
-        let is_from_keyboard = ![Signal::CONT, Signal::HUP].contains(&signal);
-        let terminal = self.terminal.as_ref().filter(|_| is_from_keyboard);
-        let group = terminal.and_then(|terminal| rustix::termios::tcgetpgrp(terminal).ok());
-        if rustix::process::kill_process_group(group.unwrap_or(self.leader), signal).is_err() {
-            let _ = rustix::process::kill_process(self.leader, signal);
-        }
-    }
-
-    /// When we exit, the kernel hangs up on whichever group has the terminal. Let that be ours.
-    fn leave_background_running(&self) {
-        if let Some(terminal) = &self.terminal {
-            let _ = rustix::termios::tcsetpgrp(terminal, rustix::process::getpid());
-        }
-    }
-
-    /// Kills every descendant, a generation at a time.
-    fn kill(&self) {
-        let _ = rustix::process::kill_process_group(self.leader, Signal::KILL);
-        loop {
-            for child in children() {
-                let _ = rustix::process::kill_process(child, Signal::KILL);
-            }
-            if rustix::process::wait(WaitOptions::empty()).is_err() {
-                return;
-            }
-            while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
-        }
-    }
-}
-
-fn children() -> impl Iterator<Item = Pid> {
-    let own = rustix::process::getpid().as_raw_pid().to_string();
-    let processes = std::fs::read_dir("/proc");
-    let processes = processes.inspect_err(|error| log::error!("cannot list processes: {error}"));
-    processes.into_iter().flatten().flatten().filter_map(move |entry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = std::fs::read(entry.path().join("stat")).ok()?;
-        // The program's name, in brackets, may hold anything. Its state and parent follow.
-        let parent =
-            stat.rsplit(|&byte| byte == b')').next()?.split(|&byte| byte == b' ').nth(2)?;
-        (parent == own.as_bytes()).then_some(pid)
-    })
 }

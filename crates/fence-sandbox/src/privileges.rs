@@ -35,6 +35,10 @@ const MACHINES_ROOT: CapabilitySet = CapabilitySet::empty()
     .union(CapabilitySet::NET_BIND_SERVICE)
     .union(CapabilitySet::SETFCAP);
 
+/// Those of them that reading and writing files takes.
+pub const OVER_FILES: CapabilitySet =
+    CapabilitySet::CHOWN.union(CapabilitySet::DAC_OVERRIDE).union(CapabilitySet::FOWNER);
+
 /// After this, no exec in this process or below it gives a capability, even to uid 0. The
 /// capabilities that it already holds stay.
 pub fn forbid_gaining() -> Result<()> {

@@ -4,7 +4,8 @@
 //! descriptors travel with its first byte. A connection serves one call, one watch or one follower.
 
 use crate::status::Status;
-use fence_model::End;
+use crate::transfer::Transfer;
+use fence_model::{End, Time};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
@@ -55,6 +56,14 @@ pub enum Request {
     Follow,
     /// From a follower: the faults up to this number are in the record.
     Acknowledge(u32),
+    /// As `Call`, for one that [`Call::is_extended`]. An earlier supervisor would pass over the
+    /// fields that it does not know, but refuses this.
+    ExtendedCall(Box<Call>),
+    /// Kill the call with this number, and all that it started.
+    Cancel(u32),
+    /// Answered with the open stdin of this background call.
+    Input(u32),
+    CloseInput(u32),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -72,6 +81,47 @@ pub enum Reply {
     Status(Box<Status>),
     /// Lines for the caller of a command, just before `Exited`, if the call asked for them.
     Notices(Vec<String>),
+    /// In place of `Notices` and `Exited`, if the call asked for it.
+    Outcome(Box<Outcome>),
+    Declined(Declined),
+}
+
+/// A refusal that is the caller's to mend. Only the requests of later releases get one.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Declined {
+    Invalid(String),
+    Conflict(String),
+    NotFound(String),
+}
+
+impl std::fmt::Display for Declined {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let (Self::Invalid(why) | Self::Conflict(why) | Self::NotFound(why)) = self;
+        out.write_str(why)
+    }
+}
+
+impl std::error::Error for Declined {}
+
+/// How a call ended.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outcome {
+    pub status: i32,
+    pub ended: Time,
+    pub timed_out: bool,
+    pub cancelled: bool,
+    pub start_error: Option<String>,
+    /// Why a transfer failed, as an errno and in words.
+    pub failure: Option<(i32, String)>,
+    pub notices: Vec<String>,
+}
+
+/// What a background call's last file holds, once it has ended.
+#[derive(Serialize, Deserialize)]
+pub struct StoredOutcome {
+    pub version: u32,
+    pub outcome: Outcome,
 }
 
 /// One command to run. Each of its streams must be an unnamed pipe, `/dev/null` or the terminal.
@@ -91,6 +141,39 @@ pub struct Call {
     pub inheritance: Option<Inheritance>,
     /// The caller understands [`Reply::Notices`].
     pub takes_notices: bool,
+    /// The caller understands [`Reply::Outcome`], so a start's failure is not put on stderr.
+    pub takes_outcome: bool,
+    pub work: Work,
+    /// A name or uid, in place of the session's user.
+    pub user: Option<String>,
+    /// It outlives its connection. For root only. The descriptors are then four files: its input,
+    /// the [spools](crate::spool) of its two outputs, and one for its [`Outcome`].
+    pub background: Option<Background>,
+}
+
+impl Call {
+    pub fn is_extended(&self) -> bool {
+        !matches!(self.work, Work::Program) || self.user.is_some() || self.background.is_some()
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub enum Work {
+    /// Run `argv`.
+    #[default]
+    Program,
+    /// Have the lasting shell of this name run a line.
+    Line {
+        shell: String,
+        line: String,
+    },
+    Transfer(Transfer),
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Background {
+    /// Its stdin stays open, for [`Request::Input`].
+    pub has_open_input: bool,
 }
 
 /// A new terminal for a command, set up like the caller's.

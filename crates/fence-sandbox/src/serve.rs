@@ -1,16 +1,16 @@
 //! The supervisor's loop: callers, children, the clock, and the end of the session.
 
+use super::calls::{Caller, Calls};
 use super::confine::{Confinement, made};
 use super::host_handles::HostHandles;
-use super::monitor::Monitor;
 use super::name_server::{self, HostSettings, NameServer};
 use super::process::{self, Signals};
-use super::protocol::{Call, Channel, KILLED, Reply, Request, TIMED_OUT};
+use super::protocol::{Call, Channel, Declined, KILLED, Reply, Request, TIMED_OUT};
 use super::publisher::Publisher;
 use super::spec::Spec;
 use super::status::{FaultKind, Status};
 use super::{rescue, streams};
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use fence_model::End;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, WaitOptions};
@@ -50,8 +50,7 @@ pub struct Supervisor {
     publisher: Publisher,
     signals: Signals,
     callers: Vec<Connection>,
-    commands: Vec<MonitoredCall>,
-    calls: u32,
+    calls: Calls,
     /// The programs' links, which keep the rules in force while the daemon is away.
     held: Vec<OwnedFd>,
     drains: Vec<OwnedFd>,
@@ -65,25 +64,6 @@ struct Connection {
     watches: bool,
     /// The session ends when it hangs up.
     is_tied: bool,
-}
-
-/// Its monitor reads the channel. The supervisor sends the exit status, once staged files are saved.
-struct MonitoredCall {
-    monitor: Pid,
-    number: u32,
-    channel: Channel,
-    status: Option<i32>,
-    takes_notices: bool,
-}
-
-impl MonitoredCall {
-    /// A caller that has gone needs no answer.
-    fn conclude(self, notices: &[String], unless_known: i32) {
-        if self.takes_notices && !notices.is_empty() {
-            let _ = self.channel.send(&Reply::Notices(notices.to_vec()), &[]);
-        }
-        let _ = self.channel.send(&Reply::Exited(self.status.unwrap_or(unless_known)), &[]);
-    }
 }
 
 impl Supervisor {
@@ -109,8 +89,7 @@ impl Supervisor {
             publisher,
             signals: Signals::new(&[libc::SIGCHLD, libc::SIGTERM])?,
             callers: Vec::new(),
-            commands: Vec::new(),
-            calls: 0,
+            calls: Calls::default(),
             held: Vec::new(),
             drains: Vec::new(),
             since: Instant::now(),
@@ -134,19 +113,21 @@ impl Supervisor {
     }
 
     /// In place of serving. That caller is the daemon, which then says why the session did not start.
-    pub fn refuse_first_caller(self, why: &anyhow::Error) {
+    pub fn refuse_first_caller(self, why: anyhow::Error) {
         log::error!("{why:#}");
         let listener = &mut [PollFd::new(&self.host.listener, PollFlags::IN)];
         let _ = process::poll_until(listener, Some(Instant::now() + FIRST_CALL_TIME));
         let caller = self.host.listener.accept();
         // The daemon kills us once it has heard, so the cache folders go first.
         drop(self.confinement);
-        caller.into_iter().for_each(|(stream, _)| refuse(&Channel::new(stream), why));
+        if let Ok((stream, _)) = caller {
+            refuse(&Channel::new(stream), why);
+        }
     }
 
     /// When the session, or after its end this process, runs out of time, and as what.
     fn deadline(&self) -> Option<(Instant, End)> {
-        let awaits_call = self.spec.single_command && self.calls == 0;
+        let awaits_call = self.spec.single_command && self.calls.started == 0;
         let limits = match self.end {
             Some(end) => [Some((LINGER_TIME, end)), None],
             None => [
@@ -268,7 +249,7 @@ impl Supervisor {
             Ok(is_root) => {
                 self.callers.push(Connection { channel, is_root, watches: false, is_tied: false })
             }
-            Err(error) => refuse(&channel, &error),
+            Err(error) => refuse(&channel, error),
         }
         Ok(())
     }
@@ -281,26 +262,22 @@ impl Supervisor {
         ensure!(peer.uid == 0 || peer.uid == self.spec.owner, "the session is another user's");
         // Root has room of its own, so that it can always end the session.
         let room = if peer.uid == 0 { 2 * MAX_CONNECTIONS } else { MAX_CONNECTIONS };
-        let used = self.callers.len() + self.commands.len();
+        let used = self.callers.len() + self.calls.count();
         ensure!(used < room, "the session already has {used} commands and callers");
         Ok(peer.uid == 0)
     }
 
     fn handle_request(&mut self, mut caller: Connection) {
         let answer = match caller.channel.receive() {
-            Ok((Request::Call(call), streams)) => match self.start(&mut caller, &call, streams) {
-                Ok(monitor) => {
-                    let (number, channel) = (self.calls, caller.channel);
-                    return self.commands.push(MonitoredCall {
-                        monitor,
-                        number,
-                        channel,
-                        status: None,
-                        takes_notices: call.takes_notices,
-                    });
-                }
-                Err(error) => Err(error),
-            },
+            Ok((Request::Call(call) | Request::ExtendedCall(call), descriptors)) => {
+                let is_tied = caller.is_tied;
+                let mut caller = Some(Caller { channel: caller.channel, is_root: caller.is_root });
+                return match (self.start(&mut caller, &call, descriptors), caller) {
+                    (Err(_), _) if is_tied => self.finish(End::Stopped),
+                    (Err(error), Some(caller)) => refuse(&caller.channel, error),
+                    _ => {}
+                };
+            }
             Ok((Request::Follow, _)) if caller.is_root => {
                 return self.publisher.add_follower(caller.channel);
             }
@@ -312,7 +289,7 @@ impl Supervisor {
             Ok(Some(reply)) if caller.channel.send(&reply, &[]).is_err() => {}
             Ok(_) => self.callers.push(caller),
             Err(_) if caller.is_tied => self.finish(End::Stopped),
-            Err(error) => refuse(&caller.channel, &error),
+            Err(error) => refuse(&caller.channel, error),
         }
     }
 
@@ -336,60 +313,48 @@ impl Supervisor {
                 return Ok(Some(Reply::Done));
             }
             Request::Drain => {
-                let room = MAX_DRAINS - self.drains.len();
-                let drainable = descriptors.into_iter().filter(streams::make_drainable);
-                self.drains.extend(drainable.take(room));
+                self.drain(descriptors);
+                return Ok(Some(Reply::Done));
+            }
+            Request::Cancel(call) => return self.calls.cancel(call).map(|()| Some(Reply::Done)),
+            Request::Input(call) => {
+                let pipe = Vec::from_iter(self.calls.input(call)?.as_ref().map(AsFd::as_fd));
+                return Ok(caller.channel.send(&Reply::Done, &pipe).map(|()| None)?);
+            }
+            Request::CloseInput(call) => {
+                *self.calls.input(call)? = None;
                 return Ok(Some(Reply::Done));
             }
             Request::Follow | Request::Acknowledge(_) => bail!("only root may follow a session"),
-            Request::Call(_) | Request::Signal(_) => bail!("no command runs on this connection"),
+            Request::Call(_) | Request::ExtendedCall(_) | Request::Signal(_) => bail!("no command runs on this connection"),
         }
         Ok(self.end.map(Reply::Ended))
     }
 
+    fn drain(&mut self, pipes: Vec<OwnedFd>) {
+        let room = MAX_DRAINS - self.drains.len();
+        self.drains.extend(pipes.into_iter().filter(streams::make_drainable).take(room));
+    }
+
     fn start(
         &mut self,
-        caller: &mut Connection,
+        caller: &mut Option<Caller>,
         call: &Call,
-        streams: Vec<OwnedFd>,
-    ) -> Result<Pid> {
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<()> {
         if let Some(end) = self.end {
             bail!("the session has ended ({end})");
         }
         ensure!(self.is_recorded, "the session is still starting");
-        let streams = streams.try_into().map_err(|_| anyhow!("a call needs three streams"))?;
         self.resolver.before_command();
-        let number =
-            self.calls.checked_add(1).context("the session has run out of call numbers")?;
-        let fork = || {
-            // SAFETY: any other thread of the supervisor's is waiting, and holds no lock.
-            if let Some(monitor) = unsafe { process::fork() }? {
-                return io::Result::Ok(monitor);
-            }
-            // Others must see their connections close when the supervisor closes them.
+        let in_monitor = || {
             self.callers.clear();
-            self.commands.clear();
             self.drains.clear();
             self.held.clear();
             self.publisher.drop_followers();
-            let monitor = Monitor {
-                spec: &self.spec,
-                confinement: &self.confinement,
-                cgroup: self.host.agent_cgroup.as_fd(),
-                channel: &mut caller.channel,
-                caller_is_root: caller.is_root,
-                call,
-                number,
-            };
-            // SAFETY: the child of a fork has one thread.
-            unsafe { monitor.run(streams) }
         };
-        let monitor = self
-            .confinement
-            .fork_for_command(fork)?
-            .context("cannot start the command's monitor")?;
-        self.calls = number;
-        Ok(monitor)
+        let session = (&self.spec, &self.confinement, &self.host);
+        self.calls.start(session, caller, (call, descriptors), in_monitor)
     }
 
     /// Reaps what has exited. False when no child is left.
@@ -402,9 +367,8 @@ impl Supervisor {
             if self.resolver_pid.take_if(|resolver_pid| *resolver_pid == pid).is_some() {
                 self.note_resolver_exit(process::exit_status(status));
             }
-            if let Some(command) = self.commands.iter_mut().find(|command| command.monitor == pid) {
-                command.status = status.exit_status().or(self.end.is_none().then_some(KILLED));
-            }
+            let killed = self.end.is_none().then(|| process::exit_status(status));
+            self.calls.note_exit(pid, status.exit_status().or(killed));
         }
     }
 
@@ -453,17 +417,16 @@ impl Supervisor {
         if self.is_broken {
             return self.finish(End::Broken);
         }
-        let is_done = |command: &MonitoredCall| command.status.is_some();
-        if self.spec.single_command && self.commands.iter().any(|c| c.number == 1 && is_done(c)) {
+        if self.spec.single_command && self.calls.done().any(|number| number == 1) {
             return self.finish(End::Exited);
         }
-        if self.commands.iter().any(is_done) {
+        if self.calls.done().next().is_some() {
             let changed = self.confinement.changed_files();
             rescue::guard(&self.spec, &self.host, changed, || self.confinement.sync_back());
             let notices = self.note_copy_back();
             self.publisher.await_stored_losses(&self.host);
-            let done = self.commands.extract_if(.., |command| is_done(command));
-            done.for_each(|command| command.conclude(&notices, KILLED));
+            let pipes = self.calls.conclude(&notices, None);
+            self.drain(pipes);
         }
     }
 
@@ -514,7 +477,7 @@ impl Supervisor {
         self.held.clear();
         self.drains.clear();
         let cut_short = if end == End::Timeout { TIMED_OUT } else { KILLED };
-        self.commands.drain(..).for_each(|command| command.conclude(&notices, cut_short));
+        self.calls.conclude(&notices, Some((cut_short, &format!("the session has ended ({end})"))));
         // Last, since the daemon kills us once it has heard.
         self.publisher.note_end(end);
         self.publisher.publish(&self.host);
@@ -530,8 +493,9 @@ fn logged(step: &str, result: io::Result<()>) {
     }
 }
 
-fn refuse(channel: &Channel, error: &anyhow::Error) {
-    let _ = channel.send(&Reply::Refused(format!("{error:#}")), &[]);
+fn refuse(channel: &Channel, error: anyhow::Error) {
+    let refused = |error| Reply::Refused(format!("{error:#}"));
+    let _ = channel.send(&error.downcast::<Declined>().map_or_else(refused, Reply::Declined), &[]);
 }
 
 /// rustix cannot give a peer whose pid is 0.

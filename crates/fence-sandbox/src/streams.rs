@@ -30,11 +30,11 @@ fn is_null(stream: BorrowedFd) -> bool {
     })
 }
 
-/// The descriptors that the command gets in place of those given.
+/// The descriptors that the command gets in place of those given. `uid` is its user's, if known.
 pub(super) fn prepare(
     given: [OwnedFd; 3],
     terminal: Option<(&Terminal, &OwnedFd)>,
-    account: &Account,
+    uid: Option<u32>,
 ) -> Result<Vec<OwnedFd>> {
     let prepare = |(index, stream): (usize, OwnedFd)| match terminal {
         Some((wanted, slave)) if wanted.streams[index] => Ok(slave.try_clone()?),
@@ -45,7 +45,7 @@ pub(super) fn prepare(
         _ if is_unnamed_pipe(stream.as_fd()) => {
             // Reopening /dev/stdout checks the pipe's mode. Its owner may need it still, and only
             // those who hold a pipe can name it, so open it to all rather than give it away.
-            if rustix::fs::fstat(&stream)?.st_uid != account.uid {
+            if Some(rustix::fs::fstat(&stream)?.st_uid) != uid {
                 rustix::fs::fchmod(&stream, Mode::from_raw_mode(0o666))?;
             }
             Ok(stream)

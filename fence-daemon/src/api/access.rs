@@ -31,6 +31,10 @@ pub enum Peer {
     Scraper,
 }
 
+/// Whether a request's token may only read.
+#[derive(Clone, Copy)]
+pub struct IsReader(pub bool);
+
 /// Gives each request under `/v1` its [`Caller`], or refuses it.
 pub async fn guard(
     State(app): State<Arc<App>>,
@@ -68,6 +72,7 @@ pub async fn guard(
     if let Some((caller, groups)) = caller {
         request.extensions_mut().insert(caller);
         request.extensions_mut().insert(groups);
+        request.extensions_mut().insert(IsReader(is_reader));
     }
     let mut response = next.run(request).await;
     let headers = response.headers_mut();

@@ -92,6 +92,19 @@ impl<S: Send + Sync> FromRequestParts<S> for SessionKey {
     }
 }
 
+/// A session's id or name and a call's number, from the path.
+pub struct CallKey(pub String, pub u32);
+
+impl<S: Send + Sync> FromRequestParts<S> for CallKey {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
+        let path = Path::<(String, String)>::from_request_parts(parts, state).await;
+        let Path((key, call)) = path.map_err(|error| Problem::bad_request(error.body_text()))?;
+        Ok(Self(key, number("n", &call)?))
+    }
+}
+
 /// The query string. A handler takes what it knows, and [`Parameters::finish`] refuses the rest,
 /// since a misspelt filter would otherwise select everything.
 pub struct Parameters {
@@ -129,6 +142,11 @@ impl Parameters {
 
     pub fn number<T: FromStr>(&mut self, name: &'static str) -> Result<Option<T>, Problem> {
         self.text(name)?.map(|text| number(name, &text)).transpose()
+    }
+
+    pub fn flag(&mut self, name: &'static str) -> Result<Option<bool>, Problem> {
+        let bad = |_| Problem::bad_request(format!("`{name}` must be `true` or `false`"));
+        self.text(name)?.map(|text| text.parse().map_err(bad)).transpose()
     }
 
     pub fn word<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<Option<T>, Problem> {

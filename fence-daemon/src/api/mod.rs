@@ -2,11 +2,14 @@
 
 mod access;
 mod budget;
+mod call_output;
+mod calls;
 mod connections;
 mod ephemeral;
 mod events;
 mod exports;
 mod extract;
+mod files;
 mod health;
 mod own_thread;
 pub(crate) mod page;
@@ -16,6 +19,7 @@ mod remote;
 mod sessions;
 mod stall;
 mod summary;
+mod upload;
 
 pub use access::load_or_create_token;
 pub use connections::Activity;
@@ -107,7 +111,13 @@ fn router(app: Arc<App>) -> Router {
         .routes(routes!(health::readyz))
         .routes(routes!(sessions::list_sessions, sessions::create_session))
         .routes(routes!(sessions::get_session, sessions::relabel, sessions::delete_session))
-        .routes(routes!(sessions::exec))
+        .routes(routes!(calls::exec))
+        .routes(routes!(calls::start_call, calls::list_calls))
+        .routes(routes!(calls::get_call, calls::cancel_call))
+        .routes(routes!(calls::write_stdin))
+        .routes(routes!(call_output::stream_output))
+        .routes(routes!(files::get_file, files::put_file))
+        .routes(routes!(files::get_folder, files::put_folder))
         .routes(routes!(sessions::freeze))
         .routes(routes!(sessions::thaw))
         .routes(routes!(sessions::kill))
@@ -157,7 +167,7 @@ fn with_common_parts(mut document: openapi::OpenApi) -> openapi::OpenApi {
         .content(problem::MEDIA_TYPE, Content::new(Some(Ref::from_schema_name("Problem"))))
         .build();
     for (path, item) in &mut document.paths.paths {
-        let operations = [&mut item.get, &mut item.post, &mut item.patch, &mut item.delete];
+        let operations = [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete];
         for operation in operations.into_iter().flatten() {
             operation.responses.responses.insert("default".into(), problem.clone().into());
             if path.starts_with("/v1/") {

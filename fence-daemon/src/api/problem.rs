@@ -19,6 +19,12 @@ pub struct Problem {
     status: u16,
     /// The cause and, if known, the remedy.
     pub detail: String,
+    /// For a file: the name of the system's error, such as `ENOENT`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) errno: Option<&'static str>,
+    /// For a file: the rules that the request broke.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) violations: Vec<fence_model::Event>,
 }
 
 impl Problem {
@@ -26,7 +32,8 @@ impl Problem {
         let mut detail = detail.into();
         detail.truncate(detail.floor_char_boundary(MAX_DETAIL_BYTES));
         let title = status.canonical_reason().unwrap_or_default();
-        Self { kind: "about:blank", title, status: status.as_u16(), detail }
+        let (status, violations) = (status.as_u16(), Vec::new());
+        Self { kind: "about:blank", title, status, detail, errno: None, violations }
     }
 
     pub fn bad_request(detail: impl Into<String>) -> Self {

@@ -10,7 +10,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use axum::{Extension, Json};
-use fence_model::{ExecReply, ExecRequest, NewSession, Session, State as SessionState};
+use fence_model::{NewSession, Session, State as SessionState};
 use fence_model::{SessionDetail, SessionList};
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -67,7 +67,7 @@ impl App {
     }
 
     /// A full or removed store can lose a session as it ends, before its caller has heard how it did.
-    fn find_to_end(&self, caller: Caller, key: &str) -> Result<Session, Problem> {
+    pub(super) fn find_to_end(&self, caller: Caller, key: &str) -> Result<Session, Problem> {
         self.find(caller, key).or_else(|problem| {
             let mut ended =
                 self.sessions.lately_ended().into_iter().filter(|it| caller.may_see(it));
@@ -230,21 +230,6 @@ pub async fn relabel(
         Ok(Json(app.journal.with_store_loss(app.sessions.relabel(&id, labels)?)))
     })
     .await
-}
-
-/// Run one command in a session, and wait for it
-#[utoipa::path(post, path = "/v1/sessions/{id}/exec", tag = "sessions", params(SessionPath),
-    request_body = ExecRequest,
-    responses((status = 200, description = "The command has ended", body = ExecReply)))]
-pub async fn exec(
-    State(app): State<Arc<App>>,
-    Extension(caller): Extension<Caller>,
-    SessionKey(key): SessionKey,
-    Body(request): Body<ExecRequest>,
-) -> Result<Response, Problem> {
-    let run =
-        move || app.budget.json(&app.sessions.exec(&app.find_live(caller, &key)?.id, request)?);
-    own_thread::run("exec", run).await
 }
 
 macro_rules! action_route {

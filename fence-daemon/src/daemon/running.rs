@@ -138,6 +138,7 @@ impl Running {
                         systemd::notify(&[NotifyState::Watchdog]);
                     }
                     registry.save_unsaved();
+                    registry.sweep_calls();
                     registry.watch_for_removals();
                     registry.notice_thaws();
                     if let Err(error) = registry.attend_to_waiters() {

@@ -294,6 +294,7 @@ impl Registry {
         logged(self.remove_own_cgroup(id));
         let folder = self.folder_of(id);
         Saved::remove(&folder);
+        self.retire_calls(id);
         forward_log(id, &folder);
         let is_kept = keeps_changes && ephemeral::has_changes(&folder);
         if !is_kept

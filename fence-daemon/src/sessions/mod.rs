@@ -2,11 +2,11 @@
 
 mod adopt;
 mod attach;
+mod calls;
 mod cgroup;
 mod choice;
 mod container;
 mod environment;
-mod exec;
 mod follow;
 mod followed;
 mod health;
@@ -29,6 +29,8 @@ mod tags;
 mod traps;
 mod unapplied;
 
+pub use calls::Calls;
+pub(crate) use calls::{Output, Transferring};
 pub use cgroup::Cgroup;
 pub use site::Site;
 
@@ -382,7 +384,11 @@ impl Sessions for Arc<Registry> {
     }
 
     fn exec(&self, id: &str, request: ExecRequest) -> Result<ExecReply, Refusal> {
-        self.run(&*self.by_id(id)?, request)
+        self.calls(self.by_id(id)?.snapshot())?.exec(request, None)
+    }
+
+    fn calls(&self, session: Session) -> Result<Calls, Refusal> {
+        Calls::new(self.clone(), session)
     }
 
     fn sync(&self) {

@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 /// What a daemon puts in its state folder.
-const OWN_ENTRIES: [&str; 13] = [
+const OWN_ENTRIES: [&str; 14] = [
+    super::calls::FOLDER,
     super::followed::FOLDER,
     super::litter::FOLDER,
     "sessions",

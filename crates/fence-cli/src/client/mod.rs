@@ -4,11 +4,13 @@
 //! stream, and `fencectl` starts no runtime or thread for it.
 
 mod connection;
+mod files;
 mod remote;
 pub mod tls;
 
 pub use connection::Address;
 pub(crate) use connection::connect;
+pub use files::{Download, Route};
 pub use remote::{Remote, host_and_port, parse_url, read_token};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -65,6 +67,10 @@ impl std::error::Error for Unreachable {}
 struct Refused {
     status: u16,
     detail: String,
+    /// For a file.
+    errno: Option<String>,
+    #[serde(default)]
+    violations: Vec<Event>,
 }
 
 impl std::fmt::Display for Refused {
@@ -82,6 +88,16 @@ pub fn is_unreachable(error: &anyhow::Error) -> bool {
 /// The HTTP status, if the error is the daemon's refusal.
 pub fn status_of(error: &anyhow::Error) -> Option<u16> {
     error.chain().find_map(|cause| cause.downcast_ref::<Refused>()).map(|refused| refused.status)
+}
+
+/// The name of the system's error, if the error is the daemon's refusal of a file.
+pub(crate) fn errno_of(error: &anyhow::Error) -> Option<&str> {
+    error.downcast_ref::<Refused>()?.errno.as_deref()
+}
+
+/// The rules that such a request broke.
+pub(crate) fn violations_of(error: &anyhow::Error) -> &[Event] {
+    error.downcast_ref::<Refused>().map_or(&[], |refused| &refused.violations)
 }
 
 pub fn session_path(id_or_name: &str) -> String {
@@ -229,32 +245,45 @@ impl Client {
 
     /// Returns the body of a successful answer.
     fn send(&self, method: &str, path: &str, body: &[u8]) -> Result<BufReader<Connection>> {
-        if !path.bytes().all(|byte| byte.is_ascii_graphic()) {
-            bail!("`{path}` is not a valid path for a request");
-        }
-        let stream =
-            Connection::open(&self.address, path, chosen_patience()?.unwrap_or(self.patience));
-        let mut stream = stream.map_err(|cause| self.unreachable(cause))?;
+        let mut stream = self.open(path)?;
         let head = format!(
             "{}content-type: application/json\r\ncontent-length: {}\r\n\r\n",
             self.address.head(method, path),
             body.len()
         );
+        let sent = stream.write_all(&[head.as_bytes(), body].concat()).and_then(|()| stream.flush());
+        Ok(self.receive(stream, sent)?.1)
+    }
+
+    fn open(&self, path: &str) -> Result<Connection> {
+        if !path.bytes().all(|byte| byte.is_ascii_graphic()) {
+            bail!("`{path}` is not a valid path for a request");
+        }
+        let stream =
+            Connection::open(&self.address, path, chosen_patience()?.unwrap_or(self.patience));
+        stream.map_err(|cause| self.unreachable(cause))
+    }
+
+    /// Returns the head and the body of a successful answer.
+    fn receive(
+        &self,
+        stream: Connection,
+        sent: io::Result<()>,
+    ) -> Result<(String, BufReader<Connection>)> {
         // The daemon may refuse before it has read it all, and its answer then says why.
-        if let Err(cause) =
-            stream.write_all(&[head.as_bytes(), body].concat()).and_then(|()| stream.flush())
+        if let Err(cause) = sent
             && cause.kind() == ErrorKind::TimedOut
         {
             return Err(self.unreachable(cause));
         }
         let mut answer = BufReader::with_capacity(64 << 10, stream);
-        let status = read_status(&mut answer).map_err(|cause| self.unreachable(cause))?;
+        let (status, head) = read_head(&mut answer).map_err(|cause| self.unreachable(cause))?;
         if (200..300).contains(&status) {
-            return Ok(answer);
+            return Ok((head, answer));
         }
         let refused = Refused::deserialize(&mut serde_json::Deserializer::from_reader(answer));
-        let unexplained = |_| Refused { status, detail: format!("the daemon answered {status}") };
-        Err(refused.unwrap_or_else(unexplained).into())
+        let detail = format!("the daemon answered {status}");
+        Err(refused.unwrap_or(Refused { status, detail, errno: None, violations: Vec::new() }).into())
     }
 
     fn read_rest(&self, answer: impl Read) -> Result<Vec<u8>> {
@@ -269,8 +298,8 @@ impl Client {
     }
 }
 
-/// Reads the whole head of an answer.
-fn read_status(answer: &mut impl BufRead) -> io::Result<u16> {
+/// Reads the whole head of an answer, and gives its status too.
+fn read_head(answer: &mut impl BufRead) -> io::Result<(u16, String)> {
     let (mut head, mut answer) = (String::new(), answer.take(MAX_HEAD_BYTES));
     while !head.ends_with("\r\n\r\n") {
         if answer.read_line(&mut head)? == 0 {
@@ -278,7 +307,7 @@ fn read_status(answer: &mut impl BufRead) -> io::Result<u16> {
         }
     }
     let status = head.strip_prefix("HTTP/").and_then(|head| head.split(' ').nth(1)?.parse().ok());
-    status.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "its answer is not HTTP"))
+    Ok((status.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "its answer is not HTTP"))?, head))
 }
 
 /// Breaks if there is no more to follow; continues if the connection was lost.

@@ -4,6 +4,7 @@ mod call;
 mod check;
 mod command_list;
 mod control;
+mod copy;
 mod doctor;
 mod ephemeral;
 mod events;
@@ -61,6 +62,8 @@ enum Command {
     Start(control::StartArgs),
     /// Run a command in a long-lived session
     Exec(run::ExecArgs),
+    /// Copy a file or folder into or out of a session
+    Cp(copy::Args),
     /// End a session
     Stop(control::EndArgs),
     /// Tag and watch a cgroup that someone else made, and print the session's id
@@ -103,7 +106,7 @@ enum Command {
     Apply(ephemeral::ApplyArgs),
     /// Throw an ephemeral session's changes away
     Discard(ephemeral::DiscardArgs),
-    /// Serve a fenced shell as an MCP tool, on stdio
+    /// Serve a fenced shell and its files as MCP tools, on stdio
     Mcp(mcp::Args),
     /// Prove what this machine supports, by trying it
     Doctor(doctor::Args),
@@ -155,6 +158,7 @@ pub fn main(daemon_usage: fn() -> clap::Command) -> i32 {
         Command::Flush(args) => flush::run(args, daemon),
         Command::Run(args) => run::run(args, socket),
         Command::Exec(args) => run::exec(args, daemon),
+        Command::Cp(args) => copy::run(args, daemon),
         Command::Start(args) => control::start(args, daemon),
         Command::Attach(args) => control::attach(args, daemon),
         Command::Stop(args) | Command::Detach(args) => control::end(args, "stop", daemon),

@@ -162,7 +162,7 @@ impl<'a> Tally<'a> {
         let expect = &self.scenario.expect;
         let mut mismatches = Vec::new();
         let happened = match reply.exit_code {
-            TIMED_OUT => format!("exit status {TIMED_OUT}: it timed out"),
+            TIMED_OUT if reply.timed_out => format!("exit status {TIMED_OUT}: it timed out"),
             status => format!("exit status {status}"),
         };
         match expect.exit {

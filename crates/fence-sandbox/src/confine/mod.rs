@@ -44,6 +44,7 @@ use crate::tool_env;
 use crate::{privileges, seccomp};
 use anyhow::{Context, Result};
 use fence_policy::Assessment;
+use rustix::thread::CapabilitySet;
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
@@ -155,14 +156,21 @@ impl Confinement {
     /// Makes the calling process the agent, for good. It is the last step before `exec`, in a
     /// process with one thread, and opens no file.
     pub fn restrict_agent(&self) -> Result<()> {
+        self.restrict_as(&self.account, false)
+    }
+
+    /// With `moves_files` no exec follows, which would give the session's root its rights over files.
+    pub(crate) fn restrict_as(&self, account: &Account, moves_files: bool) -> Result<()> {
         // Without no_new_privs, the two steps below take a capability.
         let has_sudo = self.demoter.is_some();
-        (!has_sudo).then(|| user::become_user(&self.account)).transpose()?;
+        let is_root = moves_files && has_sudo && account.uid == 0;
+        let kept = if is_root { privileges::OVER_FILES } else { CapabilitySet::empty() };
+        (!has_sudo).then(|| user::become_user(account, kept)).transpose()?;
         if self.domain.is_none() {
             self.ruleset.enforce().context("cannot enforce the Landlock ruleset")?;
         }
         self.filters.install().context("cannot install the syscall filters")?;
-        has_sudo.then(|| user::become_user(&self.account)).transpose().map(drop)
+        has_sudo.then(|| user::become_user(account, kept)).transpose().map(drop)
     }
 
     pub fn redacted_files(&self) -> Vec<String> {

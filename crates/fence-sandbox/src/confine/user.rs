@@ -4,7 +4,7 @@ use crate::privileges;
 use crate::spec::Account;
 use anyhow::{Context, Result};
 use rustix::io;
-use rustix::process::{Gid, Uid};
+use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 /// Runs `work` with only the user's rights over files, so that root opens nothing on a user's
@@ -27,14 +27,16 @@ pub fn with_capability<T>(
     thread::set_capabilities(None, before).and(result)
 }
 
-/// Leaves the process with the user's ids and no capability, even as uid 0.
-pub(super) fn become_user(account: &Account) -> Result<()> {
+/// Leaves the process with the user's ids and no other capability, even as uid 0.
+pub(super) fn become_user(account: &Account, kept: CapabilitySet) -> Result<()> {
     let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
     thread::set_thread_groups(&groups(account))
         .and_then(|()| thread::set_thread_res_gid(gid, gid, gid))
         .and_then(|()| thread::set_thread_res_uid(uid, uid, uid))
         .with_context(|| format!("cannot become the user {}", account.name))?;
-    privileges::keep_only(CapabilitySet::empty())
+    // It still holds the supervisor's memory, and `fs.suid_dumpable` may have opened that.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    privileges::keep_only(kept)
 }
 
 fn groups(account: &Account) -> Vec<Gid> {

@@ -22,8 +22,10 @@ const SUPERVISOR_NEEDS: [Sysno; 4] =
 const RUNTIME: &str = "brk mmap mremap munmap madvise futex getrandom clock_gettime poll ppoll read \
     write writev lseek fcntl close restart_syscall rt_sigaction rt_sigprocmask rt_sigreturn \
     sigaltstack getpid gettid tgkill exit exit_group";
-/// To talk to the caller, to signal and reap the command, and to find its processes in /proc.
-const MONITOR: &str = "recvmsg sendmsg wait4 kill getdents64 fstat newfstatat statx";
+/// To talk to the caller, to signal and reap the command, to find its processes in /proc, and to
+/// spool its streams.
+const MONITOR: &str =
+    "recvmsg sendmsg wait4 kill getdents64 fstat newfstatat statx pread64 fallocate";
 /// To start threads, and to answer and forward lookups.
 const RESOLVER: &str = "mprotect rseq set_robust_list sched_getaffinity sched_yield accept4 bind \
     connect getpeername getsockname getsockopt setsockopt recvfrom sendto";

@@ -61,6 +61,9 @@ pub struct ExecArgs {
     /// Kill the command after this long, such as 30s; the session goes on
     #[arg(long, value_name = "DURATION")]
     timeout: Option<String>,
+    /// Run it as this user, if the session's policy has `sudo`
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
     #[command(flatten)]
     report: ReportOptions,
     /// The command and its arguments
@@ -121,6 +124,7 @@ pub fn exec(args: ExecArgs, daemon: &Address) -> Result<i32> {
         env: env.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
         timeout: args.timeout.as_deref().map(session_options::duration).transpose()?,
         tool_call: true,
+        user: args.user,
         ..inheriting()
     };
     let client = launch::connect(socket)?;

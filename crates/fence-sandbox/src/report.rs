@@ -1,0 +1,64 @@
+//! What a call's monitor and first process tell the supervisor, which an exit status cannot say.
+//!
+//! The pipe closes at the exec, so no program of the session can add to it.
+
+use crate::protocol::Outcome;
+use fence_model::text::shortened;
+use rustix::pipe::PipeFlags;
+use serde::{Deserialize, Serialize};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+const MAX_CHARS: usize = 800;
+
+#[derive(Serialize, Deserialize)]
+pub enum Note {
+    TimedOut,
+    /// Its caller hung up, or it was cancelled.
+    Killed,
+    StartError(String),
+    Failure(i32, String),
+    Notice(String),
+}
+
+pub struct Reporter(pub OwnedFd);
+
+pub struct Report(File);
+
+pub fn pipe() -> io::Result<(Report, Reporter)> {
+    let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+    Ok((Report(reader.into()), Reporter(writer)))
+}
+
+impl Reporter {
+    pub fn send(&self, mut note: Note) {
+        if let Note::StartError(text) | Note::Failure(_, text) | Note::Notice(text) = &mut note {
+            *text = shortened(text, MAX_CHARS);
+        }
+        let _ = rustix::io::write(&self.0, &serde_json::to_vec(&note).unwrap_or_default());
+    }
+}
+
+impl AsFd for Reporter {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Report {
+    /// Once the monitor has exited.
+    pub fn add_to(mut self, outcome: &mut Outcome) {
+        let mut text = Vec::new();
+        let _ = self.0.read_to_end(&mut text);
+        for note in serde_json::Deserializer::from_slice(&text).into_iter().map_while(Result::ok) {
+            match note {
+                Note::TimedOut => outcome.timed_out = true,
+                Note::Killed => outcome.cancelled = true,
+                Note::StartError(why) => outcome.start_error = Some(why),
+                Note::Failure(errno, why) => outcome.failure = Some((errno, why)),
+                Note::Notice(notice) => outcome.notices.push(notice),
+            }
+        }
+    }
+}
