@@ -98,11 +98,6 @@ pub trait Sessions: Send + Sync {
 
     fn exec(&self, id: &str, request: ExecRequest) -> Result<ExecReply, Refusal>;
 
-    /// Of a session that may have ended.
-    fn calls(&self, _session: Session) -> Result<crate::sessions::Calls, Refusal> {
-        Err(Refusal::Unavailable("these sessions take no such call".into()))
-    }
-
     /// Returns once everything that has happened so far has reached the journal's readers.
     fn sync(&self);
 

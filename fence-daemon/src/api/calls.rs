@@ -6,6 +6,7 @@ use super::upload::{self, Content};
 use super::{App, Problem, blocking, own_thread};
 use crate::service::{Caller, Refusal};
 use crate::sessions::Calls;
+use anyhow::Context;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -43,7 +44,9 @@ impl Pacer {
 impl App {
     /// Blocks.
     pub(super) fn calls(&self, caller: Caller, key: &str) -> Result<Calls, Problem> {
-        Ok(self.sessions.calls(self.find_to_end(caller, key)?)?)
+        let session = self.find_to_end(caller, key)?;
+        let registry = self.registry.clone().context("these sessions take no such call")?;
+        Ok(Calls::new(registry, session)?)
     }
 
     /// The call's state, once it has ended or `patience` has passed.
@@ -80,7 +83,10 @@ pub async fn exec(
     let (cancelled, _wanted) = tie.unzip();
     let run = move || {
         let cancelled = cancelled.as_ref().map(AsFd::as_fd);
-        app.budget.json(&app.calls(caller, &key)?.exec(request, cancelled)?)
+        app.budget.json(&match app.registry {
+            Some(_) => app.calls(caller, &key)?.exec(request, cancelled)?,
+            None => app.sessions.exec(&app.find_live(caller, &key)?.id, request)?,
+        })
     };
     own_thread::run("exec", run).await
 }

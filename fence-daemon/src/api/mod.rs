@@ -29,6 +29,7 @@ pub(crate) use remote::{Remote, Tls};
 use crate::journal::Journal;
 use crate::metrics::Metrics;
 use crate::service::Sessions;
+use crate::sessions::Registry;
 use anyhow::Result;
 use axum::Router;
 use axum::http::{StatusCode, header};
@@ -58,6 +59,8 @@ struct App {
     journal: Arc<Journal>,
     metrics: Arc<Metrics>,
     sessions: Arc<dyn Sessions>,
+    /// The same sessions, if they are the daemon's own. Others take only a plain `exec`.
+    registry: Option<Arc<Registry>>,
     token: String,
     read_token: Option<String>,
     tls: Tls,
@@ -70,12 +73,13 @@ struct App {
 
 /// Serves until `shutdown`, then gives requests in progress a moment to finish.
 pub async fn serve(server: Server, shutdown: impl Future) -> Result<()> {
-    serve_with(server, Remote::default(), shutdown).await
+    serve_with(server, Remote::default(), None, shutdown).await
 }
 
 pub(crate) async fn serve_with(
     server: Server,
     remote: Remote,
+    registry: Option<Arc<Registry>>,
     shutdown: impl Future,
 ) -> Result<()> {
     let Server { journal, metrics, sessions, unix, tcp, token, activity } = server;
@@ -84,6 +88,7 @@ pub(crate) async fn serve_with(
         journal,
         metrics,
         sessions,
+        registry,
         token,
         read_token: remote.read_token,
         tls: remote.tls,

@@ -75,7 +75,7 @@ impl App {
         })
     }
 
-    fn find_live(&self, caller: Caller, key: &str) -> Result<Session, Problem> {
+    pub(super) fn find_live(&self, caller: Caller, key: &str) -> Result<Session, Problem> {
         let session = self.find(caller, key)?;
         if session.state == SessionState::Ended {
             return Err(Problem::new(StatusCode::CONFLICT, format!("session `{key}` has ended")));

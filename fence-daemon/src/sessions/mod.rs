@@ -29,8 +29,7 @@ mod tags;
 mod traps;
 mod unapplied;
 
-pub use calls::Calls;
-pub(crate) use calls::{Output, Transferring};
+pub(crate) use calls::{Calls, Output, Transferring};
 pub use cgroup::Cgroup;
 pub use site::Site;
 
@@ -384,11 +383,7 @@ impl Sessions for Arc<Registry> {
     }
 
     fn exec(&self, id: &str, request: ExecRequest) -> Result<ExecReply, Refusal> {
-        self.calls(self.by_id(id)?.snapshot())?.exec(request, None)
-    }
-
-    fn calls(&self, session: Session) -> Result<Calls, Refusal> {
-        Calls::new(self.clone(), session)
+        Calls::new(self.clone(), self.by_id(id)?.snapshot())?.exec(request, None)
     }
 
     fn sync(&self) {

@@ -44,8 +44,10 @@ async fn the_tool_runs_commands_and_reports_their_violations() {
     fence.write("~/.bash_history", "decoy");
     let (client, _) = connect(&fence).await;
     let tools = client.list_all_tools().await.unwrap();
-    assert_eq!((tools.len(), &*tools[0].name), (1, "shell"));
-    assert_eq!(tools[0].input_schema["required"], json!(["command"]));
+    let names: Vec<_> = tools.iter().map(|tool| &*tool.name).collect();
+    assert_eq!(names, ["edit_file", "read_file", "shell", "write_file"]);
+    assert_eq!(tools[2].input_schema["required"], json!(["command"]));
+    assert!(tools.iter().all(|tool| tool.output_schema.is_some()));
 
     let (result, reply) = call(&client, json!({"command": "cat ~/.bash_history"})).await;
     assert_eq!((result.is_error, &reply["exit_code"]), (Some(true), &json!(1)));
@@ -73,12 +75,18 @@ async fn long_output_slow_commands_and_bad_calls_get_an_answer() {
     let (_, reply) = call(&client, json!({"command": "seq 1000000"})).await;
     let stdout = reply["stdout"].as_str().unwrap();
     assert!(
-        stdout.starts_with("1\n2\n") && stdout.ends_with("\n1000000\n") && stdout.len() < 70_000
+        stdout.starts_with("1\n2\n") && stdout.ends_with("\n1000000\n")
     );
     assert_eq!(reply["truncated"], true);
+    let flood = "head -c99999 /dev/zero | tee /dev/stderr; for i in {1..99}; do cat ~/.ssh/$i; done";
+    for command in ["seq 1000000", flood] {
+        let (result, reply) = call(&client, json!({"command": command})).await;
+        assert!((15_000..=24_000).contains(&reply.to_string().len()) && text(&result).len() <= 24_000);
+    }
 
     let (_, reply) = call(&client, json!({"command": "sleep 600", "timeout_seconds": 1})).await;
-    assert_eq!(reply["exit_code"], 124);
+    assert_eq!((&reply["exit_code"], &reply["timed_out"]), (&json!(124), &json!(true)));
+    assert!(!text(&call(&client, json!({"command": "exit 124"})).await.0).contains("timed out"));
     let (result, _) = call(&client, json!({"command": "a\0b"})).await;
     assert!(result.is_error == Some(true) && text(&result).contains("zero byte"));
     let unknown = client.call_tool(shell(json!({"cmd": "true"}))).await;

@@ -67,6 +67,9 @@ fn upgrade(release: &Release, end_daemon: impl Fn(&Fence)) {
     let run = fence.exec(&id, "echo fine; cat ~/.ssh/key-0");
     run.assert_status(1).assert_stdout("fine\n");
     run.assert_event(json!({"call": 2, "rule": "keys", "outcome": "blocked"}));
+    let exec = |request| fence.post(&format!("/v1/sessions/{id}/exec"), request);
+    assert_eq!(exec(json!({"argv": ["sleep", "600"], "timeout": "50ms"})).ok()["timed_out"], true);
+    exec(json!({"argv": ["id"], "user": "nobody"})).assert_problem(409, "an earlier release");
     fence.fencectl(&["stop", &id]).assert_status(0);
     let session = fence.describe(&id);
     assert_eq!((&session["end"], &session["labels"]), (&json!("stopped"), &json!({"team": "red"})));

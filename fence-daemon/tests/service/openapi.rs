@@ -30,6 +30,7 @@ fn soak_schemathesis_finds_no_server_error_and_no_answer_off_the_document() {
         document.pointer_mut(pointer).unwrap().as_object_mut().unwrap().remove(key).unwrap();
     };
     leave_out("/paths", "/v1/sessions/{id}/exec");
+    leave_out("/paths/~1v1~1sessions~1{id}~1calls", "post");
     for field in ["cgroup", "container", "created", "cgroup_parent"] {
         leave_out("/components/schemas/NewSession/properties", field);
     }

@@ -31,7 +31,8 @@ fn the_read_only_token_reads_every_route_and_is_refused_on_every_other() {
     let fence = Fence::without_daemon();
     fence.start_daemon(&["--config", &config(&fence, "")]);
     let id = fence.create(json!({"ephemeral": true}));
-    fence.call(&id, "touch new");
+    fence.post(&format!("/v1/sessions/{id}/calls"), json!({"argv": ["touch", "new"]})).ok();
+    fence.get(&format!("/v1/sessions/{id}/calls/1?wait=1h")).ok();
     let reader = fence.read(&format!("{}/reader", fence.root));
     let (before, document) = (fence.describe(&id), fence.get("/openapi.json").ok());
     let mut refused = 0;
@@ -44,10 +45,10 @@ fn the_read_only_token_reads_every_route_and_is_refused_on_every_other() {
                     TcpStream::connect(ADDRESS).unwrap(),
                     format!("Authorization: Bearer {}", token.trim()),
                 );
-                Response::fetch(stream, &method, &path.replace("{id}", &id), &[&header], "")
+                Response::fetch(stream, &method, &path.replace("{id}", &id).replace("{n}", "1"), &[&header], "")
                     .unwrap()
             };
-            if method == "GET" {
+            if method == "GET" && !path.ends_with("/files") && !path.ends_with("/archive") {
                 assert_eq!(ask(&reader).status, 200, "{path}");
             } else {
                 ask(&reader).assert_problem(403, "only read");

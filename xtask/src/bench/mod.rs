@@ -15,6 +15,7 @@ mod record;
 mod site;
 mod stats;
 mod table;
+mod tool_calls;
 mod trouble;
 
 pub use generator::Generator;
@@ -61,6 +62,10 @@ enum Measure {
     Start,
     /// How much later a session starts under `machine` than under `default`
     Machine,
+    /// A call of `true` over the API
+    Call,
+    /// A large file into a session and out again
+    Files,
     /// Compile C files
     Compile,
     /// `grep -r` over many small files
@@ -115,7 +120,9 @@ pub fn run(Args { measures, quick, bin_dir }: Args) -> Result<()> {
     for load in loads::ALL.iter().filter(|load| any(&[load.measure])) {
         tables.add_load(load.measure, || compare::measure(&site, load));
     }
-    let groups: [(&[Measure], table::Measurement); 11] = [
+    let groups: [(&[Measure], table::Measurement); 13] = [
+        (&[Measure::Call], tool_calls::call),
+        (&[Measure::Files], tool_calls::files),
         (&[Measure::Machine], machine::measure),
         (&[Measure::Docker], docker::measure),
         (&[Measure::Flood, Measure::Latency], flood::measure),

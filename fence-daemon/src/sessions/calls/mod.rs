@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 /// Any method may block.
 #[derive(Clone)]
-pub struct Calls {
+pub(crate) struct Calls {
     registry: Arc<Registry>,
     /// As it was found.
     session: Arc<Session>,
@@ -32,7 +32,7 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub(super) fn new(registry: Arc<Registry>, session: Session) -> Result<Self, Refusal> {
+    pub(crate) fn new(registry: Arc<Registry>, session: Session) -> Result<Self, Refusal> {
         if session.attached {
             let why = format!("session {} is attached, so fence cannot start commands in it", session.id);
             return Err(Refusal::Conflict(why));

@@ -1,0 +1,133 @@
+//! `POST …/exec`.
+
+use crate::site::{AWAIT_GO, Site, and, assert_has, sh};
+use crate::support::wait_until;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
+
+#[test]
+fn bytes_go_both_ways_and_text_that_is_not_utf8_is_flagged() {
+    let site = Site::start();
+    let bytes = BASE64_STANDARD.encode(Vec::from_iter((0..=255).cycle().take(1 << 20)));
+    let request = json!({"argv": ["tee", "/dev/stderr"], "stdin": bytes, "encoding": "base64"});
+    assert_has(&site.exec(request), json!({"stdout": bytes, "stderr": bytes, "invalid_utf8": false}));
+    assert_has(&site.sh(r"printf 'a\377'"), json!({"stdout": "a\u{fffd}", "invalid_utf8": true}));
+    assert_has(&site.sh("printf '\u{fffd}'"), json!({"stdout": "\u{fffd}", "invalid_utf8": false}));
+}
+
+#[test]
+fn long_output_keeps_both_ends() {
+    let site = Site::start();
+    let long = site.sh("seq 3000000");
+    let text = long["stdout"].as_str().unwrap();
+    assert!(text.starts_with("1\n2\n") && text.ends_with("\n3000000\n"));
+    assert_has(&long, json!({"truncated": true, "stdout_omitted": 22_888_896 - (8 << 20)}));
+    let short = site.exec(and(sh("echo 0123456789"), json!({"max_output": 6, "encoding": "base64"})));
+    assert_has(&short, json!({"stdout": BASE64_STANDARD.encode("01289\n"), "stdout_omitted": 5}));
+}
+
+#[test]
+fn a_timeout_and_a_failure_to_start_are_told_from_a_commands_own_status() {
+    let site = Site::start();
+    for status in 124..=127 {
+        let own = site.exec(and(sh(&format!("exit {status}")), json!({"timeout": "1h"})));
+        assert_has(&own, json!({"exit_code": status, "timed_out": false, "start_error": null}));
+    }
+    let slow = site.exec(and(sh("echo so far; sleep 600"), json!({"timeout": "2s"})));
+    assert_has(&slow, json!({"exit_code": 124, "timed_out": true, "stdout": "so far\n"}));
+    for (request, status, why) in [
+        (json!({"argv": ["absent"]}), 127, "absent: command not found"),
+        (json!({"argv": ["/etc/passwd"]}), 126, "Permission denied"),
+        (json!({"argv": ["true"], "cwd": "absent"}), 125, "cannot start in"),
+        (json!({"argv": ["true", "x".repeat(200_000)]}), 126, "too long"),
+    ] {
+        let reply = site.exec(request);
+        assert_eq!(reply["exit_code"], status);
+        for field in ["start_error", "stderr"] {
+            assert!(reply[field].as_str().unwrap().contains(why), "{reply}");
+        }
+    }
+}
+
+#[test]
+fn fences_own_lines_can_be_had_apart() {
+    let site = Site::start();
+    let request = sh("cat ~/.bash_history 2>/dev/null; printf own >&2");
+    let (mixed, plain) = (site.exec(request.clone()), site.exec(and(request, json!({"plain_stderr": true}))));
+    let notice = plain["notices"][0].as_str().unwrap();
+    assert!(notice.contains("[shell-history]"));
+    assert_has(&plain, json!({"stderr": "own", "call": 2, "conclusion": "violated"}));
+    assert_has(&mixed, json!({"stderr": format!("own\nfence: {notice}\n"), "notices": [notice]}));
+}
+
+#[test]
+fn a_background_jobs_violation_is_told_and_not_blamed() {
+    let site = Site::start();
+    site.sh(&format!("({AWAIT_GO}; cat ~/.bash_history; touch done) >/dev/null 2>&1 &"));
+    let innocent = site.sh("touch go; until [ -e done ]; do sleep 0.01; done");
+    assert_has(&innocent, json!({"conclusion": "clean", "violations": [], "other_violations": 1}));
+    assert_has(&site.sh("cat ~/.bash_history"), json!({"other_violations": 0}));
+}
+
+#[test]
+fn one_call_is_cancelled_by_number_or_by_hanging_up_and_the_others_go_on() {
+    let site = Site::start();
+    let body = |tied: bool| and(sh("setsid sleep 600 & sleep 600"), json!({"tied": tied})).to_string();
+    let [loose, tied] = [body(false), body(true)].map(|it| site.begin("POST", "exec", it.len(), &it));
+    site.await_sleepers(4);
+    drop((loose, tied));
+    site.await_sleepers(2);
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| site.sh("tail -f /dev/null"));
+        let mut number = None;
+        wait_until("it to start", || {
+            let events = site.fence.record("kind=exec");
+            number = events.iter().find(|it| it.target.ends_with("/tail")).and_then(|it| it.call);
+            number.is_some()
+        });
+        assert_eq!(site.ask("DELETE", &format!("calls/{}", number.unwrap()), "").status, 202);
+        assert_has(&waiting.join().unwrap(), json!({"exit_code": 137, "cancelled": true}));
+    });
+    site.await_sleepers(2);
+    site.ask("DELETE", "calls/999", "").assert_problem(404, "999");
+}
+
+#[test]
+fn a_call_has_another_user_only_on_a_machine() {
+    let site = Site::start();
+    let as_user = |user: &str| and(sh("echo $(id -un) $USER $HOME >/dev/stdout"), json!({"user": user}));
+    site.try_exec(as_user("root")).assert_problem(400, "a policy with `sudo`");
+    site.ask("GET", "files?path=/etc/shadow&user=0", "").assert_problem(400, "a policy with `sudo`");
+    assert_has(&site.exec(as_user("65534")), json!({"stdout": format!("nobody nobody {}\n", site.fence.home)}));
+
+    let site = Site::with(json!({"policy": "machine"}));
+    let add = json!({"argv": ["useradd", "-m", "-G", "daemon", "ann"], "user": "root"});
+    assert_has(&site.exec(add), json!({"exit_code": 0}));
+    assert_has(&site.exec(as_user("ann")), json!({"stdout": "ann ann /home/ann\n"}));
+    assert_has(&site.exec(as_user("0")), json!({"stdout": "root root /root\n"}));
+    assert_has(&site.exec(as_user("bo")), json!({"exit_code": 125, "start_error": "there is no user `bo`"}));
+    site.fence.fencectl(&["exec", &site.id, "--user=ann", "id", "-Gn"]).assert_stdout("ann daemon\n");
+    for user in ["root", "ann"] {
+        assert_has(&site.exec(json!({"line": "id -un", "user": user})), json!({"stdout": format!("{user}\n")}));
+    }
+    assert_eq!(site.conclusion(), "clean");
+    let pry = and(sh(&format!("cat {}/.bash_history", site.fence.home)), json!({"user": "root"}));
+    assert_has(&site.exec(pry), json!({"stdout": "", "conclusion": "violated"}));
+}
+
+#[test]
+fn a_request_that_makes_no_sense_says_why() {
+    let site = Site::start();
+    for (request, why) in [
+        (json!({}), "must name a program"),
+        (json!({"argv": ["true"], "line": "true"}), "takes no `argv`"),
+        (json!({"argv": ["true"], "shell": "a"}), "goes with `line`"),
+        (json!({"line": "a\0"}), "zero byte"),
+        (json!({"line": "", "shell": ""}), "is empty"),
+        (json!({"line": "", "stdin": "?", "encoding": "base64"}), "not base64"),
+        (json!({"line": "", "max_output": 1 << 30}), "at most"),
+        (json!({"line": "", "open_stdin": true}), "in the background"),
+    ] {
+        site.try_exec(request).assert_problem(400, why);
+    }
+}
