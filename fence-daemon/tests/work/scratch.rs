@@ -150,8 +150,8 @@ fn a_tree_that_no_overlay_can_cover_is_read_only_if_it_is_defaults_and_else_stop
         fence.write("../outside/0/settings.xml", "<password>decoy</password>kept");
         // The kernel stacks no third.
         let stack =
-            "cd ../outside; mkdir 1 2 none ~/.m2; mount -t overlay -o lowerdir=0:none none 1
-            mount -t overlay -o lowerdir=1:2 none ~/.m2";
+            "cd ../outside; mkdir 1 2 3 none ~/.m2; mount -t overlay -o lowerdir=0:none none 1
+            mount -t overlay -o lowerdir=1,upperdir=2,workdir=3 none ~/.m2";
         fence.unfenced(stack).assert_status(0);
         let own = fence.policy("allow.scratch = '~/.m2'");
         let runs = [&[][..], &["--policy=machine"], &["--policy", &own]]

@@ -47,7 +47,7 @@ fn mavens_settings_lose_their_servers_unless_that_file_is_allowed() {
     fence
         .sh("mv ~/.m2/settings.xml ~/.m2/a; cat ~/.m2/a")
         .assert_clean()
-        .assert_stdout("<settings><mirrors/></settings>");
+        .assert_stdout("<settings><servers></servers><mirrors/></settings>");
     fence
         .sh_with(&["--allow-read", &file], "cat ~/.m2/settings.xml")
         .assert_clean()

@@ -207,7 +207,7 @@ fn a_kept_file_that_only_the_host_changes_stays_the_hosts() {
     std::fs::rename(fence.write("~/draft", "new"), &file).unwrap();
     for text in ["1", "2"] {
         std::fs::rename(fence.write("~/draft", text), format!("{file}.backup")).unwrap();
-        assert!(!fence.exec(&id, "cat ~/.claude.json.*").stderr.contains("claude.json"));
+        assert_eq!(fence.exec(&id, "cat ~/.claude.json").stderr, "");
     }
     fence.fencectl(&["stop", &id]).assert_status(0);
     fence.unfenced("cat ~/.claude.json*").assert_stdout("new2");
