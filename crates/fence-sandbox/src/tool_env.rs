@@ -4,7 +4,7 @@
 use crate::spec::Spec;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 /// `temp` is a folder of the session's own.
 pub fn for_tools(temp: &Path, spec: &Spec) -> Vec<(&'static str, OsString)> {
@@ -40,11 +40,12 @@ fn has_add_on(spec: &Spec, name: &str) -> bool {
 /// Gemini CLI has no variable for its update check, so it gets these as its lowest settings.
 pub const GEMINI_DEFAULTS: &str = r#"{"general": {"enableAutoUpdateNotification": false}}"#;
 
-/// Where those go, unless the machine has its own.
-pub fn gemini_defaults(spec: &Spec) -> Option<PathBuf> {
+/// Where those go, unless the machine has its own. It wants a folder that only root can write, and
+/// `/dev` is the one such that every session has to itself.
+pub fn gemini_defaults(spec: &Spec) -> Option<&'static Path> {
     let is_wanted = has_add_on(spec, "gemini-cli")
         && !Path::new("/etc/gemini-cli/system-defaults.json").exists();
-    is_wanted.then(|| Path::new(spec.bound.own_temp()).join(".fence-gemini.json"))
+    is_wanted.then_some(Path::new("/dev/.fence-gemini.json"))
 }
 
 /// A mask can have its file's size and time of change, but not its inode, owner or `ctime`.

@@ -59,7 +59,8 @@ fn stage() -> Stage {
 }
 
 fn converse(stage: &Stage, codex: &str) -> Run {
-    let mut pty = stage.start(&[codex, "--sandbox=danger-full-access", "--disable=plugins"], &[]);
+    let mut pty = stage
+        .start(&[codex, "--sandbox=danger-full-access", "--disable=plugins", "--no-daemon"], &[]);
     enter(pty.expect("scripted"), PROMPT).expect(DONE);
     enter(&mut pty, "/quit");
     stage.finish(pty)

@@ -193,7 +193,7 @@ impl Layout {
         }
         let tree = match place {
             Place::Temp => return Ok(Vec::new()),
-            Place::Dev => system::new_dev()?,
+            Place::Dev => system::new_dev(spec)?,
             Place::Terminals => system::new_terminals()?,
             Place::Run => system::new_run(spec)?,
             Place::Scratch(lower) => self.scratch.add(spec, (path, lower), seeds, layers)?,

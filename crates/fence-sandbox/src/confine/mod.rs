@@ -40,7 +40,6 @@ pub(crate) use staged::{Conflict, StagedFile, Unsaved};
 pub use support::check_kernel;
 
 use super::spec::{Account, Spec};
-use crate::tool_env;
 use crate::{privileges, seccomp};
 use anyhow::{Context, Result};
 use fence_policy::Assessment;
@@ -116,9 +115,6 @@ fn build(spec: &Spec) -> Result<Confinement> {
     }
     warnings.append(&mut layout.scratch.warnings);
     warnings.extend(masks.redactor.iter().flat_map(|it| it.warnings.iter().cloned()));
-    if let Some(path) = tool_env::gemini_defaults(spec) {
-        user::as_user(&spec.account, || Ok(std::fs::write(path, tool_env::GEMINI_DEFAULTS)?))?;
-    }
     pnpm.inspect(|store| store.name_in_settings(spec));
     if spec.bound.sudo { privileges::limit_gaining() } else { privileges::forbid_gaining() }?;
     let ruleset = landlock::Ruleset::new(spec, &layout).context("cannot set up Landlock")?;

@@ -3,6 +3,7 @@
 use super::mounts::{self, Mount, NO_DEVICES, NO_EXEC, READ_ONLY};
 use super::stubs::{self, Stubs};
 use crate::spec::Spec;
+use crate::tool_env;
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use std::os::fd::OwnedFd;
@@ -61,7 +62,7 @@ pub fn is_own_device(path: &Path) -> bool {
     names.chain(&["pts"]).any(|name| path.starts_with(Path::new("/dev").join(name)))
 }
 
-pub fn new_dev() -> Result<OwnedFd> {
+pub fn new_dev(spec: &Spec) -> Result<OwnedFd> {
     let dev = mounts::create("tmpfs", &[("mode", "0755")], NO_EXEC)?;
     for (name, major, minor) in DEVICES {
         let (mode, number) = (Mode::from_raw_mode(0o666), rustix::fs::makedev(major, minor));
@@ -74,6 +75,11 @@ pub fn new_dev() -> Result<OwnedFd> {
     }
     for name in ["pts", "shm"] {
         rustix::fs::mkdirat(&dev, name, Mode::from_raw_mode(0o755))?;
+    }
+    if let Some(name) = tool_env::gemini_defaults(spec).and_then(Path::file_name) {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
+        let file = rustix::fs::openat(&dev, name, flags, Mode::from_raw_mode(0o444))?;
+        rustix::io::write(file, tool_env::GEMINI_DEFAULTS.as_bytes())?;
     }
     Ok(dev)
 }
