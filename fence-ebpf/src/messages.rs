@@ -22,7 +22,9 @@ pub fn receive(message: u64, session: u64) -> Option<()> {
     let scratch = &mut *Scratch::claim_for(&mut session)?;
     kernel::copy_user((&raw mut scratch.message).cast(), size_of::<SupervisorMessage>(), message);
     match scratch.message.topic {
-        Topic::AGENT | Topic::TOOL_CALL | Topic::SHELL | Topic::LINE => expect_call(scratch, &session),
+        Topic::AGENT | Topic::TOOL_CALL | Topic::SHELL | Topic::LINE => {
+            expect_call(scratch, &session)
+        }
         Topic::LOOKUP => record_lookup(scratch, &mut session),
         Topic::GRANT => grant(scratch, &mut session),
         Topic::FORGET => forget(scratch, &session),

@@ -199,11 +199,16 @@ fn python_client() -> Result<()> {
     let list = source.join("tests/requirements.txt");
     unless_made(&venv.join("installed"), &shell::read(&list)?, || {
         eprintln!("xtask: installing the frameworks that the Python client is tested with");
-        uv().args(["venv", "--clear", "--python=python3"]).arg(&venv).run()?;
+        uv().args(["venv", "--allow-existing", "--python=python3"]).arg(&venv).run()?;
         uv().args(["pip", "install", "-r"]).arg(&list).run()
     })?;
     let wheels = root().join("target/package");
-    uv().args(["build", "--wheel", "--no-build-isolation", "--python"]).arg(&venv).arg("--out-dir").arg(&wheels).arg(source).run()?;
+    uv().args(["build", "--wheel", "--no-build-isolation", "--python"])
+        .arg(&venv)
+        .arg("--out-dir")
+        .arg(&wheels)
+        .arg(source)
+        .run()?;
     let wheel = wheels.join(format!("fence_client-{}-py3-none-any.whl", env!("CARGO_PKG_VERSION")));
     uv().args(["pip", "install", "--no-deps", "--reinstall"]).arg(wheel).run()
 }

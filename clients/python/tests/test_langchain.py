@@ -1,4 +1,12 @@
-"""langchain-tests' suite for sandboxes."""
+"""langchain-tests' suite for sandboxes, with fence and without.
+
+Some of it fails with any backend of this deepagents, so `tests/calls/python.rs` compares the two.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from langchain_tests.integration_tests import SandboxIntegrationTests
@@ -7,10 +15,41 @@ from fence_client import Client
 from fence_client.deepagents import FenceBackend
 
 
+ENV = {"PATH": f"/usr/bin:/bin:{Path(sys.executable).parent}"}
+
+
+class Unfenced:
+    """Stands for a session."""
+
+    id = "bare"
+
+    def exec(self, argv, timeout):
+        done = subprocess.run(argv, stdout=subprocess.PIPE, env=ENV, text=True, errors="replace")
+        fields = {"stderr": "", "timed_out": False, "truncated": False, "with_notices": str}
+        return SimpleNamespace(stdout=done.stdout, exit_code=done.returncode, **fields)
+
+    def read(self, path):
+        return Path(path).read_bytes()
+
+    def write(self, path, data):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_bytes(data)
+
+
+class TestBare(SandboxIntegrationTests):
+    @property
+    def sandbox_root_dir(self):
+        return str(Path.cwd() / "bare")
+
+    @pytest.fixture(scope="class")
+    def sandbox(self):
+        return FenceBackend(Unfenced())
+
+
 class TestFence(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
     def sandbox(self):
-        with Client() as client, client.session(user="nobody", ephemeral=True) as session:
+        with Client() as client, client.session(workdir=".", env=ENV) as session:
             yield FenceBackend(session)
             assert (session.summary().conclusion, session.violations()) == ("clean", [])
 

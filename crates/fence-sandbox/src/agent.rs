@@ -49,7 +49,8 @@ impl<'a> Agent<'a> {
         let is_program = matches!(call.work, Work::Program);
         ensure!(!is_program || !call.argv.is_empty(), "there is no command to run");
         // A line's folder and variables are set in its shell.
-        let (own_cwd, own_env) = if is_program { (&call.cwd, &*call.env) } else { (&None, &[][..]) };
+        let (own_cwd, own_env) =
+            if is_program { (&call.cwd, &*call.env) } else { (&None, &[][..]) };
         let mut cwd = PathBuf::from(&spec.bound.workdir);
         cwd.extend(own_cwd);
         let cwd: PathBuf = cwd.components().collect();
@@ -73,7 +74,17 @@ impl<'a> Agent<'a> {
             "an argument or variable cannot hold a zero byte"
         );
         let (argv, extras) = (call.argv.clone(), Vec::new());
-        Ok(Self { spec, confinement, call, caller_is_root, cwd, argv, env, extras, is_plain: false })
+        Ok(Self {
+            spec,
+            confinement,
+            call,
+            caller_is_root,
+            cwd,
+            argv,
+            env,
+            extras,
+            is_plain: false,
+        })
     }
 
     pub fn run(
@@ -114,8 +125,12 @@ impl<'a> Agent<'a> {
         let inheritance = self.call.inheritance.clone().unwrap_or_else(as_from_login);
         self.inherit(&inheritance);
         let account = self.choose_account()?;
-        let moves_files = matches!(self.call.work, Work::Transfer(_));
-        self.confinement.restrict_as(&account, moves_files).context("cannot confine the command")?;
+        // As in a container, another user starts in the work folder even if that is closed to it.
+        let is_guest = account.uid != self.spec.account.uid;
+        let is_inside = is_guest
+            && self.cwd == Path::new(&self.spec.bound.workdir)
+            && std::env::set_current_dir(&self.cwd).is_ok();
+        self.confinement.restrict_as(&account).context("cannot confine the command")?;
         if self.is_plain {
             rustix::thread::set_no_new_privs(true)?;
         }
@@ -124,8 +139,10 @@ impl<'a> Agent<'a> {
         // Not left to the exec: a path through /proc/self/fd would lead to the host's folders.
         // SAFETY: this process ends in an exec or in `exit`, and so drops nothing.
         unsafe { process::close_all_but(&kept) }?;
-        std::env::set_current_dir(&self.cwd)
-            .with_context(|| format!("cannot start in {}", self.cwd.display()))?;
+        if !is_inside {
+            std::env::set_current_dir(&self.cwd)
+                .with_context(|| format!("cannot start in {}", self.cwd.display()))?;
+        }
         Ok(process::unblock_signals(&inheritance.ignored_signals)?)
     }
 
@@ -193,8 +210,7 @@ impl<'a> Agent<'a> {
             return (NOT_FOUND, format!("{}: command not found", name.display()));
         };
         let mut command = Command::new(program);
-        let error =
-            command.arg0(name).args(&self.argv[1..]).env_clear().envs(&self.env).exec();
+        let error = command.arg0(name).args(&self.argv[1..]).env_clear().envs(&self.env).exec();
         let status = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE };
         (status, format!("cannot run {}: {error}", name.display()))
     }

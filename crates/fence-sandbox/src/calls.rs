@@ -78,7 +78,8 @@ impl Calls {
     ) -> Result<()> {
         let (spec, confinement, host) = session;
         let Caller { channel, is_root } = caller.as_mut().context("the caller has gone")?;
-        let number = self.started.checked_add(1).context("the session has run out of call numbers")?;
+        let number =
+            self.started.checked_add(1).context("the session has run out of call numbers")?;
         let user = call.user.clone().filter(|user| !accounts::is_own(spec, user));
         if let Some(user) = user.as_ref().filter(|_| !spec.bound.sudo) {
             bail!(Declined::Invalid(format!(
@@ -158,11 +159,16 @@ impl Calls {
             Some(Some(status)) => notices.push(format!(
                 "the shell had ended with status {status}, so this line ran in a new one"
             )),
-            None if self.shells.len() >= MAX_SHELLS => self.shells.retain(|_, it| it.status.is_none()),
+            None if self.shells.len() >= MAX_SHELLS => {
+                self.shells.retain(|_, it| it.status.is_none())
+            }
             None => {}
         }
         let why = format!("the session already has {MAX_SHELLS} shells; end one with `exit`");
-        ensure!(self.shells.contains_key(key) || self.shells.len() < MAX_SHELLS, Declined::Conflict(why));
+        ensure!(
+            self.shells.contains_key(key) || self.shells.len() < MAX_SHELLS,
+            Declined::Conflict(why)
+        );
         Ok(true)
     }
 
@@ -206,12 +212,15 @@ impl Calls {
     /// Gives each call that is done its outcome, and with `cut_short`, a status and a line, all the
     /// others too. Returns the pipes that their background jobs still write to.
     pub fn conclude(&mut self, notices: &[String], cut_short: Option<(i32, &str)>) -> Vec<OwnedFd> {
-        let ended = self.running.extract_if(.., |call| call.status.is_some() || cut_short.is_some());
+        let ended =
+            self.running.extract_if(.., |call| call.status.is_some() || cut_short.is_some());
         let conclude = |mut call: MonitoredCall| {
-            let has_ended = |key: &ShellKey| self.shells.get(key).is_some_and(|it| it.status.is_some());
+            let has_ended =
+                |key: &ShellKey| self.shells.get(key).is_some_and(|it| it.status.is_some());
             if let Some(key) = call.shell.take().filter(has_ended) {
                 self.shells.remove(&key);
-                call.notices.push("the shell has ended, so the next line will start a new one".into());
+                call.notices
+                    .push("the shell has ended, so the next line will start a new one".into());
             }
             call.notices.extend_from_slice(notices);
             call.conclude(cut_short)
@@ -265,7 +274,11 @@ fn open_streams(
     is_root: bool,
 ) -> Result<([OwnedFd; 3], Option<Pump>, Option<Files>)> {
     let Some(background) = call.background else {
-        return Ok((given.try_into().map_err(|_| anyhow!("a call needs three streams"))?, None, None));
+        return Ok((
+            given.try_into().map_err(|_| anyhow!("a call needs three streams"))?,
+            None,
+            None,
+        ));
     };
     // Another user's files could hang the supervisor.
     ensure!(is_root, "only root may start a background call");

@@ -1,6 +1,8 @@
 //! A blocking client of a supervisor.
 
-use super::protocol::{Call, Channel, Declined, END_NAME, KILLED, Outcome, Reply, Request, short_path};
+use super::protocol::{
+    Call, Channel, Declined, END_NAME, KILLED, Outcome, Reply, Request, short_path,
+};
 use super::status::Status;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fence_model::{End, Time};
@@ -110,10 +112,12 @@ impl SupervisorClient {
             sent => sent.context("cannot write to the supervisor")?,
         }
         match self.0.receive().context("the supervisor did not answer")? {
-            (Reply::Refused(why), _) if why.contains("unknown variant") => bail!(Declined::Conflict(
+            (Reply::Refused(why), _) if why.contains("unknown variant") => {
+                bail!(Declined::Conflict(
                 "an earlier release started this session, and it cannot do that; start a new one"
                     .into()
-            )),
+            ))
+            }
             (Reply::Refused(why), _) => bail!(why),
             (Reply::Declined(declined), _) => bail!(declined),
             answer => Ok(answer),

@@ -326,7 +326,9 @@ impl Supervisor {
                 return Ok(Some(Reply::Done));
             }
             Request::Follow | Request::Acknowledge(_) => bail!("only root may follow a session"),
-            Request::Call(_) | Request::ExtendedCall(_) | Request::Signal(_) => bail!("no command runs on this connection"),
+            Request::Call(_) | Request::ExtendedCall(_) | Request::Signal(_) => {
+                bail!("no command runs on this connection")
+            }
         }
         Ok(self.end.map(Reply::Ended))
     }

@@ -59,7 +59,7 @@ impl Shell {
         let ((lines, mut input), (statuses, status_end)) = (io::pipe()?, io::pipe()?);
         writeln!(
             input,
-            "__fence_status=0; __fence_return() {{ return $1; }}; unset TMOUT; trap \
+            "__fence_status=0; __fence_return() {{ return $1; }}; unset TMOUT; export -n MAILPATH; trap \
              '[[ ! ${{__fence_busy-}} ]] || {{ __fence_busy=; builtin kill -INT $$; }}' {INTERRUPT}"
         )?;
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
@@ -69,6 +69,8 @@ impl Shell {
         let streams = [lines.try_clone()?.into(), null.try_clone()?, null];
         let mut agent = Agent::new(spec, confinement, call, caller_is_root)?;
         agent.argv = ARGV.map(Into::into).into();
+        // Otherwise it looks its user up to find a mailbox, which a policy may forbid.
+        agent.env.insert("MAILPATH".into(), "".into());
         agent.extras.push((STATUS_FD, status_end.into()));
 
         // The programs label the sender's next child, so a process of its own must send.
@@ -126,12 +128,14 @@ impl Shell {
     ) -> Result<()> {
         let Work::Line { line, .. } = &call.work else { bail!("the call is no line") };
         ensure!(!line.contains('\0'), "a line cannot hold a zero byte");
-        // It is sourced, since bash then says nothing of jobs and terminals. An interrupt drops
-        // the rest of the first line, and cannot reach the last.
+        // Its own redirections borrow 0 to 2, so it lends copies. The line is sourced, since bash
+        // then says nothing of jobs and terminals. An interrupt drops the rest of the first line that
+        // the shell is sent, and cannot reach the last.
         let script = format!(
             r#"trap '' HUP INT TERM
+exec 7<&0 8>&1 9>&2
 fd=/proc/$$/fd
-echo "__fence_busy=1; __fence_return \$__fence_status && \\:; \\builtin . $fd/6 <$fd/0 >$fd/1 2>$fd/2 {STATUS_FD}>&-
+echo "__fence_busy=1; __fence_return \$__fence_status && \\:; \\builtin . $fd/6 <$fd/7 >$fd/8 2>$fd/9 {STATUS_FD}>&-
 __fence_status=\$? __fence_busy= PS1= PROMPT_COMMAND=
 \\builtin echo {number} \$__fence_status >&{STATUS_FD}" >&4
 while read -r call status <&5; do [[ $call != {number} ]] || exit "$status"; done
@@ -140,7 +144,8 @@ exit {NOT_STARTED}
         );
         let text = [preamble(spec, call), line.clone().into_bytes()].concat();
         agent.argv = ["bash", "-c", line].map(Into::into).into();
-        agent.env.retain(|name, _| name == "PATH");
+        // Without the last two, bash would look its user up.
+        agent.env.retain(|name, _| ["PATH", "HOME", "SHELL"].iter().any(|it| name == it));
         agent.env.insert("BASH_ENV".into(), "/dev/fd/3".into());
         agent.extras = vec![
             (3, in_memory(script.as_bytes())?),
@@ -160,12 +165,14 @@ fn preamble(spec: &Spec, call: &Call) -> Vec<u8> {
         let parts: Vec<_> = text.as_bytes().split(|&byte| byte == b'\'').collect();
         [&b"'"[..], &parts.join(&br"'\''"[..]), b"'"].concat()
     };
-    let folder = call.cwd.iter().map(|cwd| {
-        ("cd --", quoted(Path::new(&spec.bound.workdir).join(cwd).as_os_str()))
-    });
-    let variables = call.env.iter().map(|(name, value)| {
-        ("export --", [quoted(name), quoted(value)].join(&b'='))
-    });
+    let folder = call
+        .cwd
+        .iter()
+        .map(|cwd| ("cd --", quoted(Path::new(&spec.bound.workdir).join(cwd).as_os_str())));
+    let variables = call
+        .env
+        .iter()
+        .map(|(name, value)| ("export --", [quoted(name), quoted(value)].join(&b'=')));
     let step = |(builtin, word): (&str, Vec<u8>)| {
         let (start, end) = (format!("builtin {builtin} "), format!(" || return {NOT_STARTED}; "));
         [start.into_bytes(), word, end.into_bytes()].concat()

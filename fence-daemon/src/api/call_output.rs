@@ -87,7 +87,8 @@ async fn next_piece(
     let Some(mut output) = output else { return Ok(None) };
     let mut pacer = Pacer::default();
     while !*stopping.borrow() {
-        let look = move || io::Result::Ok((output.has_ended()?, read(&mut output, format)?, output));
+        let look =
+            move || io::Result::Ok((output.has_ended()?, read(&mut output, format)?, output));
         let (had_ended, piece);
         (had_ended, piece, output) = tokio::task::spawn_blocking(look).await??;
         match (piece.is_empty(), format) {
@@ -115,7 +116,10 @@ fn read(output: &mut Output, format: Format) -> io::Result<Vec<u8>> {
             }
             ((offset, bytes), Format::Json) => {
                 let data = BASE64_STANDARD.encode(bytes);
-                serde_json::to_writer(&mut piece, &json!({"stream": stream, "offset": offset, "data": data}))?;
+                serde_json::to_writer(
+                    &mut piece,
+                    &json!({"stream": stream, "offset": offset, "data": data}),
+                )?;
                 piece.push(b'\n');
             }
         }

@@ -103,7 +103,8 @@ pub async fn start_call(
     SessionKey(key): SessionKey,
     Body(request): Body<ExecRequest>,
 ) -> Result<(StatusCode, Json<CallState>), Problem> {
-    let call = own_thread::run("call", move || Ok(app.calls(caller, &key)?.start(request)?)).await?;
+    let call =
+        own_thread::run("call", move || Ok(app.calls(caller, &key)?.start(request)?)).await?;
     Ok((StatusCode::CREATED, Json(CallState::running(call))))
 }
 
@@ -131,7 +132,9 @@ pub async fn get_call(
 ) -> Result<Response, Problem> {
     let parse = |text: String| {
         let time = humantime::parse_duration(&text).ok().filter(|time| *time <= MAX_WAIT);
-        time.ok_or_else(|| Problem::bad_request(format!("`wait` is `{text}`, and not a time up to 24h")))
+        time.ok_or_else(|| {
+            Problem::bad_request(format!("`wait` is `{text}`, and not a time up to 24h"))
+        })
     };
     let patience = given.text("wait")?.map(parse).transpose()?.unwrap_or_default();
     given.finish()?;
@@ -186,7 +189,9 @@ pub async fn write_stdin(
         let open = move || app.calls(caller, &key).and_then(|it| Ok((it.input(number)?, it)));
         let (pipe, calls) = own_thread::run("call", open).await?;
         if upload::pump(&mut body, pipe, Content::Input).await?.is_none() {
-            return Err(Refusal::Conflict(format!("call {number} no longer reads its stdin")).into());
+            return Err(
+                Refusal::Conflict(format!("call {number} no longer reads its stdin")).into()
+            );
         } else if closes {
             own_thread::run("call", move || Ok(calls.close_input(number)?)).await?;
         }

@@ -7,12 +7,12 @@ use super::upload::{self, Content};
 use super::{App, Problem, own_thread};
 use crate::service::Caller;
 use crate::sessions::Transferring;
+use axum::Json;
 use axum::body::Body;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::Response;
-use axum::Json;
 use fence_model::exit_status::NOT_STARTED;
 use fence_model::{ExecReply, Uploaded, escape, result_name};
 use fence_sandbox::transfer::{Kind, Opened, Transfer};
@@ -51,8 +51,10 @@ impl FromRequestParts<Arc<App>> for Request {
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, Problem> {
         let app = app.clone();
-        let Some((&caller, IsReader(false))) = parts.extensions.get().zip(parts.extensions.get()) else {
-            let why = "this token may only read the record, and to read a file is an act of the session";
+        let Some((&caller, IsReader(false))) = parts.extensions.get().zip(parts.extensions.get())
+        else {
+            let why =
+                "this token may only read the record, and to read a file is an act of the session";
             return Err(Problem::new(StatusCode::FORBIDDEN, why));
         };
         let SessionKey(key) = SessionKey::from_request_parts(parts, &app).await?;
@@ -76,14 +78,18 @@ impl Request {
         given.finish()?;
         let start = move || Ok(app.calls(caller, &key)?.transfer(Transfer { path, kind }, user)?);
         let (transferring, stdin, stdout) = own_thread::run("files", start).await?;
-        let mut stdout = BufReader::new(Receiver::from_owned_fd(stdout).map_err(anyhow::Error::from)?);
+        let mut stdout =
+            BufReader::new(Receiver::from_owned_fd(stdout).map_err(anyhow::Error::from)?);
         let mut line = Vec::new();
         let _ = (&mut stdout).take(MAX_OPENED_BYTES).read_until(b'\n', &mut line).await;
         match serde_json::from_slice(&line) {
             Ok(opened) => Ok((Open { transferring, opened, stdout }, stdin)),
             Err(error) => {
                 drop((stdin, stdout));
-                Err(finish(transferring).await.err().unwrap_or_else(|| anyhow::anyhow!(error).into()))
+                Err(finish(transferring)
+                    .await
+                    .err()
+                    .unwrap_or_else(|| anyhow::anyhow!(error).into()))
             }
         }
     }
@@ -103,7 +109,8 @@ impl Request {
                 while names.join(",").len() > MAX_NAMES_BYTES {
                     names.pop();
                 }
-                head.header("fence-omitted", *omitted).header("fence-omitted-names", names.join(","))
+                head.header("fence-omitted", *omitted)
+                    .header("fence-omitted-names", names.join(","))
             }
         };
         let pieces = futures_util::stream::try_unfold(Some(open), next_piece);
@@ -156,7 +163,9 @@ fn problem_of(reply: ExecReply, failure: Option<(i32, String)>) -> Problem {
             StatusCode::CONFLICT
         }
         Some(libc::ENOSPC | libc::EDQUOT | libc::EFBIG) => StatusCode::INSUFFICIENT_STORAGE,
-        Some(libc::EINVAL | libc::ELOOP | libc::ENAMETOOLONG | libc::ENXIO) => StatusCode::BAD_REQUEST,
+        Some(libc::EINVAL | libc::ELOOP | libc::ENAMETOOLONG | libc::ENXIO) => {
+            StatusCode::BAD_REQUEST
+        }
         Some(_) => StatusCode::SERVICE_UNAVAILABLE,
         None if reply.exit_code == NOT_STARTED => StatusCode::BAD_REQUEST,
         None => StatusCode::CONFLICT,
@@ -199,7 +208,9 @@ pub async fn get_file(mut request: Request) -> Result<Response, Problem> {
 pub async fn put_file(mut request: Request, body: Body) -> Result<Json<Uploaded>, Problem> {
     let parse = |text: String| {
         let mode = u32::from_str_radix(&text, 8).ok().filter(|mode| *mode <= 0o777);
-        mode.ok_or_else(|| Problem::bad_request(format!("`mode` is `{text}`, and not octal up to 777")))
+        mode.ok_or_else(|| {
+            Problem::bad_request(format!("`mode` is `{text}`, and not octal up to 777"))
+        })
     };
     let mode = request.given.text("mode")?.map(parse).transpose()?;
     request.upload(Kind::PutFile { mode }, body).await

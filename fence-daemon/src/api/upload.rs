@@ -23,7 +23,11 @@ pub enum Content {
 }
 
 /// Gives the body's size, or `None` if the pipe was closed before its end.
-pub async fn pump(body: &mut Body, pipe: OwnedFd, content: Content) -> Result<Option<u64>, Problem> {
+pub async fn pump(
+    body: &mut Body,
+    pipe: OwnedFd,
+    content: Content,
+) -> Result<Option<u64>, Problem> {
     let mut pipe = Sender::from_owned_fd(pipe).map_err(anyhow::Error::from)?;
     let patience = if content == Content::File { PAUSE_TIME } else { Duration::MAX };
     let mut total = 0;
@@ -32,7 +36,8 @@ pub async fn pump(body: &mut Body, pipe: OwnedFd, content: Content) -> Result<Op
             Problem::new(StatusCode::REQUEST_TIMEOUT, format!("the body paused for {PAUSE_TIME:?}"))
         })?;
         let unreadable = |error| Problem::bad_request(format!("cannot read the body: {error}"));
-        let part = frame.transpose().map_err(unreadable)?.map(|it| it.into_data().unwrap_or_default());
+        let part =
+            frame.transpose().map_err(unreadable)?.map(|it| it.into_data().unwrap_or_default());
         if part.as_ref().is_some_and(|part| part.is_empty()) {
             continue;
         }

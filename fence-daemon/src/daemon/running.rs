@@ -85,9 +85,13 @@ impl Running {
         systemd::notify(&[NotifyState::Ready]);
         let tls = self.remote.tls.clone();
         let remote = std::mem::replace(&mut self.remote, Remote { tls, ..Remote::default() });
-        let served =
-            api::serve_with(server, remote, self.until_told_to_stop(signals, &journal, &activity))
-                .await;
+        let served = api::serve_with(
+            server,
+            remote,
+            Some(self.registry.clone()),
+            self.until_told_to_stop(signals, &journal, &activity),
+        )
+        .await;
         systemd::notify(&[NotifyState::Stopping]);
         drop(self.socket);
         let closed = spawn_blocking(move || self.registry.close()).await?;

@@ -74,14 +74,15 @@ async fn long_output_slow_commands_and_bad_calls_get_an_answer() {
     let (client, _) = connect(&fence).await;
     let (_, reply) = call(&client, json!({"command": "seq 1000000"})).await;
     let stdout = reply["stdout"].as_str().unwrap();
-    assert!(
-        stdout.starts_with("1\n2\n") && stdout.ends_with("\n1000000\n")
-    );
+    assert!(stdout.starts_with("1\n2\n") && stdout.ends_with("\n1000000\n"));
     assert_eq!(reply["truncated"], true);
-    let flood = "head -c99999 /dev/zero | tee /dev/stderr; for i in {1..99}; do cat ~/.ssh/$i; done";
+    let flood =
+        "head -c99999 /dev/zero | tee /dev/stderr; for i in {1..99}; do cat ~/.ssh/$i; done";
     for command in ["seq 1000000", flood] {
         let (result, reply) = call(&client, json!({"command": command})).await;
-        assert!((15_000..=24_000).contains(&reply.to_string().len()) && text(&result).len() <= 24_000);
+        assert!(
+            (15_000..=24_000).contains(&reply.to_string().len()) && text(&result).len() <= 24_000
+        );
     }
 
     let (_, reply) = call(&client, json!({"command": "sleep 600", "timeout_seconds": 1})).await;

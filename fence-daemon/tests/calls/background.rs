@@ -10,10 +10,14 @@ use std::os::unix::fs::MetadataExt;
 #[test]
 fn output_comes_while_it_runs_and_the_result_after() {
     let site = Site::start();
-    let call = site.spawn(sh(&format!("echo one; {AWAIT_GO}; echo two >&2; cat ~/.bash_history 2>/dev/null")));
+    let call = site
+        .spawn(sh(&format!("echo one; {AWAIT_GO}; echo two >&2; cat ~/.bash_history 2>/dev/null")));
     let mut lines = site.open(&format!("{call}/output")).lines().map(Result::unwrap);
     assert_eq!(lines.next().unwrap(), "one");
-    assert_eq!(site.ask("GET", &call, "").ok(), json!({"state": "running", "call": 1, "exit_code": null}));
+    assert_eq!(
+        site.ask("GET", &call, "").ok(),
+        json!({"state": "running", "call": 1, "exit_code": null})
+    );
     assert_eq!(site.ask("GET", "calls", "").ok(), json!({"running": [1], "ended": []}));
     site.fence.write("go", "");
     assert_eq!(Vec::from_iter(lines), ["two"]);
@@ -21,12 +25,22 @@ fn output_comes_while_it_runs_and_the_result_after() {
     // What others do between its end and its first reading was not done meanwhile.
     site.sh("cat ~/.bash_history");
     let result = site.result(&call);
-    assert_has(&result, json!({"state": "ended", "exit_code": 1, "stdout": "one\n", "other_violations": 0}));
-    assert_eq!((result["violations"].as_array().unwrap().len(), &result["conclusion"]), (1, &json!("violated")));
+    assert_has(
+        &result,
+        json!({"state": "ended", "exit_code": 1, "stdout": "one\n", "other_violations": 0}),
+    );
+    assert_eq!(
+        (result["violations"].as_array().unwrap().len(), &result["conclusion"]),
+        (1, &json!("violated"))
+    );
     assert_eq!(site.ask("DELETE", &call, "").ok(), result);
-    let resumed = site.ask("GET", &format!("{call}/output?format=json&stream=stderr&stderr_from=1"), "");
+    let resumed =
+        site.ask("GET", &format!("{call}/output?format=json&stream=stderr&stderr_from=1"), "");
     let resumed: Vec<Value> = resumed.body.lines().map(|line| line.parse().unwrap()).collect();
-    assert_eq!(resumed, [json!({"stream": "stderr", "offset": 1, "data": "d28K"}), json!({"ended": true})]);
+    assert_eq!(
+        resumed,
+        [json!({"stream": "stderr", "offset": 1, "data": "d28K"}), json!({"ended": true})]
+    );
     site.ask("GET", "calls/2", "").assert_problem(404, "no background call 2");
 }
 
@@ -44,7 +58,10 @@ fn it_goes_on_reading_and_writing_while_the_daemon_is_dead() {
     let text = result["stdout"].as_str().unwrap();
     assert!(text.starts_with("3145728\n1\n") && text.ends_with("\n200000\n"));
     assert_has(&result, json!({"exit_code": 7, "truncated": false, "conclusion": "violated"}));
-    assert_has(&site.ask("DELETE", &sleeper, "").ok(), json!({"exit_code": 137, "cancelled": true}));
+    assert_has(
+        &site.ask("DELETE", &sleeper, "").ok(),
+        json!({"exit_code": 137, "cancelled": true}),
+    );
     site.await_sleepers(0);
 }
 
@@ -57,7 +74,8 @@ fn a_stalled_reader_holds_up_only_its_own_call_and_misses_nothing() {
     site.fence.write("go", "");
     let spool = |call: &str| {
         let number = call.strip_prefix("calls/").unwrap();
-        std::fs::metadata(format!("{}/calls/{}/{number}/stdout", site.fence.state, site.id)).unwrap()
+        std::fs::metadata(format!("{}/calls/{}/{number}/stdout", site.fence.state, site.id))
+            .unwrap()
     };
     wait_until("it to be held", || spool(&call).len() > 28 << 20);
 
@@ -66,7 +84,9 @@ fn a_stalled_reader_holds_up_only_its_own_call_and_misses_nothing() {
     assert_has(&site.result(&unread), json!({"exit_code": 0, "stdout_omitted": omitted}));
     assert!(spool(&unread).blocks() * 512 < 34 << 20);
     let late = io::read_to_string(site.open(&format!("{unread}/output"))).unwrap();
-    assert!(late.starts_with("first\n") && late.ends_with("last\n") && late.contains("bytes left out]"));
+    assert!(
+        late.starts_with("first\n") && late.ends_with("last\n") && late.contains("bytes left out]")
+    );
 
     assert_eq!(site.ask("GET", &call, "").ok()["state"], "running");
     assert_eq!(io::copy(&mut reader, &mut io::sink()).unwrap(), BYTES);
@@ -96,8 +116,14 @@ fn its_jobs_outlive_it_and_its_timeout_is_a_field() {
     site.fence.write("go", "");
     wait_until("the job to finish", || site.fence.exists("done"));
     let slow = site.spawn(and(sh("sleep 600"), json!({"timeout": "50ms"})));
-    assert_has(&site.result(&slow), json!({"exit_code": 124, "timed_out": true, "cancelled": false}));
-    assert_has(&site.result(&site.spawn(json!({"argv": ["absent"]}))), json!({"start_error": "absent: command not found"}));
+    assert_has(
+        &site.result(&slow),
+        json!({"exit_code": 124, "timed_out": true, "cancelled": false}),
+    );
+    assert_has(
+        &site.result(&site.spawn(json!({"argv": ["absent"]}))),
+        json!({"start_error": "absent: command not found"}),
+    );
 }
 
 #[test]
@@ -110,7 +136,8 @@ fn its_result_outlasts_a_session_that_is_ended_or_breaks() {
 
     let site = Site::start();
     let call = site.spawn(sh("sleep 600"));
-    let helpers = std::fs::read_to_string(site.fence.cgroup(&site.id).join("supervisor/cgroup.procs"));
+    let helpers =
+        std::fs::read_to_string(site.fence.cgroup(&site.id).join("supervisor/cgroup.procs"));
     for pid in helpers.unwrap().lines() {
         let _ = kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), Signal::KILL);
     }

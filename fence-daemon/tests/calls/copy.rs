@@ -59,8 +59,12 @@ fn a_denied_file_is_left_out_of_a_folder_and_is_no_violation() {
         fence.write("~/notes", "fine");
         serde_json::json!({})
     });
-    site.cp("S:~", "home").assert_status(0).assert_stderr_has("left out").assert_stderr_has(".bash_history");
-    finish(site.fence.command("grep").args(["-rh", "", "../outside/home"])).assert_stdout("fine\n");
+    site.cp("S:~", "home")
+        .assert_status(0)
+        .assert_stderr_has("left out")
+        .assert_stderr_has(".bash_history");
+    finish(site.fence.command("grep").args(["-rhE", "fine|decoy", "../outside/home"]))
+        .assert_stdout("fine\n");
     assert_eq!(site.conclusion(), "clean");
 }
 
@@ -74,5 +78,8 @@ fn nothing_is_written_through_a_link_from_an_earlier_copy() {
     site.sh("rm d/file d/folder; mkdir d/folder; echo new | tee d/file d/folder/file");
     site.cp("S:d/.", "copy").assert_status(2).assert_stderr_has("a link is in its place");
     site.cp("S:d/file", "copy/folder/file").assert_status(2).assert_stderr_has("link");
-    assert_eq!((site.fence.read(&victim), site.fence.read("../outside/copy/file")), ("old".into(), "new\n".into()));
+    assert_eq!(
+        (site.fence.read(&victim), site.fence.read("../outside/copy/file")),
+        ("old".into(), "new\n".into())
+    );
 }

@@ -23,16 +23,25 @@ impl Site {
 #[test]
 fn a_file_is_the_users_in_the_sessions_view_and_on_its_record() {
     let site = Site::start();
-    assert_has(&site.put("a/b%20c&mode=750", "text").ok(), json!({"call": 1, "bytes": 4, "conclusion": "clean"}));
+    assert_has(
+        &site.put("a/b%20c&mode=750", "text").ok(),
+        json!({"call": 1, "bytes": 4, "conclusion": "clean"}),
+    );
     site.put("a/b%20c", "0123456789").ok();
     let path = site.fence.path("a/b c");
     let about = std::fs::metadata(&path).unwrap();
     assert_eq!((about.uid(), about.mode() & 0o7777), (NOBODY, 0o750));
     let part = site.get("a/b%20c&offset=2&length=3");
-    assert_eq!((&*part.body, part.header("fence-size"), part.header("fence-mode")), ("234", Some("10"), Some("750")));
+    assert_eq!(
+        (&*part.body, part.header("fence-size"), part.header("fence-mode")),
+        ("234", Some("10"), Some("750"))
+    );
     for (call, kind) in [(1, "write"), (3, "read")] {
         let events = site.fence.record(&format!("call={call}&kind={kind}"));
-        assert!(events.iter().any(|it| it.target == path && &*it.exe == "fence-files"), "{events:#?}");
+        assert!(
+            events.iter().any(|it| it.target == path && &*it.exe == "fence-files"),
+            "{events:#?}"
+        );
     }
 
     let private = format!("/tmp/{}", site.id);
@@ -70,9 +79,16 @@ fn a_path_that_leaves_the_policy_is_a_403_and_a_violation_by_a_link_too() {
         answer.assert_problem(403, &format!("[{rule}]"));
         let violations = answer.json()["violations"].take();
         assert_eq!(violations.as_array().unwrap().len(), 1, "{answer:?}");
-        assert!(violations[0]["target"].as_str().unwrap().ends_with(target) && !answer.body.contains("decoy"), "{answer:?}");
+        assert!(
+            violations[0]["target"].as_str().unwrap().ends_with(target)
+                && !answer.body.contains("decoy"),
+            "{answer:?}"
+        );
     }
-    assert_eq!((site.fence.read("~/.bashrc"), site.fence.read("late.key")), ("old".into(), "decoy\n".into()));
+    assert_eq!(
+        (site.fence.read("~/.bashrc"), site.fence.read("late.key")),
+        ("old".into(), "decoy\n".into())
+    );
     assert_eq!(site.listing(), before);
     site.fence.unfenced("ls out; echo new >out/a && cat peek").assert_stdout("decoy");
 }
@@ -139,7 +155,10 @@ fn a_file_that_cannot_be_replaced_is_written_in_place() {
 fn in_audit_mode_it_is_written_and_reported() {
     let site = Site::with(json!({"mode": "audit"}));
     let answer = site.put("../outside/a", "new").ok();
-    assert_eq!((&answer["conclusion"], site.fence.read("../outside/a")), (&json!("violated"), "new".into()));
+    assert_eq!(
+        (&answer["conclusion"], site.fence.read("../outside/a")),
+        (&json!("violated"), "new".into())
+    );
 }
 
 #[test]
@@ -164,14 +183,18 @@ fn an_archive_cannot_name_a_path_outside_its_folder() {
     let site = Site::start();
     let send = |make: &str| {
         let url = format!("http://fence/v1/sessions/{}/archive?path=in", site.id);
-        let script = format!("cd {}; {make} | curl -s --unix-socket {} -T- '{url}'", site.fence.root, site.fence.socket);
+        let script = format!(
+            "cd {}; {make} | curl -s --unix-socket {} -T- '{url}'",
+            site.fence.root, site.fence.socket
+        );
         crate::support::finish(site.fence.command("sh").args(["-c", &script]))
     };
     site.fence.write("../payload", "x".repeat(2000));
     send("tar -cP --transform s,^,../, payload").assert_stdout_has("leads out of the folder");
     send("tar -c payload | head -c1500").assert_stdout_has("ends within it");
     assert_eq!(site.listing(), "");
-    let through_link = "ln -s $PWD/outside link; tar -c --transform s,^payload,link/a, link payload";
+    let through_link =
+        "ln -s $PWD/outside link; tar -c --transform s,^payload,link/a, link payload";
     send(through_link).assert_stdout_has("\"status\":403").assert_stdout_has("[default-write]");
     assert!(!site.fence.exists("../outside/a"));
 }

@@ -10,7 +10,10 @@ fn bytes_go_both_ways_and_text_that_is_not_utf8_is_flagged() {
     let site = Site::start();
     let bytes = BASE64_STANDARD.encode(Vec::from_iter((0..=255).cycle().take(1 << 20)));
     let request = json!({"argv": ["tee", "/dev/stderr"], "stdin": bytes, "encoding": "base64"});
-    assert_has(&site.exec(request), json!({"stdout": bytes, "stderr": bytes, "invalid_utf8": false}));
+    assert_has(
+        &site.exec(request),
+        json!({"stdout": bytes, "stderr": bytes, "invalid_utf8": false}),
+    );
     assert_has(&site.sh(r"printf 'a\377'"), json!({"stdout": "a\u{fffd}", "invalid_utf8": true}));
     assert_has(&site.sh("printf '\u{fffd}'"), json!({"stdout": "\u{fffd}", "invalid_utf8": false}));
 }
@@ -22,7 +25,8 @@ fn long_output_keeps_both_ends() {
     let text = long["stdout"].as_str().unwrap();
     assert!(text.starts_with("1\n2\n") && text.ends_with("\n3000000\n"));
     assert_has(&long, json!({"truncated": true, "stdout_omitted": 22_888_896 - (8 << 20)}));
-    let short = site.exec(and(sh("echo 0123456789"), json!({"max_output": 6, "encoding": "base64"})));
+    let short =
+        site.exec(and(sh("echo 0123456789"), json!({"max_output": 6, "encoding": "base64"})));
     assert_has(&short, json!({"stdout": BASE64_STANDARD.encode("01289\n"), "stdout_omitted": 5}));
 }
 
@@ -53,7 +57,8 @@ fn a_timeout_and_a_failure_to_start_are_told_from_a_commands_own_status() {
 fn fences_own_lines_can_be_had_apart() {
     let site = Site::start();
     let request = sh("cat ~/.bash_history 2>/dev/null; printf own >&2");
-    let (mixed, plain) = (site.exec(request.clone()), site.exec(and(request, json!({"plain_stderr": true}))));
+    let (mixed, plain) =
+        (site.exec(request.clone()), site.exec(and(request, json!({"plain_stderr": true}))));
     let notice = plain["notices"][0].as_str().unwrap();
     assert!(notice.contains("[shell-history]"));
     assert_has(&plain, json!({"stderr": "own", "call": 2, "conclusion": "violated"}));
@@ -72,8 +77,10 @@ fn a_background_jobs_violation_is_told_and_not_blamed() {
 #[test]
 fn one_call_is_cancelled_by_number_or_by_hanging_up_and_the_others_go_on() {
     let site = Site::start();
-    let body = |tied: bool| and(sh("setsid sleep 600 & sleep 600"), json!({"tied": tied})).to_string();
-    let [loose, tied] = [body(false), body(true)].map(|it| site.begin("POST", "exec", it.len(), &it));
+    let body =
+        |tied: bool| and(sh("setsid sleep 600 & sleep 600"), json!({"tied": tied})).to_string();
+    let [loose, tied] =
+        [body(false), body(true)].map(|it| site.begin("POST", "exec", it.len(), &it));
     site.await_sleepers(4);
     drop((loose, tied));
     site.await_sleepers(2);
@@ -95,20 +102,33 @@ fn one_call_is_cancelled_by_number_or_by_hanging_up_and_the_others_go_on() {
 #[test]
 fn a_call_has_another_user_only_on_a_machine() {
     let site = Site::start();
-    let as_user = |user: &str| and(sh("echo $(id -un) $USER $HOME >/dev/stdout"), json!({"user": user}));
+    let as_user =
+        |user: &str| and(sh("echo $(id -un) $USER $HOME >/dev/stdout"), json!({"user": user}));
     site.try_exec(as_user("root")).assert_problem(400, "a policy with `sudo`");
-    site.ask("GET", "files?path=/etc/shadow&user=0", "").assert_problem(400, "a policy with `sudo`");
-    assert_has(&site.exec(as_user("65534")), json!({"stdout": format!("nobody nobody {}\n", site.fence.home)}));
+    site.ask("GET", "files?path=/etc/shadow&user=0", "")
+        .assert_problem(400, "a policy with `sudo`");
+    assert_has(
+        &site.exec(as_user("65534")),
+        json!({"stdout": format!("nobody nobody {}\n", site.fence.home)}),
+    );
 
     let site = Site::with(json!({"policy": "machine"}));
     let add = json!({"argv": ["useradd", "-m", "-G", "daemon", "ann"], "user": "root"});
     assert_has(&site.exec(add), json!({"exit_code": 0}));
     assert_has(&site.exec(as_user("ann")), json!({"stdout": "ann ann /home/ann\n"}));
     assert_has(&site.exec(as_user("0")), json!({"stdout": "root root /root\n"}));
-    assert_has(&site.exec(as_user("bo")), json!({"exit_code": 125, "start_error": "there is no user `bo`"}));
-    site.fence.fencectl(&["exec", &site.id, "--user=ann", "id", "-Gn"]).assert_stdout("ann daemon\n");
+    assert_has(
+        &site.exec(as_user("bo")),
+        json!({"exit_code": 125, "start_error": "there is no user `bo`"}),
+    );
+    site.fence
+        .fencectl(&["exec", &site.id, "--user=ann", "id", "-Gn"])
+        .assert_stdout("ann daemon\n");
     for user in ["root", "ann"] {
-        assert_has(&site.exec(json!({"line": "id -un", "user": user})), json!({"stdout": format!("{user}\n")}));
+        assert_has(
+            &site.exec(json!({"line": "id -un", "user": user})),
+            json!({"stdout": format!("{user}\n")}),
+        );
     }
     assert_eq!(site.conclusion(), "clean");
     let pry = and(sh(&format!("cat {}/.bash_history", site.fence.home)), json!({"user": "root"}));

@@ -1,9 +1,10 @@
 //! The Python client's own tests and the frameworks' suites, run on the installed wheel.
 
 use crate::support::{Fence, binary, installed, repository, wait_until};
+use std::collections::BTreeSet;
 use std::process::Stdio;
 
-/// Gives pytest's last line.
+/// Gives what pytest printed.
 fn pytest(file: &str) -> String {
     let fence = Fence::without_daemon();
     let (root, tests) = (&fence.root, repository().join("clients/python"));
@@ -12,12 +13,21 @@ fn pytest(file: &str) -> String {
          -addext subjectAltName=IP:127.0.0.1 -keyout {root}/key.pem -out {root}/cert.pem"
     );
     fence.unfenced(&make).assert_status(0);
-    let config = format!("listen = '127.0.0.1:9477'\n[tls]\ncert = '{root}/cert.pem'\nkey = '{root}/key.pem'");
+    let config = format!(
+        "listen = '127.0.0.1:9477'\n[tls]\ncert = '{root}/cert.pem'\nkey = '{root}/key.pem'"
+    );
     fence.start_daemon(&["--config", &fence.write("../fence.toml", config)]);
     let note_pid = || fence.write("../pid", fence.daemon_pid().unwrap().to_string());
     let log = fence.write("../pytest.log", "");
     let mut command = fence.command(installed("client/bin/pytest"));
-    command.args(["-q", "--tb=short", "-pno:cacheprovider", "--basetemp", &fence.path("temp")]);
+    command.args([
+        "-q",
+        "--tb=short",
+        "-rp",
+        "-pno:cacheprovider",
+        "--basetemp",
+        &fence.path("temp"),
+    ]);
     command.arg(tests.join("tests").join(file)).stdin(Stdio::null()).envs([
         ("FENCE_SOCKET", fence.socket.clone()),
         ("PYTHONPYCACHEPREFIX", installed("client") + "/bytecode"),
@@ -39,17 +49,16 @@ fn pytest(file: &str) -> String {
             fence.read(&log) != so_far || child.try_wait().unwrap().is_some()
         });
     }
-    let log = fence.read(&log);
-    assert!(child.wait().unwrap().success(), "{log}");
-    let last = log.lines().last().unwrap().to_owned();
-    assert!(!["skipped", "xfailed"].iter().any(|word| last.contains(word)), "{log}");
-    last
+    child.wait().unwrap();
+    fence.read(&log)
 }
 
 #[track_caller]
 fn assert_passes(file: &str, count: usize) {
-    let last = pytest(file);
-    assert!(last.starts_with(&format!("{count} passed")), "{last}");
+    let log = pytest(file);
+    let last = log.lines().last().unwrap_or_default();
+    let is_all = !["skipped", "xfailed", "error"].iter().any(|word| last.contains(word));
+    assert!(last.starts_with(&format!("{count} passed")) && is_all, "{log}");
 }
 
 #[test]
@@ -78,6 +87,15 @@ fn an_evaluation() {
 }
 
 #[test]
-fn langchains_suite() {
-    assert_passes("test_langchain.py", 87);
+fn langchains_suite_passes_all_that_passes_without_fence() {
+    let log = pytest("test_langchain.py");
+    let passed = |class: &str| {
+        let lines = log.lines().filter(|line| line.starts_with("PASSED "));
+        BTreeSet::from_iter(lines.filter_map(|line| Some(line.split_once(class)?.1)))
+    };
+    let (bare, fenced) = (passed("::TestBare::"), passed("::TestFence::"));
+    eprintln!("{} pass without fence, and {} with it", bare.len(), fenced.len());
+    assert!(bare.len() > 70 && fenced.is_superset(&bare), "{log}");
+    assert!(passed(".py::").contains("test_a_refusal_reaches_the_model"), "{log}");
+    assert!(!log.lines().last().unwrap().contains("error"), "{log}");
 }

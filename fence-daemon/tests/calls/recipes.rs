@@ -35,8 +35,11 @@ fn a_job_of_several_steps_has_one_verdict() {
 fn the_first_examples_print_what_the_manual_says() {
     let fence = Fence::start();
     let code = example("python.md", "A session", "python");
-    run(&fence, &installed("client/bin/python"), &["-c", &code])
-        .assert_stdout(&example("python.md", "A session", "text"));
+    run(&fence, &installed("client/bin/python"), &["-c", &code]).assert_stdout(&example(
+        "python.md",
+        "A session",
+        "text",
+    ));
     run(&fence, "sh", &["-c", &example("calls.md", "Calls", "sh")])
         .assert_stdout(&example("calls.md", "Calls", "text"));
 }

@@ -62,21 +62,25 @@ impl Site {
     pub fn begin(&self, method: &str, route: &str, length: usize, body: &str) -> UnixStream {
         let mut socket = self.fence.connect().unwrap();
         let path = format!("/v1/sessions/{}/{route}", self.id);
-        write!(socket, "{method} {path} HTTP/1.0\r\ncontent-length: {length}\r\n\r\n{body}").unwrap();
+        write!(socket, "{method} {path} HTTP/1.0\r\ncontent-length: {length}\r\n\r\n{body}")
+            .unwrap();
         socket
     }
 
     /// The body of a successful answer, unread.
     pub fn open(&self, route: &str) -> BufReader<UnixStream> {
         let mut answer = BufReader::new(self.begin("GET", route, 0, ""));
-        let head: String = (&mut answer).lines().map(Result::unwrap).take_while(|it| !it.is_empty()).collect();
+        let head: String =
+            (&mut answer).lines().map(Result::unwrap).take_while(|it| !it.is_empty()).collect();
         assert!(head.contains(" 200 "), "{head}");
         answer
     }
 
     #[track_caller]
     pub fn await_sleepers(&self, count: usize) {
-        wait_until("that many to sleep", || self.sh("pgrep -cx sleep")["stdout"] == format!("{count}\n"));
+        wait_until("that many to sleep", || {
+            self.sh("pgrep -cx sleep")["stdout"] == format!("{count}\n")
+        });
     }
 
     pub fn conclusion(&self) -> Value {

@@ -45,8 +45,14 @@ fn the_read_only_token_reads_every_route_and_is_refused_on_every_other() {
                     TcpStream::connect(ADDRESS).unwrap(),
                     format!("Authorization: Bearer {}", token.trim()),
                 );
-                Response::fetch(stream, &method, &path.replace("{id}", &id).replace("{n}", "1"), &[&header], "")
-                    .unwrap()
+                Response::fetch(
+                    stream,
+                    &method,
+                    &path.replace("{id}", &id).replace("{n}", "1"),
+                    &[&header],
+                    "",
+                )
+                .unwrap()
             };
             if method == "GET" && !path.ends_with("/files") && !path.ends_with("/archive") {
                 assert_eq!(ask(&reader).status, 200, "{path}");

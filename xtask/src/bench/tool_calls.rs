@@ -15,12 +15,15 @@ pub fn call(site: &Site) -> Result<Vec<Figure>> {
     let id = daemon.start_session()?;
     let route = format!("/v1/sessions/{id}/exec");
     let fenced = |body: &str| {
-        let (answer, took) = timed(|| Ok(std::io::read_to_string(daemon.send("POST", &route, body)?)?))?;
+        let (answer, took) =
+            timed(|| Ok(std::io::read_to_string(daemon.send("POST", &route, body)?)?))?;
         ensure!(serde_json::from_str::<Value>(&answer)?["exit_code"] == 0, "{answer}");
         Ok(millis(took))
     };
     let measure = |what: &str, body: &str, target| {
-        let round = |_| Ok((millis(timed(|| output(&mut site.command("/usr/bin/true")))?.1), fenced(body)?));
+        let round = |_| {
+            Ok((millis(timed(|| output(&mut site.command("/usr/bin/true")))?.1), fenced(body)?))
+        };
         let rounds = (0..site.size(500, 10)).map(round).collect::<Result<Vec<_>>>()?;
         daemon.counts(&id)?.check_whole_and_clean(rounds.len() as u64)?;
         let bare: Sample = rounds.iter().map(|(bare, _)| *bare).collect();
@@ -45,19 +48,23 @@ pub fn files(site: &Site) -> Result<Vec<Figure>> {
     sh(format!("head -c{size} /dev/urandom >{source}"))?;
     let id = daemon.start_session()?;
     let inside = format!("{id}:large");
-    let ((), bare) = timed(|| sh(format!("cat {source} | cat >large; cat large | cat >{back}")).map(drop))?;
+    let ((), bare) =
+        timed(|| sh(format!("cat {source} | cat >large; cat large | cat >{back}")).map(drop))?;
     sh(format!("rm large {back}"))?;
     let copy = |from, to| output(&mut daemon.fencectl(&["cp", from, to]));
     let (_, took) = timed(|| copy(&source, &inside).and_then(|_| copy(&inside, &back)))?;
     sh(format!("cmp {source} {back} && rm {source} {back} large"))?;
     daemon.counts(&id)?.check_whole_and_clean(2)?;
     let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.pid()))?;
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+    let peak =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
     let peak = peak.context("the daemon has no VmHWM")?.parse::<f64>()? * 1024.0 / 1e6;
     let ratio = took.as_secs_f64() / bare.as_secs_f64();
     Ok(vec![Figure {
         what: format!("a file of {size}iB in and out with `fencectl cp`"),
-        result: format!("the daemon's peak is {peak:.0} MB resident; {ratio:.1}× the time of two copies through a pipe"),
+        result: format!(
+            "the daemon's peak is {peak:.0} MB resident; {ratio:.1}× the time of two copies through a pipe"
+        ),
         target: "50 MB",
         met: peak < TARGET_MEGABYTES,
     }])

@@ -16,8 +16,17 @@ use std::time::{Duration, Instant};
 pub const PATIENCE: Duration = Duration::from_secs(20);
 const ANSWER_TIME: Duration = Duration::from_secs(300);
 /// These take as long as their session's work or changes call for.
-const LONG_ROUTES: [&str; 9] =
-    ["/exec", "/files", "/archive", "/exports", "/diff", "/apply", "/discard", "/commands", "/stream"];
+const LONG_ROUTES: [&str; 9] = [
+    "/exec",
+    "/files",
+    "/archive",
+    "/exports",
+    "/diff",
+    "/apply",
+    "/discard",
+    "/commands",
+    "/stream",
+];
 
 /// Where a daemon is.
 #[derive(Clone, Debug)]

@@ -251,7 +251,8 @@ impl Client {
             self.address.head(method, path),
             body.len()
         );
-        let sent = stream.write_all(&[head.as_bytes(), body].concat()).and_then(|()| stream.flush());
+        let sent =
+            stream.write_all(&[head.as_bytes(), body].concat()).and_then(|()| stream.flush());
         Ok(self.receive(stream, sent)?.1)
     }
 
@@ -283,7 +284,9 @@ impl Client {
         }
         let refused = Refused::deserialize(&mut serde_json::Deserializer::from_reader(answer));
         let detail = format!("the daemon answered {status}");
-        Err(refused.unwrap_or(Refused { status, detail, errno: None, violations: Vec::new() }).into())
+        Err(refused
+            .unwrap_or(Refused { status, detail, errno: None, violations: Vec::new() })
+            .into())
     }
 
     fn read_rest(&self, answer: impl Read) -> Result<Vec<u8>> {
@@ -307,7 +310,10 @@ fn read_head(answer: &mut impl BufRead) -> io::Result<(u16, String)> {
         }
     }
     let status = head.strip_prefix("HTTP/").and_then(|head| head.split(' ').nth(1)?.parse().ok());
-    Ok((status.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "its answer is not HTTP"))?, head))
+    Ok((
+        status.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "its answer is not HTTP"))?,
+        head,
+    ))
 }
 
 /// Breaks if there is no more to follow; continues if the connection was lost.

@@ -33,6 +33,8 @@ enum Purpose {
     Read,
     /// Only the real path is wanted.
     Resolve,
+    /// The same, of a folder that the caller is to write in.
+    ResolveOutput,
     Write {
         makes_folders: bool,
     },
@@ -53,7 +55,13 @@ pub fn real_folder(path: &Path) -> io::Result<PathBuf> {
     open(path, Purpose::Resolve)?.path.ok_or_else(|| io::Error::other("it is not a folder"))
 }
 
+/// The real path of a folder that the caller is to write in.
+pub fn output_folder(path: &Path) -> io::Result<PathBuf> {
+    open(path, Purpose::ResolveOutput)?.path.ok_or_else(|| io::Error::other("it is not a folder"))
+}
+
 fn open(path: &Path, purpose: Purpose) -> io::Result<Opened> {
+    let resolves = matches!(purpose, Purpose::Resolve | Purpose::ResolveOutput);
     let mut folder = Folder::at(if path.is_absolute() { "/" } else { "." })?;
     let (mut names, mut links) = (names_of(path), 0);
     while let Some(name) = names.pop() {
@@ -70,7 +78,7 @@ fn open(path: &Path, purpose: Purpose) -> io::Result<Opened> {
         };
         let (about, real) = (found.metadata()?, folder.real_path_of(&name));
         if !about.is_symlink() {
-            if names.is_empty() && purpose == Purpose::Resolve {
+            if names.is_empty() && resolves {
                 let path = about.is_dir().then_some(real);
                 return Ok(Opened { file: found, path, is_stream: false, is_new: false });
             } else if names.is_empty() {
@@ -85,7 +93,7 @@ fn open(path: &Path, purpose: Purpose) -> io::Result<Opened> {
         }
         // The text of a process's link in /proc may name nothing, so the kernel must follow it.
         if folder.real.starts_with("/proc") && folder.real != Path::new("/proc") {
-            if names.is_empty() && purpose == Purpose::Resolve {
+            if names.is_empty() && resolves {
                 names.push(".".into());
             } else if names.is_empty() {
                 return folder.open_stream(&name, purpose);

@@ -152,14 +152,14 @@ impl Confinement {
     /// Makes the calling process the agent, for good. It is the last step before `exec`, in a
     /// process with one thread, and opens no file.
     pub fn restrict_agent(&self) -> Result<()> {
-        self.restrict_as(&self.account, false)
+        self.restrict_as(&self.account)
     }
 
-    /// With `moves_files` no exec follows, which would give the session's root its rights over files.
-    pub(crate) fn restrict_as(&self, account: &Account, moves_files: bool) -> Result<()> {
+    /// The session's root keeps its rights over files, which it needs before an exec gives it more.
+    pub(crate) fn restrict_as(&self, account: &Account) -> Result<()> {
         // Without no_new_privs, the two steps below take a capability.
         let has_sudo = self.demoter.is_some();
-        let is_root = moves_files && has_sudo && account.uid == 0;
+        let is_root = has_sudo && account.uid == 0;
         let kept = if is_root { privileges::OVER_FILES } else { CapabilitySet::empty() };
         (!has_sudo).then(|| user::become_user(account, kept)).transpose()?;
         if self.domain.is_none() {

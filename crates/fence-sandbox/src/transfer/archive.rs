@@ -55,7 +55,11 @@ fn survey(bound: &Bound, top: &Path) -> Result<(Vec<PathBuf>, Opened)> {
                 opened.omitted_names.extend(has_room.then(|| name.to_string_lossy().into()));
                 continue;
             }
-            ensure!(names.len() < MAX_ENTRIES, "{} holds over {MAX_ENTRIES} entries", top.display());
+            ensure!(
+                names.len() < MAX_ENTRIES,
+                "{} holds over {MAX_ENTRIES} entries",
+                top.display()
+            );
             folders.extend(kind.is_dir().then(|| name.clone()));
             names.push(name);
         }

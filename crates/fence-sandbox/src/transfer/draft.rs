@@ -40,7 +40,8 @@ pub struct Litter {
 impl Litter {
     /// As `mkdir -p`. Where it cannot look, it leaves the refusal to the file's own open.
     pub fn make_folders(&mut self, folder: &Path) -> io::Result<()> {
-        let missing: Vec<_> = folder.ancestors().take_while(|it| *it != "" && is_absent(it)).collect();
+        let missing: Vec<_> =
+            folder.ancestors().take_while(|it| *it != "" && is_absent(it)).collect();
         for folder in missing.into_iter().rev() {
             match fs::create_dir(folder) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
@@ -85,7 +86,8 @@ impl Draft {
             && rustix::fs::access(target.with_file_name(""), Access::WRITE_OK).is_ok()
             && old.as_ref().is_none_or(|(file, about)| can_be_replaced(file, about));
         let place = if is_beside { beside } else { Path::new(bound.own_temp()).join(name) };
-        let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&place)?;
+        let file =
+            File::options().read(true).write(true).create_new(true).mode(0o600).open(&place)?;
         litter.draft = Some(place);
         if let Some((_, old)) = old.as_ref().filter(|_| is_beside) {
             let own = file.metadata()?;
@@ -149,8 +151,13 @@ impl Draft {
 fn find_target(bound: &Bound, path: &Path) -> io::Result<(PathBuf, Option<(File, Metadata)>)> {
     if let Some(name) = path.file_name().filter(|_| is_absent(path)) {
         let target = Path::new(".").join(path).with_file_name("").canonicalize()?.join(name);
-        if bound.allows_write(target.as_os_str().as_bytes()) {
+        let bytes = target.as_os_str().as_bytes();
+        if bound.allows_write(bytes) {
             return Ok((target, None));
+        } else if bound.denies.iter().any(|it| it.stops(bound.mode) && it.names_write(bytes)) {
+            // For the record. With `O_CREAT`, the tripwire would leave an empty file behind.
+            let _ = open_regular(path, File::options().write(true));
+            return Err(Errno::ACCESS.into());
         }
     }
     let existed = path.exists();

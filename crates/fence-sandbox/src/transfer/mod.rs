@@ -34,8 +34,13 @@ pub struct Transfer {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Kind {
-    GetFile { offset: u64, length: Option<u64> },
-    PutFile { mode: Option<u32> },
+    GetFile {
+        offset: u64,
+        length: Option<u64>,
+    },
+    PutFile {
+        mode: Option<u32>,
+    },
     /// A folder's content, as a tar archive.
     GetFolder,
     PutFolder,

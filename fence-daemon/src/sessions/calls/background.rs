@@ -138,7 +138,8 @@ impl Calls {
         let mut reply = self.judge(number, baseline, &outcome)?;
         reply.truncated |= reply.notices.iter().any(|notice| notice.starts_with(spool::UNKEPT));
         // Without it, the next reading works the answer out again.
-        let _ = fs::write(self.folder_of(number).join(VERDICT), serde_json::json!(reply).to_string());
+        let _ =
+            fs::write(self.folder_of(number).join(VERDICT), serde_json::json!(reply).to_string());
         Ok(reply)
     }
 
@@ -244,7 +245,8 @@ impl Registry {
     }
 
     pub(crate) fn sweep_calls(&self) {
-        for entry in fs::read_dir(self.site.state_dir.join(FOLDER)).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(self.site.state_dir.join(FOLDER)).into_iter().flatten().flatten()
+        {
             let age = entry.metadata().ok().and_then(|about| about.modified().ok()?.elapsed().ok());
             let is_over = || self.by_id(&entry.file_name().to_string_lossy()).is_err();
             if age.is_some_and(|age| age > LINGER_TIME) && is_over() {

@@ -34,7 +34,8 @@ pub(crate) struct Calls {
 impl Calls {
     pub(crate) fn new(registry: Arc<Registry>, session: Session) -> Result<Self, Refusal> {
         if session.attached {
-            let why = format!("session {} is attached, so fence cannot start commands in it", session.id);
+            let why =
+                format!("session {} is attached, so fence cannot start commands in it", session.id);
             return Err(Refusal::Conflict(why));
         }
         Ok(Self { live: registry.by_id(&session.id).ok(), registry, session: session.into() })

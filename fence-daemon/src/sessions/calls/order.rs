@@ -43,7 +43,9 @@ impl Order {
         );
         let work = match (line, shell) {
             (None, Some(_)) => bail!("`shell` goes with `line`"),
-            (None, None) if argv.is_empty() => bail!("`argv` must name a program, or give a `line`"),
+            (None, None) if argv.is_empty() => {
+                bail!("`argv` must name a program, or give a `line`")
+            }
             (None, None) => Work::Program,
             (Some(_), _) if !argv.is_empty() || agent => bail!("`line` takes no `argv` or `agent`"),
             (Some(line), shell) => {

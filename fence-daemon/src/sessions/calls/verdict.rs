@@ -45,7 +45,12 @@ impl Calls {
         self.read_record(number, baseline, outcome).map_err(unavailable)
     }
 
-    fn read_record(&self, number: u32, baseline: &Baseline, outcome: &Outcome) -> Result<ExecReply> {
+    fn read_record(
+        &self,
+        number: u32,
+        baseline: &Baseline,
+        outcome: &Outcome,
+    ) -> Result<ExecReply> {
         let mut reply = outcome.reply(number);
         let is_synced = self.settle(outcome.status);
         let own = Query {
@@ -60,7 +65,9 @@ impl Calls {
         (reply.truncated, reply.violations) = (page.next.is_some(), page.events);
         if reply.exit_code != 0 {
             let mut suspects = Suspects::default();
-            self.each(Query { verdict: Some(Verdict::Quiet), ..own.clone() }, |it| suspects.add(it))?;
+            self.each(Query { verdict: Some(Verdict::Quiet), ..own.clone() }, |it| {
+                suspects.add(it)
+            })?;
             reply.notices.extend_from_slice(suspects.lines());
         }
 

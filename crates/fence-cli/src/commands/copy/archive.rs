@@ -14,7 +14,8 @@ const BLOCK_BYTES: usize = 512;
 
 /// Opens a path below `top` through no link at all, since a session may be changing that folder.
 pub fn open_below(top: &File, path: &Path, flags: OFlags) -> io::Result<File> {
-    let (path, resolve) = (Path::new(".").join(path), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+    let (path, resolve) =
+        (Path::new(".").join(path), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
     Ok(rustix::fs::openat2(top, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve)?.into())
 }
 

@@ -5,7 +5,7 @@
 
 use super::archive::{open_below, open_real, within};
 use anyhow::{Context, Result, bail, ensure};
-use fence_policy::host::real_folder;
+use fence_policy::host::output_folder;
 use rustix::fs::OFlags;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Read};
@@ -23,15 +23,17 @@ pub struct Destination {
 impl Destination {
     pub fn open(folder: &Path) -> Result<Self> {
         let id = |name| std::env::var(name).ok()?.parse().ok();
-        let owner = id("SUDO_UID").zip(id("SUDO_GID")).filter(|_| rustix::process::geteuid().is_root());
-        Ok(Self { top: open_real(&real_folder(folder)?)?, owner })
+        let owner =
+            id("SUDO_UID").zip(id("SUDO_GID")).filter(|_| rustix::process::geteuid().is_root());
+        Ok(Self { top: open_real(&output_folder(folder)?)?, owner })
     }
 
     /// The folder that holds `path`, which must stay open, and the entry's path through it.
     fn locate(&self, path: &Path) -> Result<(File, PathBuf)> {
         let name = path.file_name().context("it has no name")?;
-        let folder = open_below(&self.top, &path.with_file_name(""), OFlags::PATH | OFlags::DIRECTORY)
-            .context("a folder above it is missing, or is a link")?;
+        let folder =
+            open_below(&self.top, &path.with_file_name(""), OFlags::PATH | OFlags::DIRECTORY)
+                .context("a folder above it is missing, or is a link")?;
         let entry = within(&folder, name);
         Ok((folder, entry))
     }
@@ -66,7 +68,10 @@ impl Destination {
     ) -> Result<()> {
         let (folder, entry) = self.locate(path)?;
         let is_special = |it: fs::Metadata| !(it.is_file() || it.is_dir() || it.is_symlink());
-        ensure!(!entry.symlink_metadata().is_ok_and(is_special), "it is a device or a pipe; use `-`");
+        ensure!(
+            !entry.symlink_metadata().is_ok_and(is_special),
+            "it is a device or a pipe; use `-`"
+        );
         let mut builder = tempfile::Builder::new();
         builder.prefix(".fence-").permissions(Permissions::from_mode(mode & 0o777));
         let mut draft = builder.tempfile_in(within(&folder, ""))?;
@@ -91,7 +96,8 @@ impl Destination {
             match header.entry_type() {
                 EntryType::Directory => self.make_folder(&path, mode),
                 EntryType::Regular => {
-                    let modified = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime()?));
+                    let modified =
+                        SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime()?));
                     let expected = (entry.size(), modified.unwrap_or(SystemTime::UNIX_EPOCH));
                     self.write(&path, entry, mode, Some(expected))
                 }
@@ -99,7 +105,8 @@ impl Destination {
                     let (_folder, link) = self.locate(&path)?;
                     let _ = fs::remove_file(&link);
                     let target = entry.link_name()?.context("the link leads nowhere")?;
-                    Ok(std::os::unix::fs::symlink(target, &link).and_then(|()| self.hand_over(&link))?)
+                    Ok(std::os::unix::fs::symlink(target, &link)
+                        .and_then(|()| self.hand_over(&link))?)
                 }
                 _ => bail!("it is not a file, a folder or a link"),
             }

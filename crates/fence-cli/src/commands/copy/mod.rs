@@ -6,10 +6,10 @@ mod destination;
 use crate::client::{self, Address, Client, Download, Route};
 use crate::launch;
 use anyhow::{Context, Result, bail};
-use fence_model::text::{counted, printable};
-use fence_policy::host::{open_to_read, real_folder};
 use archive::{Tee, each_entry, pack};
 use destination::Destination;
+use fence_model::text::{counted, printable};
+use fence_policy::host::{open_to_read, real_folder};
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -32,9 +32,8 @@ struct Session<'a> {
 }
 
 pub fn run(args: Args, daemon: &Address) -> Result<i32> {
-    let session = |id| {
-        anyhow::Ok(Session { client: launch::reach(daemon)?, id, user: args.user.as_deref() })
-    };
+    let session =
+        |id| anyhow::Ok(Session { client: launch::reach(daemon)?, id, user: args.user.as_deref() });
     let copied = match (in_session(&args.from), in_session(&args.to)) {
         (None, Some((id, path))) => session(id)?.copy_in(&args.from, path),
         (Some((id, path)), None) => session(id)?.copy_out(path, &args.to),
@@ -51,7 +50,10 @@ pub fn run(args: Args, daemon: &Address) -> Result<i32> {
 
 fn in_session(place: &str) -> Option<(&str, &str)> {
     let is_id = |(id, _): &(&str, _)| !id.is_empty() && !id.starts_with(['/', '.']);
-    place.split_once(':').filter(is_id).map(|(id, path)| (id, if path.is_empty() { "." } else { path }))
+    place
+        .split_once(':')
+        .filter(is_id)
+        .map(|(id, path)| (id, if path.is_empty() { "." } else { path }))
 }
 
 /// What a copy is called inside a folder. `None` if only its content is meant.
@@ -114,7 +116,8 @@ impl Session<'_> {
             };
         }
         let goes_inside = Path::new(to).is_dir() || (to.ends_with('/') && !is_folder);
-        let target = own_name(from).filter(|_| goes_inside).map_or(to.into(), |it| Path::new(to).join(it));
+        let target =
+            own_name(from).filter(|_| goes_inside).map_or(to.into(), |it| Path::new(to).join(it));
         let is_content = goes_inside && own_name(from).is_none();
         let (folder, name) = match target.file_name().filter(|_| !is_content) {
             Some(name) => (Path::new(".").join(target.with_file_name("")), Path::new(name)),
@@ -123,7 +126,8 @@ impl Session<'_> {
         let write = || {
             let top = Destination::open(&folder)?;
             if !is_folder {
-                let mode = download.header("fence-mode").and_then(|it| u32::from_str_radix(it, 8).ok());
+                let mode =
+                    download.header("fence-mode").and_then(|it| u32::from_str_radix(it, 8).ok());
                 return top.write(name, &mut download, mode.unwrap_or(0o644), None);
             }
             top.make_folder(name, 0o755)?;
@@ -139,6 +143,9 @@ fn tell_omitted(download: &Download) {
     if count > 0 {
         let names = percent_encoding::percent_decode_str(&names).decode_utf8_lossy();
         let count = counted(count, "path");
-        eprintln!("fence: left out {count} that the session may not read or copy: {}", printable(&names));
+        eprintln!(
+            "fence: left out {count} that the session may not read or copy: {}",
+            printable(&names)
+        );
     }
 }

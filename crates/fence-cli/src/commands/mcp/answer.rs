@@ -38,7 +38,8 @@ pub struct ShellAnswer {
 }
 
 pub fn failure(error: anyhow::Error) -> CallToolResult {
-    let lines = format!("{error:#}").lines().map(|line| format!("fence: {line}")).collect::<Vec<_>>();
+    let lines =
+        format!("{error:#}").lines().map(|line| format!("fence: {line}")).collect::<Vec<_>>();
     CallToolResult::error(vec![ContentBlock::text(lines.join("\n"))])
 }
 
@@ -80,9 +81,11 @@ pub fn of_command(mut reply: ExecReply, outputs: &[Excerpt; 2], limit: usize) ->
 fn text(reply: &ExecReply, violations: usize) -> String {
     let mut text = format!("exit code {}", reply.exit_code);
     text += if reply.timed_out { " (timed out)\n" } else { "\n" };
-    let heading = if violations == 0 { "fence".into() } else { counted(violations as u64, "violation") };
+    let heading =
+        if violations == 0 { "fence".into() } else { counted(violations as u64, "violation") };
     let notices = reply.notices_after(None);
-    for (name, part) in [("stdout", &reply.stdout), ("stderr", &reply.stderr), (&heading, &notices)] {
+    for (name, part) in [("stdout", &reply.stdout), ("stderr", &reply.stderr), (&heading, &notices)]
+    {
         if !part.is_empty() {
             text += &format!("--- {name}\n{}\n", part.strip_suffix('\n').unwrap_or(part));
         }

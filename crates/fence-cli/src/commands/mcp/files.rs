@@ -144,7 +144,10 @@ impl Site {
         let part = part.context("no part of it fits an answer")?;
         let mut text = part.content.clone();
         text.extend(part.base64.then_some("\n[fence: this is not text, so it is shown as base64]"));
-        text.extend(part.next_offset.map(|next| format!("\n[fence: of {size} bytes; go on at offset {next}]")));
+        text.extend(
+            part.next_offset
+                .map(|next| format!("\n[fence: of {size} bytes; go on at offset {next}]")),
+        );
         Ok(answer::success(text, &part))
     }
 
@@ -164,14 +167,19 @@ impl Site {
         ensure!(size <= MAX_EDITED_BYTES, "{path} is over {} MiB", MAX_EDITED_BYTES >> 20);
         let text = String::from_utf8(bytes).ok().with_context(|| format!("{path} is not UTF-8"))?;
         // A model writes its line ends as LF, whatever the file has.
-        let is_dos = text.contains("\r\n") && !old.contains('\r') && !text.replace("\r\n", "").contains('\n');
+        let is_dos = text.contains("\r\n")
+            && !old.contains('\r')
+            && !text.replace("\r\n", "").contains('\n');
         let [old, new] = [old, new].map(|part| match is_dos {
             true => part.replace("\r\n", "\n").replace('\n', "\r\n"),
             false => part.clone(),
         });
         let count = text.matches(&old).count();
         ensure!(count > 0, "{path} does not hold `old`");
-        ensure!(count == 1 || *all == Some(true), "{path} holds `old` {count} times; give more of it, or set `all`");
+        ensure!(
+            count == 1 || *all == Some(true),
+            "{path} holds `old` {count} times; give more of it, or set `all`"
+        );
         self.write(path, text.replace(&old, &new).as_bytes())
     }
 }

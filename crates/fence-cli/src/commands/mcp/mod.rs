@@ -90,7 +90,8 @@ fn serve(site: Site) -> Result<()> {
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
         let Session { workdir, policy, .. } = &self.0.session;
-        let shell = if self.0.is_lasting { " They share one lasting shell by default." } else { "" };
+        let shell =
+            if self.0.is_lasting { " They share one lasting shell by default." } else { "" };
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("fence", env!("CARGO_PKG_VERSION")))
             .with_instructions(format!(

@@ -74,7 +74,8 @@ async fn report_progress(context: &RequestContext<RoleServer>, line: &LastLine) 
     let began = Instant::now();
     loop {
         tokio::time::sleep(PROGRESS_PAUSE).await;
-        let mut notice = ProgressNotificationParam::new(token.clone(), began.elapsed().as_secs() as f64);
+        let mut notice =
+            ProgressNotificationParam::new(token.clone(), began.elapsed().as_secs() as f64);
         notice.message = Some(line.lock().clone()).filter(|line| !line.is_empty());
         let _ = context.peer.notify_progress(notice).await;
     }
@@ -108,8 +109,12 @@ async fn execute(site: Arc<Site>, call: ShellCall, last_line: LastLine) -> Resul
             }
         };
         let (input, limit) = (call.stdin.unwrap_or_default(), own.max_answer);
-        let capture =
-            Capture { input: input.as_bytes(), limit, cancelled: Some(cancelled.as_fd()), watch: &watch };
+        let capture = Capture {
+            input: input.as_bytes(),
+            limit,
+            cancelled: Some(cancelled.as_fd()),
+            watch: &watch,
+        };
         let baseline = Baseline::take(&own.client, &own.session.id);
         let Captured { call, outcome, outputs } = capture.run(&own.control, request)?;
         let mut reply = outcome.reply(call);

@@ -32,7 +32,9 @@ pub fn exec(args: ExecArgs, client: &Client) -> Result<i32> {
     std::io::stderr().write_all(&BASE64_STANDARD.decode(&reply.stderr)?)?;
     if reply.stdout_omitted + reply.stderr_omitted > 0 {
         let omitted = reply.stdout_omitted + reply.stderr_omitted;
-        eprintln!("fence: the output was cut at its limit: {omitted} bytes are left out of its middle");
+        eprintln!(
+            "fence: the output was cut at its limit: {omitted} bytes are left out of its middle"
+        );
     }
     let fails = args.report.fail_on_violation && reply.conclusion != Conclusion::Clean;
     Ok(if fails { reply.conclusion.exit_status() } else { reply.exit_code })
