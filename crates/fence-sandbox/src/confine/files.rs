@@ -37,6 +37,10 @@ impl Stamp {
             && (self.is_folder() || (self.size, self.modified) == (other.size, other.modified))
     }
 
+    pub fn differs_only_in_inode(&self, other: &Self) -> bool {
+        self.inode != other.inode && Self { inode: other.inode, ..*self } == *other
+    }
+
     pub fn is_folder(&self) -> bool {
         FileType::from_raw_mode(self.mode) == FileType::Directory
     }

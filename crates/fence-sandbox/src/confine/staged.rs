@@ -348,6 +348,13 @@ impl StagedFolder {
             && (stat.st_nlink == 0 || self.stamp_on_host(name) == Some(Stamp::of(stat)))
     }
 
+    /// An overlay gives a file the host's inode number, but only until the host removes its own.
+    fn stamp_in_view(&self, name: &Path, stat: &Stat) -> Stamp {
+        let now = Stamp::of(stat);
+        let is_same = |old: &&Stamp| self.is_adopted && old.differs_only_in_inode(&now);
+        self.saved.get(name).filter(is_same).copied().unwrap_or(now)
+    }
+
     fn contents(&self) -> Result<Contents> {
         let own = mounts::id(&self.view)?;
         let (mut contents, mut pending) = (Contents::default(), vec![PathBuf::new()]);
@@ -366,7 +373,8 @@ impl StagedFolder {
                     && !self.only_shows_through(&name, &stat)
                 {
                     pending.extend((kind == FileType::Directory).then(|| name.clone()));
-                    contents.found.insert(name, Stamp::of(&stat));
+                    let stamp = self.stamp_in_view(&name, &stat);
+                    contents.found.insert(name, stamp);
                 }
             }
         }
