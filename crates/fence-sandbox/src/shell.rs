@@ -14,6 +14,7 @@ use crate::protocol::{Call, NOT_STARTED, Work};
 use crate::spec::Spec;
 use crate::{process, report};
 use anyhow::{Context, Result, bail, ensure};
+use fence_policy::judge::LASTING_SHELL;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{MemfdFlags, Mode, OFlags};
 use rustix::process::{Pid, Signal};
@@ -25,8 +26,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-/// Interactive, since only such a shell survives an interrupt or a syntax error.
-const ARGV: [&str; 8] = ["bash", "--norc", "--noediting", "+o", "history", "+H", "+m", "-i"];
 /// Where the shell reports. It is above the numbers that scripts like, and closed during a line.
 const STATUS_FD: RawFd = 191;
 /// A real-time signal that nothing else uses. bash takes a SIGINT of its own as the end of the
@@ -59,7 +58,7 @@ impl Shell {
         let ((lines, mut input), (statuses, status_end)) = (io::pipe()?, io::pipe()?);
         writeln!(
             input,
-            "__fence_status=0; __fence_return() {{ return $1; }}; unset TMOUT; export -n MAILPATH; trap \
+            "__fence_status=0; __fence_return() {{ return $1; }}; unset TMOUT; trap \
              '[[ ! ${{__fence_busy-}} ]] || {{ __fence_busy=; builtin kill -INT $$; }}' {INTERRUPT}"
         )?;
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
@@ -68,9 +67,7 @@ impl Shell {
         let null = OwnedFd::from(File::options().read(true).write(true).open("/dev/null")?);
         let streams = [lines.try_clone()?.into(), null.try_clone()?, null];
         let mut agent = Agent::new(spec, confinement, call, caller_is_root)?;
-        agent.argv = ARGV.map(Into::into).into();
-        // Otherwise it looks its user up to find a mailbox, which a policy may forbid.
-        agent.env.insert("MAILPATH".into(), "".into());
+        agent.argv = LASTING_SHELL.map(Into::into).into();
         agent.extras.push((STATUS_FD, status_end.into()));
 
         // The programs label the sender's next child, so a process of its own must send.

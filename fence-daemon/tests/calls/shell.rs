@@ -137,6 +137,7 @@ fn it_is_clean_under_the_strict_policy_and_as_root() {
     let site = Site::with(json!({"policy": "strict"}));
     site.assert_prints("echo a", "a\n");
     assert_eq!(site.conclusion(), "clean");
+    assert_has(&site.line("read x </etc/passwd"), json!({"conclusion": "violated"}));
     let id = site.fence.create(json!({}));
     let reply = site.fence.post(&format!("/v1/sessions/{id}/exec"), json!({"line": "id -u"})).ok();
     assert_has(&reply, json!({"stdout": "0\n", "conclusion": "clean"}));

@@ -8,7 +8,7 @@ mod verdict;
 
 pub use crate::syscalls::Change;
 pub use hint::{address_entry, path_entry, program_entry};
-pub use probes::Probes;
+pub use probes::{LASTING_SHELL, Probes};
 pub use recorded::{UNSENT_CONNECT, bytes as event_bytes, rejudge};
 pub use verdict::{judge, judge_unbound};
 

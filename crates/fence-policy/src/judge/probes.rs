@@ -6,7 +6,8 @@ use super::verdict::is_installed;
 use super::{Act, Attempt, Judgement};
 use crate::Compiled;
 use fence_model::Verdict;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::cell::RefCell;
 
 const MAX_PROCESSES: usize = 1024;
 const MAX_LINE_BYTES: usize = 4096;
@@ -17,28 +18,44 @@ const STEERED: &str = "sh ash bash dash zsh ksh mksh fish csh tcsh busybox toybo
 
 const ON_BRANCHES: &str = "branch switch checkout push pull fetch";
 
+/// A lasting shell's arguments. It is interactive, since only such a shell survives an interrupt or a
+/// syntax error.
+pub const LASTING_SHELL: [&str; 8] =
+    ["bash", "--norc", "--noediting", "+o", "history", "+H", "+m", "-i"];
+
 /// The command lines of a session's processes. One that is not here gets no excuse.
 #[derive(Default)]
-pub struct Probes(FxHashMap<u32, Vec<u8>>);
+pub struct Probes {
+    lines: FxHashMap<u32, Vec<u8>>,
+    /// The lasting shells that have yet to look their user up, as each does before its first line.
+    new_shells: RefCell<FxHashSet<u32>>,
+}
 
 impl Probes {
     /// `arguments` is `None` if they were cut short.
     pub fn started(&mut self, pid: u32, arguments: Option<&[u8]>) {
         self.ended(pid);
-        if self.0.len() >= MAX_PROCESSES {
-            self.0.clear();
+        if self.lines.len() >= MAX_PROCESSES {
+            *self = Self::default();
         }
-        self.0
+        let words =
+            arguments.map(|it| it.strip_suffix(b"\0").unwrap_or(it).split(|&byte| byte == 0));
+        if words.is_some_and(|words| words.eq(LASTING_SHELL.map(str::as_bytes))) {
+            self.new_shells.get_mut().insert(pid);
+        }
+        self.lines
             .extend(arguments.filter(|it| it.len() <= MAX_LINE_BYTES).map(|it| (pid, it.to_vec())));
     }
 
     pub fn ended(&mut self, pid: u32) {
-        self.0.remove(&pid);
+        self.lines.remove(&pid);
+        self.new_shells.get_mut().remove(&pid);
     }
 
     /// Whether the process is git, with a command that changes only branches' settings.
     pub fn is_git_on_branches(&self, policy: &Compiled, pid: u32, attempt: &Attempt) -> bool {
-        let mut words = self.0.get(&pid).into_iter().flat_map(|line| line.split(|&byte| byte == 0));
+        let mut words =
+            self.lines.get(&pid).into_iter().flat_map(|line| line.split(|&byte| byte == 0));
         let is_among = |list: &str, word: &[u8]| list.split(' ').any(|it| it.as_bytes() == word);
         let command =
             words.find(|word| is_among("config remote", word) || is_among(ON_BRANCHES, word));
@@ -56,6 +73,11 @@ impl Probes {
         attempt: &Attempt,
         judgement: &mut Judgement,
     ) {
+        if may_be_shells_own(policy, attempt, judgement)
+            && self.new_shells.borrow_mut().remove(&pid)
+        {
+            (judgement.verdict, judgement.ends_session) = (Verdict::Quiet, false);
+        }
         let (Act::Read { path }, true) = (attempt.act, may_be_probe(policy, attempt, judgement))
         else {
             return;
@@ -68,10 +90,21 @@ impl Probes {
                 names.enumerate().filter(|(at, name)| *at == 0 || name.starts_with(b"."));
             names.all(|(_, name)| memchr::memmem::find(line, name).is_none())
         };
-        if self.0.get(&pid).is_some_and(is_unnamed) {
+        if self.lines.get(&pid).is_some_and(is_unnamed) {
             (judgement.verdict, judgement.ends_session) = (Verdict::Quiet, false);
         }
     }
+}
+
+pub(super) fn may_be_shells_own(
+    policy: &Compiled,
+    attempt: &Attempt,
+    judgement: &Judgement,
+) -> bool {
+    judgement.verdict == Verdict::Violation
+        && matches!(attempt.act, Act::Read { path: b"/etc/passwd" })
+        && attempt.exe.ends_with(b"/bash")
+        && is_installed(policy, attempt)
 }
 
 pub(super) fn may_be_probe(policy: &Compiled, attempt: &Attempt, judgement: &Judgement) -> bool {

@@ -72,7 +72,8 @@ pub fn rejudge(policy: &Compiled, event: &Event) -> Option<Judgement> {
     let mut judgement = Judgement { outcome: event.outcome, ..judge(policy, &attempt) };
     // The command line that made it a tool's own probe is not in the event.
     let was_probe = event.verdict == Verdict::Quiet && event.rule == judgement.rule;
-    if was_probe && super::probes::may_be_probe(policy, &attempt, &judgement) {
+    let excuses = [super::probes::may_be_probe, super::probes::may_be_shells_own];
+    if was_probe && excuses.iter().any(|excuses| excuses(policy, &attempt, &judgement)) {
         (judgement.verdict, judgement.ends_session) = (Verdict::Quiet, false);
     }
     Some(judgement)
