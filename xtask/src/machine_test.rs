@@ -41,6 +41,7 @@ const INAPPLICABLE: [&[&str]; 7] = [
         "a_secret_that_appears",
         "after_the_host_renames",
         "only_a_glob_that_can_match",
+        "a_match_of_a_glob_in_a_new_folder",
     ],
     // In audit mode, one mount for the work folder and all else.
     &[
