@@ -71,7 +71,10 @@ def test_bytes_go_both_ways_at_any_size(session):
     large = EVERY_BYTE * 80_000
     assert session.exec("wc -c", stdin=large).stdout == f"{len(large)}\n"
     assert session.exec("head -c2", stdin=large).stdout_bytes == b"\0\1"
-    assert session.exec("seq 1000", max_output=8).stdout == "1\n2\n\n[fence: 3885 bytes left out]\n000\n"
+    assert (
+        session.exec("seq 1000", max_output=8).stdout
+        == "1\n2\n\n[fence: 3885 bytes left out]\n000\n"
+    )
 
 
 def test_a_result_says_how_it_ended(session):
@@ -148,7 +151,7 @@ def test_tls_needs_the_authority_and_the_token(connect, fence):
         connect(url=url, token=token).start()
     with pytest.raises(FenceError, match="token is wrong"):
         connect(url=url, token="x", ca_file=os.environ["TEST_CA_FILE"]).start()
-    with pytest.raises(Unreachable, match="absent.sock"):
+    with pytest.raises(Unreachable, match=r"absent\.sock"):
         connect(fence.workdir / "absent.sock").start()
 
 
@@ -179,3 +182,27 @@ def test_output_resumes_after_the_daemon_is_killed(session):
     Path(session.workdir, "go").touch()
     assert [chunk.data for chunk in output] == [b"two\n"]
     assert (call.wait().exit_code, call.wait().conclusion) == (3, "clean")
+
+
+def test_no_link_of_the_agents_is_followed_here(session, fence):
+    victim = fence.write("~/victim/file", "old").parent
+    session.exec(f"mkdir d; echo new >d/file; ln -s {victim} out; ln -s {victim}/file one")
+    for copy in (
+        lambda: session.download("d", fence.path("out")),
+        lambda: session.download("d/file", fence.path("out/file")),
+        lambda: session.upload(fence.path("out"), "/tmp/a"),
+        lambda: session.upload(fence.path("one"), "/tmp/a"),
+    ):
+        with pytest.raises(PermissionError, match="a link that a session could have made"):
+            copy()
+    session.download("d/file", fence.path("one"))
+    assert ((victim / "file").read_text(), fence.path("one").read_text()) == ("old", "new\n")
+
+
+async def test_a_line_can_follow_a_cancelled_one_at_once(fence):
+    async with AsyncClient() as client, client.session(workdir=fence.workdir) as session:
+        await session.exec("x=kept", shell="m")
+        for _ in range(5):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(session.exec("sleep 600", shell="m"), 0.3)
+            assert (await session.exec("echo $x", shell="m")).stdout == "kept\n"

@@ -12,8 +12,7 @@ import pytest
 from langchain_tests.integration_tests import SandboxIntegrationTests
 
 from fence_client import Client
-from fence_client.deepagents import FenceBackend
-
+from fence_client.deepagents import FenceSandbox
 
 ENV = {"PATH": f"/usr/bin:/bin:{Path(sys.executable).parent}"}
 
@@ -28,7 +27,7 @@ class Unfenced:
         fields = {"stderr": "", "timed_out": False, "truncated": False, "with_notices": str}
         return SimpleNamespace(stdout=done.stdout, exit_code=done.returncode, **fields)
 
-    def read(self, path):
+    def read(self, path, length=None):
         return Path(path).read_bytes()
 
     def write(self, path, data):
@@ -43,20 +42,20 @@ class TestBare(SandboxIntegrationTests):
 
     @pytest.fixture(scope="class")
     def sandbox(self):
-        return FenceBackend(Unfenced())
+        return FenceSandbox(Unfenced())
 
 
 class TestFence(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
     def sandbox(self):
         with Client() as client, client.session(workdir=".", env=ENV) as session:
-            yield FenceBackend(session)
+            yield FenceSandbox(session)
             assert (session.summary().conclusion, session.violations()) == ("clean", [])
 
 
 def test_a_refusal_reaches_the_model(fence):
     history = str(fence.write("~/.bash_history", "decoy"))
-    backend = FenceBackend(fence.session())
+    backend = FenceSandbox(fence.session())
     answer = backend.execute(f"echo one; cat {history}; echo two")
     assert answer.output.startswith("one\ncat: ") and "two\nfence: blocked read" in answer.output
     assert backend.download_files([history])[0].error == "permission_denied"

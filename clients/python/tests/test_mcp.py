@@ -12,7 +12,9 @@ from mcp.client.stdio import stdio_client
 @asynccontextmanager
 async def serve(fence, *options):
     arguments = ["mcp", f"--workdir={fence.workdir}", f"--home={fence.home}", *options]
-    server = StdioServerParameters(command=os.environ["TEST_FENCECTL"], args=arguments, env=dict(os.environ))
+    server = StdioServerParameters(
+        command=os.environ["TEST_FENCECTL"], args=arguments, env=dict(os.environ)
+    )
     async with stdio_client(server) as streams, ClientSession(*streams) as session:
         await session.initialize()
 

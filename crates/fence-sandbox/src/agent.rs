@@ -37,6 +37,8 @@ pub struct Agent<'a> {
     pub extras: Vec<(RawFd, OwnedFd)>,
     /// Its exec gives it no capability, even as the session's root.
     pub is_plain: bool,
+    /// By [`Self::confine_plainly`].
+    pub is_confined: bool,
 }
 
 impl<'a> Agent<'a> {
@@ -84,7 +86,15 @@ impl<'a> Agent<'a> {
             env,
             extras,
             is_plain: false,
+            is_confined: false,
         })
+    }
+
+    /// All that a plain call's process can do before it knows the call.
+    pub fn confine_plainly(spec: &Spec, confinement: &Confinement) -> Result<()> {
+        rustix::process::setpgid(None, None)?;
+        inherit(&as_from_login(), false);
+        confinement.restrict_as(&spec.account)
     }
 
     pub fn run(
@@ -115,6 +125,22 @@ impl<'a> Agent<'a> {
         rustix::stdio::dup2_stdin(&streams[0])?;
         rustix::stdio::dup2_stdout(&streams[1])?;
         rustix::stdio::dup2_stderr(&streams[2])?;
+        let is_inside = !self.is_confined && self.confine(terminal)?;
+        let mut kept = self.place_extras(reporter)?;
+        kept.push(reporter.as_fd());
+        // Not left to the exec: a path through /proc/self/fd would lead to the host's folders.
+        // SAFETY: this process ends in an exec or in `exit`, and so drops nothing.
+        unsafe { process::close_all_but(&kept) }?;
+        if !is_inside {
+            std::env::set_current_dir(&self.cwd)
+                .with_context(|| format!("cannot start in {}", self.cwd.display()))?;
+        }
+        let ignored = self.call.inheritance.as_ref().map_or(&[][..], |it| &it.ignored_signals);
+        Ok(process::unblock_signals(ignored)?)
+    }
+
+    /// True if it has entered its folder too.
+    fn confine(&mut self, terminal: Option<&OwnedFd>) -> Result<bool> {
         // A lasting shell leads a session, and so a group, already.
         if rustix::process::getpgrp() != rustix::process::getpid() {
             rustix::process::setpgid(None, None)?;
@@ -123,7 +149,7 @@ impl<'a> Agent<'a> {
             rustix::termios::tcsetpgrp(terminal, rustix::process::getpid())?;
         }
         let inheritance = self.call.inheritance.clone().unwrap_or_else(as_from_login);
-        self.inherit(&inheritance);
+        inherit(&inheritance, self.caller_is_root);
         let account = self.choose_account()?;
         // As in a container, another user starts in the work folder even if that is closed to it.
         let is_guest = account.uid != self.spec.account.uid;
@@ -134,16 +160,7 @@ impl<'a> Agent<'a> {
         if self.is_plain {
             rustix::thread::set_no_new_privs(true)?;
         }
-        let mut kept = self.place_extras(reporter)?;
-        kept.push(reporter.as_fd());
-        // Not left to the exec: a path through /proc/self/fd would lead to the host's folders.
-        // SAFETY: this process ends in an exec or in `exit`, and so drops nothing.
-        unsafe { process::close_all_but(&kept) }?;
-        if !is_inside {
-            std::env::set_current_dir(&self.cwd)
-                .with_context(|| format!("cannot start in {}", self.cwd.display()))?;
-        }
-        Ok(process::unblock_signals(&inheritance.ignored_signals)?)
+        Ok(is_inside)
     }
 
     /// The supervisor has made sure that the session may have another user than its own.
@@ -184,25 +201,6 @@ impl<'a> Agent<'a> {
         self.extras.iter().map(place).collect()
     }
 
-    /// This runs as root, so a caller who is not root may lower limits and priority but not raise
-    /// them. A limit that cannot be set stays as it is.
-    fn inherit(&self, inheritance: &Inheritance) {
-        rustix::process::umask(Mode::from_bits_truncate(inheritance.umask));
-        for (resource, &(soft, mut hard)) in RESOURCES.into_iter().zip(&inheritance.limits) {
-            let own = rustix::process::getrlimit(resource).maximum.unwrap_or(u64::MAX);
-            if !self.caller_is_root {
-                hard = hard.min(own);
-            }
-            let set = |hard: u64| {
-                let limit = Rlimit { current: Some(soft.min(hard)), maximum: Some(hard) };
-                rustix::process::setrlimit(resource, limit)
-            };
-            let _ = set(hard).or_else(|_| set(hard.min(own)));
-        }
-        let floor = if self.caller_is_root { i32::MIN } else { 0 };
-        let _ = rustix::process::setpriority_process(None, inheritance.niceness.max(floor));
-    }
-
     /// Returns only on failure, with the status and the message.
     fn load_program(&self) -> (i32, String) {
         let name = &self.argv[0];
@@ -228,6 +226,25 @@ impl<'a> Agent<'a> {
         let first = files.next()?;
         if is_runnable(&first) { Some(first) } else { files.find(is_runnable).or(Some(first)) }
     }
+}
+
+/// This runs as root, so a caller who is not root may lower limits and priority but not raise
+/// them. A limit that cannot be set stays as it is.
+fn inherit(inheritance: &Inheritance, caller_is_root: bool) {
+    rustix::process::umask(Mode::from_bits_truncate(inheritance.umask));
+    for (resource, &(soft, mut hard)) in RESOURCES.into_iter().zip(&inheritance.limits) {
+        let own = rustix::process::getrlimit(resource).maximum.unwrap_or(u64::MAX);
+        if !caller_is_root {
+            hard = hard.min(own);
+        }
+        let set = |hard: u64| {
+            let limit = Rlimit { current: Some(soft.min(hard)), maximum: Some(hard) };
+            rustix::process::setrlimit(resource, limit)
+        };
+        let _ = set(hard).or_else(|_| set(hard.min(own)));
+    }
+    let floor = if caller_is_root { i32::MIN } else { 0 };
+    let _ = rustix::process::setpriority_process(None, inheritance.niceness.max(floor));
 }
 
 fn as_from_login() -> Inheritance {

@@ -8,9 +8,11 @@ use crate::report::{self, Report};
 use crate::shell::Shell;
 use crate::spec::Spec;
 use crate::spool::{self, Pump};
+use crate::standby::{self, Standby};
 use crate::{accounts, capture, process};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fence_model::Time;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::Shutdown;
 use rustix::process::Pid;
 use std::collections::BTreeMap;
@@ -18,6 +20,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
 const MAX_SHELLS: usize = 64;
 
@@ -28,6 +31,9 @@ type ShellKey = (String, Option<String>);
 pub struct Calls {
     running: Vec<MonitoredCall>,
     shells: BTreeMap<ShellKey, Shell>,
+    /// For the next call, while calls are of its kind.
+    standby: Option<Standby>,
+    wants_standby: bool,
     /// The number of the last call.
     pub started: u32,
 }
@@ -99,8 +105,11 @@ impl Calls {
             let shell = Shell::start(session, call, number, *is_root);
             self.shells.insert(key.clone(), shell.context("cannot start the lasting shell")?);
         }
-        let (report, reporter) = report::pipe()?;
-        let fork = || {
+        self.wants_standby = standby::suits(spec, call);
+        let hand_over =
+            |it: Standby| it.hand_over((spec, confinement), (call, &streams), channel).ok();
+        let handed = self.standby.take().and_then(hand_over);
+        let fork = |reporter| {
             // SAFETY: any other thread of the supervisor's is waiting, and holds no lock.
             if let Some(monitor) = unsafe { process::fork() }? {
                 return io::Result::Ok(monitor);
@@ -128,11 +137,21 @@ impl Calls {
             // SAFETY: the child of a fork has one thread.
             unsafe { monitor.run(streams) }
         };
-        let monitor =
-            confinement.fork_for_command(fork)?.context("cannot start the command's monitor")?;
+        let is_handed = handed.is_some();
+        let (monitor, report) = handed.map_or_else(
+            || {
+                let (report, reporter) = report::pipe()?;
+                let monitor = confinement.fork_for_command(|| fork(reporter))?;
+                anyhow::Ok((monitor.context("cannot start the command's monitor")?, report))
+            },
+            Ok,
+        )?;
         self.started = number;
         let Call { takes_notices, takes_outcome, .. } = *call;
         let caller = caller.take().context("the caller has gone")?;
+        if is_handed {
+            let _ = caller.channel.send(&Reply::Started { call: number }, &[]);
+        }
         let (channel, recipient) = match pump.zip(files) {
             Some((mut pump, (channel, _other_end, outcome))) => {
                 pump.share_out(false);
@@ -147,12 +166,31 @@ impl Calls {
         Ok(())
     }
 
+    /// Readies the next call, or lets an idle standby go.
+    pub fn tend_standby(&mut self, session: (&Spec, &Confinement, &HostHandles)) {
+        self.standby.take_if(|standby| process::has_passed(Some(standby.expires)));
+        let is_idle =
+            self.running.iter().all(|call| matches!(call.recipient, Recipient::Files { .. }));
+        if is_idle && std::mem::take(&mut self.wants_standby) {
+            // Without it, a call is only slower.
+            self.standby =
+                self.started.checked_add(1).and_then(|it| Standby::start(session, it).ok());
+        }
+    }
+
+    pub fn next_look(&self) -> Option<Instant> {
+        self.standby.as_ref().map(|standby| standby.expires)
+    }
+
     fn needs_shell(&mut self, key: &ShellKey, notices: &mut Vec<String>) -> Result<bool> {
         if let Some(busy) = self.running.iter().find(|call| call.shell.as_ref() == Some(key)) {
-            bail!(Declined::Conflict(format!(
+            let why = format!(
                 "the shell `{}` is busy with call {}; wait for that, cancel it, or name another shell",
                 key.0, busy.number
-            )));
+            );
+            let mut fds = [PollFd::new(&busy.channel, PollFlags::RDHUP)];
+            let is_ending = rustix::event::poll(&mut fds, Some(&Timespec::default())) == Ok(1);
+            bail!(Declined::Busy { why, is_ending });
         }
         match self.shells.get(key).map(|shell| shell.status) {
             Some(None) => return Ok(false),
@@ -193,6 +231,7 @@ impl Calls {
 
     /// A child of the supervisor's has exited. `status` is `None` if the session's end killed it.
     pub fn note_exit(&mut self, pid: Pid, status: Option<i32>) {
+        self.standby.take_if(|standby| standby.monitor == pid);
         if let Some(call) = self.running.iter_mut().find(|call| call.monitor == pid) {
             call.status = status;
         }

@@ -1,6 +1,6 @@
 //! Running one call with its input given and its output gathered, for the API and for MCP.
 
-use crate::client::{Progress, Running, SupervisorClient};
+use crate::client::{Progress, Running, SupervisorClient, once_shell_is_free};
 use crate::excerpt::Excerpt;
 use crate::protocol::{Call, Outcome, TIMED_OUT};
 use anyhow::{Result, ensure};
@@ -85,8 +85,12 @@ impl Capture<'_> {
 /// Starts a call on new pipes, and gives our ends of its stdin, stdout and stderr. None blocks.
 pub fn start(socket: &Path, call: Call) -> Result<(Running, [OwnedFd; 3])> {
     let (theirs, ours) = pipes()?;
-    let call = Call { takes_outcome: true, ..call };
-    Ok((SupervisorClient::connect(socket)?.call(call, theirs.each_ref().map(AsFd::as_fd))?, ours))
+    let (call, streams) =
+        (Call { takes_outcome: true, ..call }, theirs.each_ref().map(AsFd::as_fd));
+    Ok((
+        once_shell_is_free(|| SupervisorClient::connect(socket)?.call(call.clone(), streams))?,
+        ours,
+    ))
 }
 
 /// A command's three streams, and their other ends.

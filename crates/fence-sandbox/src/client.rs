@@ -12,6 +12,7 @@ use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 /// A connection to a supervisor. A call, a watch or an ending uses it up.
 pub struct SupervisorClient(Channel);
@@ -48,10 +49,11 @@ impl SupervisorClient {
         let (channel, terminal) = (self.0, attached.pop());
         let mut running =
             Running { channel, call: 0, terminal, has_ended: false, outcome: Outcome::default() };
-        match reply {
-            Reply::Started { call } => running.call = call,
-            // The session ended first.
-            other => drop(running.take(other)?),
+        let mut progress = running.take(reply)?;
+        // A standby's monitor can speak before the supervisor has.
+        while matches!(progress, Some(Progress::Stopped(_))) {
+            let (reply, _) = running.channel.receive().context("the supervisor did not answer")?;
+            progress = running.take(reply)?;
         }
         Ok(running)
     }
@@ -122,6 +124,26 @@ impl SupervisorClient {
             (Reply::Declined(declined), _) => bail!(declined),
             answer => Ok(answer),
         }
+    }
+}
+
+/// Runs `start` again while its shell is busy with a line that is being cut short, or whose caller
+/// may only just have hung up.
+pub fn once_shell_is_free<T>(mut start: impl FnMut() -> Result<T>) -> Result<T> {
+    const NEWS_TIME: Duration = Duration::from_millis(200);
+    const ENDING_TIME: Duration = Duration::from_secs(10);
+    let began = Instant::now();
+    loop {
+        let started = start();
+        let patience = match started.as_ref().err().and_then(|error| error.downcast_ref()) {
+            Some(Declined::Busy { is_ending: true, .. }) => ENDING_TIME,
+            Some(Declined::Busy { .. }) => NEWS_TIME,
+            _ => return started,
+        };
+        if began.elapsed() > patience {
+            return started;
+        }
+        std::thread::sleep(Duration::from_millis(10));
     }
 }
 
@@ -239,6 +261,10 @@ impl Running {
 
     fn take(&mut self, reply: Reply) -> Result<Option<Progress>> {
         Ok(match reply {
+            Reply::Started { call } => {
+                self.call = call;
+                None
+            }
             Reply::Stopped(signal) => Some(Progress::Stopped(signal)),
             Reply::Exited(status) => Some(self.end_with(status)),
             Reply::Outcome(outcome) => {

@@ -35,6 +35,7 @@ mod shell;
 pub mod sidecar;
 pub mod spec;
 pub mod spool;
+mod standby;
 pub mod status;
 pub mod streams;
 mod tool_env;

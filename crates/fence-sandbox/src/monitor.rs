@@ -14,13 +14,15 @@ use super::spool::Pump;
 use super::{privileges, streams};
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Pid, WaitOptions};
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-/// How long a call that is cut short gets to leave things in order, if it has any to leave.
-const GRACE: Duration = Duration::from_secs(2);
+/// How long a line that is cut short gets to return to its shell's prompt.
+const LINE_GRACE: Duration = Duration::from_secs(2);
+/// A transfer ends by itself when its pipes do, but may first have to finish a file in place.
+const TRANSFER_GRACE: Duration = Duration::from_secs(300);
 const GRACE_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Monitor<'a> {
@@ -72,6 +74,15 @@ impl Monitor<'_> {
         process::exit(self.follow(&job, line.as_ref()))
     }
 
+    /// Makes this process fit to be a command's parent, and gives the news of its children.
+    pub fn lead() -> Result<Signals> {
+        rustix::thread::set_name(c"fence-command")?;
+        let own = rustix::process::setsid()?;
+        // Its orphans come to us, so that all it started can be found if it must be killed.
+        rustix::process::set_child_subreaper(Some(own))?;
+        Ok(Signals::new(&[libc::SIGCHLD])?)
+    }
+
     fn caller(&self) -> &Channel {
         self.starter.unwrap_or(self.channel)
     }
@@ -80,11 +91,7 @@ impl Monitor<'_> {
     /// As for [`process::fork`].
     unsafe fn start(&self, given: [OwnedFd; 3]) -> Result<Job> {
         let (account, wanted) = (&self.spec.account, self.call.terminal.as_ref());
-        rustix::thread::set_name(c"fence-command")?;
-        let own = rustix::process::setsid()?;
-        // Its orphans come to us, so that all it started can be found if it must be killed.
-        rustix::process::set_child_subreaper(Some(own))?;
-        let exits = Signals::new(&[libc::SIGCHLD])?;
+        let exits = Self::lead()?;
         let opened = wanted.map(|wanted| streams::open_terminal(wanted, account)).transpose()?;
         let (master, terminal) = opened.unzip();
         let uid = self.call.user.is_none().then_some(account.uid);
@@ -113,7 +120,7 @@ impl Monitor<'_> {
         Ok(Job { leader, terminal, exits })
     }
 
-    fn follow(&mut self, job: &Job, line: Option<&Line>) -> i32 {
+    pub fn follow(&mut self, job: &Job, line: Option<&Line>) -> i32 {
         let deadline = self.call.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         loop {
             let (mut fds, next_look) = self.pump.as_ref().map(Pump::poll_fds).unwrap_or_default();
@@ -124,8 +131,10 @@ impl Monitor<'_> {
             failures.for_each(|failure| self.reporter.send(Note::Notice(failure)));
             job.exits.take();
             if let Some(status) = self.reap(job.leader) {
+                // Without its stand-in, the rest of a line would run with no caller and no timeout.
+                line.filter(|_| status.signaled()).inspect(|line| line.kill_shell());
                 job.leave_background_running();
-                return status;
+                return process::exit_status(status);
             }
             let (status, note) = match self.channel.receive() {
                 _ if process::has_passed(deadline) => (TIMED_OUT, Note::TimedOut),
@@ -142,9 +151,12 @@ impl Monitor<'_> {
         }
     }
 
-    /// A line gets to return to its shell's prompt, and an upload to remove its draft.
     fn cut_short(&self, job: &Job, line: Option<&Line>) {
-        let grace = if matches!(self.call.work, Work::Program) { Duration::ZERO } else { GRACE };
+        let grace = match self.call.work {
+            Work::Program => Duration::ZERO,
+            Work::Line { .. } => LINE_GRACE,
+            Work::Transfer(_) => TRANSFER_GRACE,
+        };
         let (deadline, mut is_done) = (Some(Instant::now() + grace), false);
         while !is_done && !process::has_passed(deadline) {
             line.inspect(|line| line.interrupt());
@@ -153,22 +165,26 @@ impl Monitor<'_> {
             job.exits.take();
             is_done = self.reap(job.leader).is_some();
         }
-        line.inspect(|line| line.kill(!is_done));
         // The pid of a leader that has been reaped may be another's.
         if !is_done {
+            line.inspect(|line| line.kill_shell());
             job.kill();
         }
     }
 
     /// The leader's status, if it has ended.
-    fn reap(&self, leader: Pid) -> Option<i32> {
+    fn reap(&self, leader: Pid) -> Option<WaitStatus> {
         loop {
             let options = WaitOptions::NOHANG | WaitOptions::UNTRACED;
             let (pid, status) = rustix::process::wait(options).ok()??;
             match status.stopping_signal() {
                 _ if pid != leader => {}
+                // The session has stopped it, and nobody would wake it.
+                Some(_) if !matches!(self.call.work, Work::Program) => {
+                    let _ = rustix::process::kill_process(leader, Signal::KILL);
+                }
                 Some(signal) => drop(self.channel.send(&Reply::Stopped(signal), &[])),
-                None => return Some(process::exit_status(status)),
+                None => return Some(status),
             }
         }
     }

@@ -92,11 +92,19 @@ pub enum Declined {
     Invalid(String),
     Conflict(String),
     NotFound(String),
+    /// A shell has a line, which may have been cut short already.
+    Busy {
+        why: String,
+        is_ending: bool,
+    },
 }
 
 impl std::fmt::Display for Declined {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let (Self::Invalid(why) | Self::Conflict(why) | Self::NotFound(why)) = self;
+        let (Self::Invalid(why)
+        | Self::Conflict(why)
+        | Self::NotFound(why)
+        | Self::Busy { why, .. }) = self;
         out.write_str(why)
     }
 }

@@ -141,6 +141,9 @@ impl Supervisor {
 
     fn turn(&mut self) -> io::Result<()> {
         self.publisher.publish(&self.host);
+        if self.end.is_none() {
+            self.calls.tend_standby((&self.spec, &self.confinement, &self.host));
+        }
         let ready = self.wait()?;
         let is_ready = |fd: &dyn AsFd| ready.contains(&fd.as_fd().as_raw_fd());
         if self.confinement.watch_fd().is_some_and(|fd| is_ready(&fd)) {
@@ -226,7 +229,8 @@ impl Supervisor {
             .collect();
         let chores =
             [self.confinement.next_look(), self.resolver_pid.map(|_| self.name_settings.next_look)];
-        let chores = chores.into_iter().flatten().filter(|_| is_live);
+        let chores =
+            chores.into_iter().chain([self.calls.next_look()]).flatten().filter(|_| is_live);
         process::poll_until(
             &mut fds,
             self.deadline().map(|(deadline, _)| deadline).into_iter().chain(chores).min(),

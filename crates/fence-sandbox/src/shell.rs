@@ -26,11 +26,17 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-/// Where the shell reports. It is above the numbers that scripts like, and closed during a line.
-const STATUS_FD: RawFd = 191;
+/// Where the shell reports. It is a number that scripts leave alone, and is closed during a line.
+const STATUS_FD: RawFd = 19;
 /// A real-time signal that nothing else uses. bash takes a SIGINT of its own as the end of the
 /// line, but one from outside only if its child dies of that too.
 const INTERRUPT: i32 = 63;
+/// `set -e` is put aside as each line returns, or the line's own status would end the shell.
+const SET_UP: &str = r#"unset TMOUT; __fence_status=0 __fence_errexit=
+__fence_enter() { [[ ! $__fence_errexit ]] || set -e; __fence_busy=1 __fence_errexit=; return $__fence_status; }
+__fence_leave='[[ $- != *e* ]] || { set +e; __fence_errexit=1; }'
+trap "{ (( \${#BASH_SOURCE[@]} )) || $__fence_leave; } 2>/dev/null" RETURN
+trap "[[ ! \${__fence_busy-} ]] || { __fence_busy=; $__fence_leave; trap - INT; builtin kill -INT $$; }""#;
 const FORK_TIME: Duration = Duration::from_secs(5);
 const KILL_TIME: Duration = Duration::from_secs(2);
 
@@ -56,11 +62,7 @@ impl Shell {
         caller_is_root: bool,
     ) -> Result<Self> {
         let ((lines, mut input), (statuses, status_end)) = (io::pipe()?, io::pipe()?);
-        writeln!(
-            input,
-            "__fence_status=0; __fence_return() {{ return $1; }}; unset TMOUT; trap \
-             '[[ ! ${{__fence_busy-}} ]] || {{ __fence_busy=; builtin kill -INT $$; }}' {INTERRUPT}"
-        )?;
+        writeln!(input, "{SET_UP} {INTERRUPT}")?;
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let stand_by = format!("/proc/self/fd/{}", status_end.as_raw_fd());
         let stand_by = rustix::fs::open(stand_by, flags, Mode::empty())?;
@@ -115,7 +117,9 @@ impl Shell {
         let _ = rustix::io::write(&self.stand_by, format!("\n{number} {status}\n").as_bytes());
     }
 
-    /// bash runs `BASH_ENV` before the string of `-c`, and this one never returns.
+    /// bash runs `BASH_ENV` before the string of `-c`, and this one never returns. It starts itself
+    /// anew without the line among its arguments, where `pkill -f` would find it. Its new name is a
+    /// path, or bash would look its user up.
     pub fn make_stand_in(
         &self,
         agent: &mut Agent,
@@ -130,9 +134,10 @@ impl Shell {
         // the shell is sent, and cannot reach the last.
         let script = format!(
             r#"trap '' HUP INT TERM
+[[ $0 == /dev/fd/3 ]] || BASH_ENV= exec -a /fence-line "$BASH" /dev/fd/3
 exec 7<&0 8>&1 9>&2
 fd=/proc/$$/fd
-echo "__fence_busy=1; __fence_return \$__fence_status && \\:; \\builtin . $fd/6 <$fd/7 >$fd/8 2>$fd/9 {STATUS_FD}>&-
+echo "__fence_enter && \\:; \\builtin . $fd/6 <$fd/7 >$fd/8 2>$fd/9 {STATUS_FD}>&-
 __fence_status=\$? __fence_busy= PS1= PROMPT_COMMAND=
 \\builtin echo {number} \$__fence_status >&{STATUS_FD}" >&4
 while read -r call status <&5; do [[ $call != {number} ]] || exit "$status"; done
@@ -199,25 +204,27 @@ impl Line {
         Self { shell: shell.pid, earlier: children(shell.pid).collect() }
     }
 
-    /// Has the shell drop the rest of the line, and kills what it waits for.
+    /// Kills all that the line has started, and has the shell drop the rest of it.
     pub fn interrupt(&self) {
+        self.kill_processes();
         // SAFETY: it takes plain numbers. rustix has no name for this signal.
         unsafe { libc::kill(self.shell.as_raw_pid(), INTERRUPT) };
-        self.kill_generation();
+        let _ = rustix::process::kill_process(self.shell, Signal::CONT);
     }
 
-    /// Kills all that the line started, and the shell too if it `is_stuck`.
-    pub fn kill(&self, is_stuck: bool) {
+    /// It leaves the shell stopped. If that exited first, its children could no longer be found.
+    fn kill_processes(&self) {
         let deadline = Some(Instant::now() + KILL_TIME);
-        if is_stuck {
-            let _ = rustix::process::kill_process(self.shell, Signal::STOP);
-        }
+        let _ = rustix::process::kill_process(self.shell, Signal::STOP);
         while self.kill_generation() && !process::has_passed(deadline) {
             let _ = process::poll_until(&mut [], Some(Instant::now() + Duration::from_millis(2)));
         }
-        if is_stuck {
-            kill(self.shell);
-        }
+    }
+
+    /// For a shell that will not return to its prompt.
+    pub fn kill_shell(&self) {
+        self.kill_processes();
+        kill(self.shell);
     }
 
     /// False if there was none. Their children then come to the shell.

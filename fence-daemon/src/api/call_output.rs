@@ -94,8 +94,14 @@ async fn next_piece(
         match (piece.is_empty(), format) {
             (false, _) => return Ok(Some((piece, Some(output)))),
             _ if !had_ended => pacer.pause().await,
-            (_, Format::Raw) => return Ok(None),
-            (_, Format::Json) => return Ok(Some(("{\"ended\":true}\n".into(), None))),
+            (_, Format::Raw) => {
+                return output.flaw().map_or(Ok(None), |why| Err(io::Error::other(why)));
+            }
+            (_, Format::Json) => {
+                let mut last = json!({"ended": true});
+                output.flaw().into_iter().for_each(|why| last["error"] = why.into());
+                return Ok(Some((format!("{last}\n").into(), None)));
+            }
         }
     }
     Err(io::Error::other("the daemon is stopping"))

@@ -14,7 +14,7 @@ use axum::{Extension, Json};
 use fence_model::{CallList, CallState, ExecReply, ExecRequest};
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use utoipa::IntoParams;
 
 const MAX_WAIT: Duration = Duration::from_secs(24 * 3600);
@@ -41,6 +41,17 @@ impl Pacer {
     }
 }
 
+async fn await_end(calls: &Calls, number: u32) -> Result<(), Problem> {
+    let mut pacer = Pacer::default();
+    loop {
+        let calls = calls.clone();
+        if blocking(move || Ok(calls.has_ended(number)?)).await? {
+            return Ok(());
+        }
+        pacer.pause().await;
+    }
+}
+
 impl App {
     /// Blocks.
     pub(super) fn calls(&self, caller: Caller, key: &str) -> Result<Calls, Problem> {
@@ -56,13 +67,11 @@ impl App {
         number: u32,
         patience: Duration,
     ) -> Result<Response, Problem> {
-        let (began, mut pacer) = (Instant::now(), Pacer::default());
-        while began.elapsed() < patience && !*self.stopping.borrow() {
-            let calls = calls.clone();
-            if blocking(move || Ok(calls.has_ended(number)?)).await? {
-                break;
-            }
-            pacer.pause().await;
+        let mut stopping = self.stopping.clone();
+        tokio::select! {
+            ended = await_end(&calls, number) => ended?,
+            () = tokio::time::sleep(patience) => {}
+            _ = stopping.wait_for(|&stopping| stopping) => {}
         }
         own_thread::run("call", move || self.budget.json(&calls.state(number)?)).await
     }
@@ -188,7 +197,13 @@ pub async fn write_stdin(
         given.finish()?;
         let open = move || app.calls(caller, &key).and_then(|it| Ok((it.input(number)?, it)));
         let (pipe, calls) = own_thread::run("call", open).await?;
-        if upload::pump(&mut body, pipe, Content::Input).await?.is_none() {
+        // A job that it leaves behind may hold the pipe, and never read it.
+        let sent = tokio::select! {
+            biased;
+            sent = upload::pump(&mut body, pipe, Content::Input) => sent?,
+            ended = await_end(&calls, number) => ended.map(|()| None)?,
+        };
+        if sent.is_none() {
             return Err(
                 Refusal::Conflict(format!("call {number} no longer reads its stdin")).into()
             );

@@ -114,7 +114,10 @@ impl BatchBuilder {
 
     pub fn handle(&mut self, command: ReaderCommand) -> Option<()> {
         match command {
-            ReaderCommand::Sync(_) | ReaderCommand::Ping | ReaderCommand::Stop => {}
+            ReaderCommand::Sync(_)
+            | ReaderCommand::Count(_)
+            | ReaderCommand::Ping
+            | ReaderCommand::Stop => {}
             ReaderCommand::Relabel(key, labels) => self.change(key)?.relabel(labels),
             ReaderCommand::AddLabels(key, added) => {
                 let tracker = self.change(key)?;

@@ -90,6 +90,8 @@ type Update = Box<dyn FnOnce(&mut Session) -> Vec<Event> + Send>;
 enum ReaderCommand {
     /// Of one session, or of all.
     Sync(Option<u64>),
+    /// As `Sync`, but only until the session's counts are whole.
+    Count(u64),
     /// Waits for no record.
     Ping,
     Relabel(u64, Labels),
@@ -146,6 +148,11 @@ impl Pipeline {
     /// As [`Self::sync`], but it waits for no other session.
     pub fn sync_session(&self, key: u64) -> bool {
         self.command(ReaderCommand::Sync(Some(key)))
+    }
+
+    /// Only until the session's counts include all that has happened. The store may lag.
+    pub(crate) fn count_session(&self, key: u64) -> bool {
+        self.command(ReaderCommand::Count(key))
     }
 
     /// Whether the reader or the journal has left a question unanswered for too long.

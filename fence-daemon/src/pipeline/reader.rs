@@ -152,17 +152,21 @@ impl RingReader {
         let due: Vec<_> = due.collect();
         drop(lanes);
         outputs.into_iter().for_each(|(key, output)| self.batch_builder.take(key, output, owner));
-        let mut goes_on = true;
+        let (mut goes_on, mut counted) = (true, Vec::new());
         for (_, command, done) in due {
+            if matches!(command, ReaderCommand::Count(_)) {
+                counted.push(done);
+                continue;
+            }
             goes_on &= !matches!(command, ReaderCommand::Stop);
             self.batch_builder.handle(command);
             self.batch_builder.once_stored(move || _ = done.send(()));
         }
         let (freed, positions) = (self.freed.clone(), progress.positions);
         let free = move || freed.iter().zip(positions).for_each(|(freed, at)| freed.advance_to(at));
-        if let Some(batch) = self.batch_builder.close_batch(progress, free) {
-            self.journal.append(batch);
-        }
+        let batch = self.batch_builder.close_batch(progress, free);
+        counted.into_iter().for_each(|done| _ = done.send(()));
+        batch.into_iter().for_each(|batch| self.journal.append(batch));
         Ok(goes_on)
     }
 
@@ -202,6 +206,7 @@ fn is_due(command: &ReaderCommand, ends: [u64; 2], lanes: &Lanes) -> bool {
         Sync(None) | Stop => lanes.has_passed(None, ends),
         Finish(key, ..) => lanes.is_closed(key),
         Sync(Some(key))
+        | Count(key)
         | Relabel(key, _)
         | AddLabels(key, _)
         | SetState(key, _)

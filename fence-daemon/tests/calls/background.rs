@@ -143,3 +143,12 @@ fn its_result_outlasts_a_session_that_is_ended_or_breaks() {
     }
     assert_has(&site.result(&call), json!({"exit_code": 137, "conclusion": "inconclusive"}));
 }
+
+#[test]
+fn input_that_only_a_leftover_job_holds_is_refused_when_the_call_ends() {
+    let site = Site::start();
+    let script = "exec 3<&0; sleep 600 <&3 & head -c1";
+    let call = site.spawn(and(sh(script), json!({"open_stdin": true})));
+    site.ask("PUT", &format!("{call}/stdin"), &"x".repeat(1 << 20))
+        .assert_problem(409, "no longer");
+}

@@ -4,7 +4,7 @@ use crate::site::Site;
 use crate::support::{Run, finish, finish_with_input};
 
 const TREE: &str = "mkdir -p ../outside/tree/empty ../outside/tree/$(printf %0150d 1); cd ../outside/tree
-    head -c9M /dev/urandom >large; echo x >\"$(printf 'odd\\377\\n name')\"; echo >run; chmod 755 run
+    head -c9M /dev/urandom >large; echo x >\"$(printf 'odd\\377\\n name')\"; echo >run; chmod 555 run
     touch -d 2020-01-01 run; ln -s /etc/passwd link; ln -s absent loose";
 
 impl Site {
@@ -19,6 +19,7 @@ impl Site {
 fn a_folder_comes_back_as_it_went_in() {
     let site = Site::start();
     site.fence.unfenced(TREE).assert_status(0);
+    site.cp("tree", "S:/tmp").assert_status(0);
     site.cp("tree", "S:/tmp").assert_status(0);
     site.cp("S:/tmp/tree", "back").assert_status(0);
     site.cp("tree/.", "S:").assert_status(0);
@@ -45,7 +46,7 @@ fn a_file_goes_to_its_name_into_a_folder_or_through_a_pipe() {
     assert_eq!(site.fence.read("../outside/piped"), "in");
     site.cp("S:d", "-").assert_status(0).assert_stdout_has("ustar");
     site.cp("a", "b").assert_status(2).assert_stderr_has("ID:PATH");
-    site.cp("absent", "S:").assert_status(2).assert_stderr_has("cannot read absent");
+    site.cp("absent", "S:").assert_status(2).assert_stderr_has("cannot read absent on this side");
     site.cp("S:absent", "c").assert_status(2).assert_stderr_has("No such file");
     site.cp("S:~/.bash_history", "c").assert_status(1).assert_stderr_has("[shell-history]");
     site.cp("a", "S:/etc").assert_status(1).assert_stderr_has("/etc/a [default-write]");

@@ -107,6 +107,7 @@ fn ordinary_trouble_names_its_cause_and_is_no_violation() {
         (site.get("pipe"), 400, "not a regular file"),
         (site.get("/dev/zero"), 400, "not a regular file"),
         (site.get("/proc/self/maps"), 400, "in /proc"),
+        (site.ask("GET", "archive?path=/proc/self/map_files", ""), 400, "in /proc"),
         (site.get("loop"), 400, "Too many levels"),
         (site.get("a%00"), 400, "zero byte"),
         (site.get(""), 400, "give a `path`"),
@@ -192,9 +193,22 @@ fn an_archive_cannot_name_a_path_outside_its_folder() {
     site.fence.write("../payload", "x".repeat(2000));
     send("tar -cP --transform s,^,../, payload").assert_stdout_has("leads out of the folder");
     send("tar -c payload | head -c1500").assert_stdout_has("ends within it");
+    send("tar -cz payload").assert_stdout_has("gzip");
+    send("true").assert_stdout_has("has no end");
+    send("truncate -s9M hole; tar -cS --format=pax hole").assert_stdout_has("sparse");
     assert_eq!(site.listing(), "");
     let through_link =
         "ln -s $PWD/outside link; tar -c --transform s,^payload,link/a, link payload";
     send(through_link).assert_stdout_has("\"status\":403").assert_stdout_has("[default-write]");
     assert!(!site.fence.exists("../outside/a"));
+}
+
+#[test]
+fn a_transfer_that_the_agent_stops_fails_and_does_not_hang() {
+    let site = Site::start();
+    let mut upload = site.begin("PUT", "files?path=a", 8, "half");
+    wait_until("the draft to fill", || site.fence.unfenced("grep -r half .").status == 0);
+    site.sh("kill -STOP -1; while pgrep -u nobody -x fence-command; do :; done");
+    upload.write_all(b"rest").unwrap();
+    assert!(io::read_to_string(upload).unwrap().contains("was killed") && !site.fence.exists("a"));
 }

@@ -151,3 +151,22 @@ fn a_request_that_makes_no_sense_says_why() {
         site.try_exec(request).assert_problem(400, why);
     }
 }
+
+#[test]
+fn a_call_that_was_readied_ahead_is_like_any_other_whatever_the_agent_does_to_it() {
+    let site = Site::start();
+    let facts = "grep -E '^(Uid|Gid|Groups|Umask|Cap|NoNew|Seccomp|Sig[BI])' /proc/self/status
+        ulimit -a; nice; ls /proc/self/fd; env; pwd; touch /etc/x";
+    let [first, second] = [(); 2].map(|()| site.sh(facts));
+    assert_has(&second, json!({"call": 2, "stdout": first["stdout"], "stderr": first["stderr"]}));
+    for signal in ["KILL", "STOP"] {
+        let script =
+            format!("until pkill -{signal} fence-standby; do sleep 0.01; done; touch {signal}");
+        site.spawn(sh(&script));
+        site.sh("true");
+        wait_until("it to be hit", || site.fence.exists(signal));
+        let left = site.fence.cgroup(&site.id).join("agent/cgroup.procs");
+        wait_until("it to be gone", || std::fs::read(&left).unwrap().is_empty());
+        assert_has(&site.sh("echo fine"), json!({"stdout": "fine\n"}));
+    }
+}

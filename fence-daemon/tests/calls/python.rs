@@ -63,7 +63,7 @@ fn assert_passes(file: &str, count: usize) {
 
 #[test]
 fn the_clients() {
-    assert_passes("test_client.py", 21);
+    assert_passes("test_client.py", 24);
 }
 
 #[test]
@@ -74,6 +74,11 @@ fn the_fixture() {
 #[test]
 fn mcp_under_its_own_sdk() {
     assert_passes("test_mcp.py", 3);
+}
+
+#[test]
+fn a_deepagents_agent() {
+    assert_passes("test_deepagents.py", 3);
 }
 
 #[test]

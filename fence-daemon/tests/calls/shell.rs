@@ -84,7 +84,7 @@ fn no_mistake_in_a_line_reaches_the_next() {
 #[test]
 fn a_timeout_kills_its_line_alone_and_runs_no_more_of_it() {
     let site = Site::start();
-    site.line("x=kept; sleep 600 &");
+    site.line("x=kept; trap : INT; set -euo pipefail; sleep 600 &");
     for line in [
         "sleep 600",
         "while :; do :; done",
@@ -102,7 +102,7 @@ fn a_timeout_kills_its_line_alone_and_runs_no_more_of_it() {
 #[test]
 fn a_shell_that_ends_or_will_not_stop_is_replaced_and_the_caller_is_told() {
     let site = Site::start();
-    let stuck = json!({"line": "trap '' INT; while :; do :; done", "timeout": "500ms"});
+    let stuck = json!({"line": "trap '' 63; while :; do :; done", "timeout": "500ms"});
     for (request, status) in [
         (json!({"line": "(sleep 600; :) & exit 3"}), 3),
         (json!({"line": "set -e; false; echo no"}), 1),
@@ -141,4 +141,28 @@ fn it_is_clean_under_the_strict_policy_and_as_root() {
     let id = site.fence.create(json!({}));
     let reply = site.fence.post(&format!("/v1/sessions/{id}/exec"), json!({"line": "id -u"})).ok();
     assert_has(&reply, json!({"stdout": "0\n", "conclusion": "clean"}));
+}
+
+#[test]
+fn errexit_spares_what_it_would_at_a_prompt() {
+    let site = Site::start();
+    site.fence.write("script", "true");
+    site.line("set -e; x=kept; ulimit -n 64");
+    for line in ["[ -f absent ] && echo no", "! true"] {
+        assert_has(&site.line(line), json!({"exit_code": 1, "notices": []}));
+    }
+    site.assert_prints("echo $x", "kept\n");
+    assert_has(&site.line(". ./script; false; echo no"), json!({"exit_code": 1, "stdout": ""}));
+    site.assert_prints("echo $x", "\n");
+}
+
+#[test]
+fn a_line_does_not_find_itself_and_cannot_outlive_its_call() {
+    let site = Site::start();
+    site.assert_prints("pkill -9 -f some-server; echo went on", "went on\n");
+    assert_has(&site.line("pkill -9 -f fence-line; sleep 600"), json!({"exit_code": 137}));
+    site.await_sleepers(0);
+    let replaced = json!({"line": "exec sh -c 'sleep 600; :'", "timeout": "500ms"});
+    assert_has(&site.exec(replaced), json!({"timed_out": true}));
+    site.await_sleepers(0);
 }

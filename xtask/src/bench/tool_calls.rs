@@ -6,7 +6,9 @@ use super::stats::Sample;
 use super::table::Figure;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+use std::time::Duration;
 
+const PAUSE: Duration = Duration::from_millis(5);
 const TARGET_MILLIS: f64 = 2.0;
 const TARGET_MEGABYTES: f64 = 50.0;
 
@@ -21,8 +23,12 @@ pub fn call(site: &Site) -> Result<Vec<Figure>> {
         Ok(millis(took))
     };
     let measure = |what: &str, body: &str, target| {
+        // With a pause, what fence does after a call cannot slow the bare spawn, or the next call.
         let round = |_| {
-            Ok((millis(timed(|| output(&mut site.command("/usr/bin/true")))?.1), fenced(body)?))
+            std::thread::sleep(PAUSE);
+            let (_, bare) = timed(|| output(&mut site.command("/usr/bin/true")))?;
+            std::thread::sleep(PAUSE);
+            Ok((millis(bare), fenced(body)?))
         };
         let rounds = (0..site.size(500, 10)).map(round).collect::<Result<Vec<_>>>()?;
         daemon.counts(&id)?.check_whole_and_clean(rounds.len() as u64)?;
@@ -35,9 +41,10 @@ pub fn call(site: &Site) -> Result<Vec<Figure>> {
             target,
         })
     };
+    let (program, line) = (r#"{"argv": ["/usr/bin/true"]}"#, r#"{"line": "/usr/bin/true"}"#);
     Ok(vec![
-        measure("a call of `true` over the API", r#"{"argv": ["/usr/bin/true"]}"#, "2 ms more")?,
-        measure("the same in the lasting shell", r#"{"line": "/usr/bin/true"}"#, "none")?,
+        measure("a call of `true` over the API", program, "2 ms more")?,
+        measure("the same in the lasting shell", line, "none")?,
     ])
 }
 
@@ -47,6 +54,8 @@ pub fn files(site: &Site) -> Result<Vec<Figure>> {
     let sh = |script: String| output(site.command("sh").args(["-c", &script]));
     sh(format!("head -c{size} /dev/urandom >{source}"))?;
     let id = daemon.start_session()?;
+    // Loading the programs takes more for a moment, so the peak is counted from here.
+    std::fs::write(format!("/proc/{}/clear_refs", daemon.pid()), "5")?;
     let inside = format!("{id}:large");
     let ((), bare) =
         timed(|| sh(format!("cat {source} | cat >large; cat large | cat >{back}")).map(drop))?;

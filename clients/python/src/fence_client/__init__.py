@@ -2,7 +2,7 @@
 
 from ._async import AsyncCall, AsyncClient, AsyncSession
 from ._errors import FenceError, PolicyViolation, Unreachable
-from ._model import Chunk, Conclusion, Event, Result, Summary
+from ._model import Chunk, Conclusion, Event, Result, Summary, Uploaded
 from ._requests import CallOptions, SessionOptions
 from ._sync import Call, Client, Session
 
@@ -23,4 +23,5 @@ __all__ = [
     "SessionOptions",
     "Summary",
     "Unreachable",
+    "Uploaded",
 ]

@@ -12,7 +12,7 @@ import httpx
 from . import _local, _requests
 from ._address import Address, StrPath
 from ._errors import FenceError, Unreachable, error_of, reaching
-from ._model import Chunk, Event, Result, Summary
+from ._model import Chunk, Event, Result, Summary, Uploaded
 from ._requests import Ask, CallOptions, Command, Filter, Routes, SessionOptions
 
 T = TypeVar("T")
@@ -140,29 +140,33 @@ class AsyncSession:
         """A background call that has been started already."""
         return AsyncCall(self._client, self._routes, number)
 
-    async def read(self, path: StrPath, *, user: str | None = None, length: int | None = None) -> bytes:
+    async def read(
+        self, path: StrPath, *, user: str | None = None, length: int | None = None
+    ) -> bytes:
         """A file's bytes, or with `length` only its first."""
         return await self._client._ask(self._routes.get("files", path, user=user, length=length))
 
     async def write(
         self, path: StrPath, data: str | bytes, *, user: str | None = None, mode: int | None = None
-    ) -> None:
+    ) -> Uploaded:
         """Writes a file, whole or not at all, and makes the folders above it."""
-        await self._client._ask(self._routes.put("files", path, user, mode), data)
+        return await self._client._ask(self._routes.put("files", path, user, mode), data)
 
-    async def upload(self, source: StrPath, path: StrPath, *, user: str | None = None) -> None:
+    async def upload(self, source: StrPath, path: StrPath, *, user: str | None = None) -> Uploaded:
         """Copies a file or folder from here, so that it becomes `path`."""
         with ExitStack() as stack:
-            opening = _local.source(Path(source))
+            opening = _local.source(Path(source), self.workdir)
             route, mode, file = await anyio.to_thread.run_sync(lambda: stack.enter_context(opening))
 
             async def pieces() -> AsyncIterator[bytes]:
                 while piece := await anyio.to_thread.run_sync(file.read, _local.PIECE_BYTES):
                     yield piece
 
-            await self._client._ask(self._routes.put(route, path, user, mode), pieces())
+            return await self._client._ask(self._routes.put(route, path, user, mode), pieces())
 
-    async def download(self, path: StrPath, target: StrPath, *, user: str | None = None) -> list[str]:
+    async def download(
+        self, path: StrPath, target: StrPath, *, user: str | None = None
+    ) -> list[str]:
         """Copies a file or folder to here. Names the first few that the session may not read."""
         try:
             return await self._save(self._routes.get("files", path, user=user), Path(target))
@@ -176,7 +180,9 @@ class AsyncSession:
             async with self._client._open(ask) as answer:
                 async for piece in answer.aiter_bytes(_local.PIECE_BYTES):
                     await anyio.to_thread.run_sync(received.write, piece)
-            return await anyio.to_thread.run_sync(_local.save, received, answer, target)
+            return await anyio.to_thread.run_sync(
+                _local.save, received, answer, target, self.workdir
+            )
 
 
 class AsyncCall:

@@ -116,6 +116,17 @@ def _text(kept: bytes, omitted: int) -> str:
     return kept.decode(errors="replace")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Uploaded(_Answer):
+    """A file or folder that is in place."""
+
+    call: int
+    violations: list[Event]
+    """Those that did not stop it, as in audit mode."""
+    notices: list[str]
+    conclusion: Conclusion
+
+
 @dataclass(frozen=True)
 class Chunk:
     """A piece of a background call's output."""

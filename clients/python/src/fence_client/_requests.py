@@ -4,6 +4,7 @@ import json
 import math
 import os
 import time
+import warnings
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from urllib.parse import quote
 import httpx
 
 from ._address import StrPath
-from ._model import Chunk, Event, Json, Result, Summary
+from ._errors import FenceError
+from ._model import Chunk, Event, Json, Result, Summary, Uploaded
 
 T = TypeVar("T")
 Command = str | Sequence[str]
@@ -115,6 +117,14 @@ def _state(answer: httpx.Response) -> Result | None:
     return Result.of(state) if state["state"] == "ended" else None
 
 
+def _uploaded(answer: httpx.Response) -> Uploaded:
+    raw = answer.json()
+    # Few callers look at the answer, and a notice may say that the file was not kept.
+    for notice in raw["notices"]:
+        warnings.warn(f"fence: {notice}", stacklevel=4)
+    return Uploaded.parse(raw, violations=[Event.parse(event) for event in raw["violations"]])
+
+
 def _nothing(_: httpx.Response) -> None:
     return None
 
@@ -196,9 +206,9 @@ class Routes:
     def get(self, route: str, path: StrPath, **params: Any) -> Ask[bytes]:
         return Ask("GET", f"{self.base}/{route}", lambda it: it.content, {"path": path, **params})
 
-    def put(self, route: str, path: StrPath, user: str | None, mode: int | None) -> Ask[None]:
+    def put(self, route: str, path: StrPath, user: str | None, mode: int | None) -> Ask[Uploaded]:
         params = {"path": path, "user": user, "mode": None if mode is None else f"{mode:o}"}
-        return Ask("PUT", f"{self.base}/{route}", _nothing, params)
+        return Ask("PUT", f"{self.base}/{route}", _uploaded, params)
 
 
 class Place:
@@ -210,6 +220,8 @@ class Place:
 
     def take(self, line: str) -> list[Chunk]:
         piece = json.loads(line)
+        if "error" in piece:
+            raise FenceError(piece["error"])
         if "stream" not in piece:
             self.has_ended |= piece.get("ended", False)
             return []

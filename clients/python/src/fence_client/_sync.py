@@ -12,7 +12,7 @@ import httpx
 from . import _local, _requests
 from ._address import Address, StrPath
 from ._errors import FenceError, Unreachable, error_of, reaching
-from ._model import Chunk, Event, Result, Summary
+from ._model import Chunk, Event, Result, Summary, Uploaded
 from ._requests import Ask, CallOptions, Command, Filter, Routes, SessionOptions
 
 T = TypeVar("T")
@@ -145,14 +145,14 @@ class Session:
 
     def write(
         self, path: StrPath, data: str | bytes, *, user: str | None = None, mode: int | None = None
-    ) -> None:
+    ) -> Uploaded:
         """Writes a file, whole or not at all, and makes the folders above it."""
-        self._client._ask(self._routes.put("files", path, user, mode), data)
+        return self._client._ask(self._routes.put("files", path, user, mode), data)
 
-    def upload(self, source: StrPath, path: StrPath, *, user: str | None = None) -> None:
+    def upload(self, source: StrPath, path: StrPath, *, user: str | None = None) -> Uploaded:
         """Copies a file or folder from here, so that it becomes `path`."""
-        with _local.source(Path(source)) as (route, mode, file):
-            self._client._ask(self._routes.put(route, path, user, mode), _local.pieces(file))
+        with _local.source(Path(source), self.workdir) as (route, mode, file):
+            return self._client._ask(self._routes.put(route, path, user, mode), _local.pieces(file))
 
     def download(self, path: StrPath, target: StrPath, *, user: str | None = None) -> list[str]:
         """Copies a file or folder to here. Names the first few that the session may not read."""
@@ -167,7 +167,7 @@ class Session:
         with self._client._open(ask) as answer, tempfile.TemporaryFile() as received:
             for piece in answer.iter_bytes():
                 received.write(piece)
-            return _local.save(received, answer, target)
+            return _local.save(received, answer, target, self.workdir)
 
 
 class Call:

@@ -1,8 +1,19 @@
 """A deepagents backend that works in a fence session."""
 
-from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
+import asyncio
+from contextlib import suppress
+
+from deepagents.backends import CompositeBackend
+from deepagents.backends.protocol import (
+    EditResult,
+    ExecuteResponse,
+    FileDownloadResponse,
+    FileUploadResponse,
+    ReadResult,
+)
 from deepagents.backends.sandbox import BaseSandbox
 
+from ._errors import PolicyViolation
 from ._sync import Session
 
 _ERRORS = {
@@ -13,8 +24,18 @@ _ERRORS = {
 }
 
 
-class FenceBackend(BaseSandbox):
-    """The session stays the caller's to stop, and to judge."""
+class FenceBackend(CompositeBackend):
+    """The session stays the caller's to stop, and to judge.
+
+    deepagents keeps long results and old messages in `/`, unless a composite names a folder.
+    """
+
+    def __init__(self, session: Session, *, timeout: int = 600) -> None:
+        super().__init__(FenceSandbox(session, timeout=timeout), {}, artifacts_root="/tmp")
+
+
+class FenceSandbox(BaseSandbox):
+    """For a composite of your own."""
 
     def __init__(self, session: Session, *, timeout: int = 600) -> None:
         self.session, self._timeout = session, timeout
@@ -32,6 +53,34 @@ class FenceBackend(BaseSandbox):
         if result.timed_out:
             output += f"\nfence: the command was killed after {seconds} seconds\n"
         return ExecuteResponse(output, result.exit_code, result.truncated)
+
+    def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> ReadResult:
+        refusal = self._refusal(file_path)
+        return ReadResult(error=refusal) if refusal else super().read(file_path, offset, limit)
+
+    async def aread(self, file_path: str, offset: int = 0, limit: int = 2000) -> ReadResult:
+        return await asyncio.to_thread(self.read, file_path, offset, limit)
+
+    def edit(
+        self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
+    ) -> EditResult:
+        if refusal := self._refusal(file_path):
+            return EditResult(error=refusal)
+        return super().edit(file_path, old_string, new_string, replace_all)
+
+    async def aedit(
+        self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
+    ) -> EditResult:
+        return await asyncio.to_thread(self.edit, file_path, old_string, new_string, replace_all)
+
+    def _refusal(self, path: str) -> str | None:
+        """Opens the file. deepagents gives up after a `stat`, which is on no record."""
+        with suppress(OSError):
+            try:
+                self.session.read(_absolute(path), length=0)
+            except PolicyViolation as violation:
+                return violation.strerror
+        return None
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         return [self._upload(path, content) for path, content in files]

@@ -78,8 +78,12 @@ impl Client {
         // Only HTTP/1.1 can send a body whose length is not known.
         let head = self.address.head("PUT", path).replacen(" HTTP/1.0\r", " HTTP/1.1\r", 1);
         let host = if head.contains("\nhost: ") { "" } else { "host: fence\r\n" };
-        let head = format!("{head}{host}connection: close\r\ntransfer-encoding: chunked\r\n\r\n");
-        chunks.sent = chunks.stream.write_all(head.as_bytes());
+        let head = format!(
+            "{head}{host}connection: close\r\ntransfer-encoding: chunked\r\nexpect: 100-continue\r\n\r\n"
+        );
+        let asked = chunks.stream.write_all(head.as_bytes()).and_then(|()| chunks.stream.flush());
+        // A refusal can be lost if it comes while the body is being sent.
+        self.await_success(&mut BufReader::with_capacity(1, &mut chunks.stream), asked)?;
         let mut body = BufWriter::with_capacity(CHUNK_BYTES, &mut chunks);
         let written = write(&mut body).and_then(|()| Ok(body.flush()?));
         drop(body.into_parts());

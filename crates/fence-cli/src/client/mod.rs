@@ -271,16 +271,21 @@ impl Client {
         stream: Connection,
         sent: io::Result<()>,
     ) -> Result<(String, BufReader<Connection>)> {
+        let mut answer = BufReader::with_capacity(64 << 10, stream);
+        Ok((self.await_success(&mut answer, sent)?, answer))
+    }
+
+    /// Returns the head of an answer that is no refusal.
+    fn await_success(&self, answer: &mut impl BufRead, sent: io::Result<()>) -> Result<String> {
         // The daemon may refuse before it has read it all, and its answer then says why.
         if let Err(cause) = sent
             && cause.kind() == ErrorKind::TimedOut
         {
             return Err(self.unreachable(cause));
         }
-        let mut answer = BufReader::with_capacity(64 << 10, stream);
-        let (status, head) = read_head(&mut answer).map_err(|cause| self.unreachable(cause))?;
-        if (200..300).contains(&status) {
-            return Ok((head, answer));
+        let (status, head) = read_head(answer).map_err(|cause| self.unreachable(cause))?;
+        if status < 300 {
+            return Ok(head);
         }
         let refused = Refused::deserialize(&mut serde_json::Deserializer::from_reader(answer));
         let detail = format!("the daemon answered {status}");

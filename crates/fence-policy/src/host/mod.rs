@@ -10,7 +10,7 @@ pub use footprint::{mark_writable, set_state_folder, state_folder};
 pub use git::git_dirs;
 pub use grants::CheckedSymlinks;
 pub use load::{LoadedPolicy, load_policies, load_policy, read_text};
-pub use open::{Opened, open_to_read, open_to_write, output_folder, real_folder};
+pub use open::{Opened, input_folder, open_to_read, open_to_write, output_folder, real_folder};
 
 use crate::{Context, FileKind, Policy, Symlinks};
 use fence_model::Mode;

@@ -35,6 +35,8 @@ enum Purpose {
     Resolve,
     /// The same, of a folder that the caller is to write in.
     ResolveOutput,
+    /// The same, of one whose content the caller is to read.
+    ResolveInput,
     Write {
         makes_folders: bool,
     },
@@ -55,13 +57,19 @@ pub fn real_folder(path: &Path) -> io::Result<PathBuf> {
     open(path, Purpose::Resolve)?.path.ok_or_else(|| io::Error::other("it is not a folder"))
 }
 
+/// The real path of a folder whose content the caller is to read.
+pub fn input_folder(path: &Path) -> io::Result<PathBuf> {
+    open(path, Purpose::ResolveInput)?.path.ok_or_else(|| io::Error::other("it is not a folder"))
+}
+
 /// The real path of a folder that the caller is to write in.
 pub fn output_folder(path: &Path) -> io::Result<PathBuf> {
     open(path, Purpose::ResolveOutput)?.path.ok_or_else(|| io::Error::other("it is not a folder"))
 }
 
 fn open(path: &Path, purpose: Purpose) -> io::Result<Opened> {
-    let resolves = matches!(purpose, Purpose::Resolve | Purpose::ResolveOutput);
+    let resolves =
+        matches!(purpose, Purpose::Resolve | Purpose::ResolveOutput | Purpose::ResolveInput);
     let mut folder = Folder::at(if path.is_absolute() { "/" } else { "." })?;
     let (mut names, mut links) = (names_of(path), 0);
     while let Some(name) = names.pop() {
@@ -143,7 +151,9 @@ fn doubt(link: &Path, about: &Metadata, purpose: Purpose) -> Option<&'static str
         _ if !link.ancestors().skip(1).all(is_guarded) => {
             Some("another user can change its folder")
         }
-        _ if purpose != Purpose::Read && is_in_work_folder() => Some("it is in the current folder"),
+        _ if !matches!(purpose, Purpose::Read | Purpose::ResolveInput) && is_in_work_folder() => {
+            Some("it is in the current folder")
+        }
         _ => None,
     }
 }

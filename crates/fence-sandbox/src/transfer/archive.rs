@@ -22,6 +22,11 @@ const MAX_OMITTED_NAMES: usize = 10;
 pub fn send(bound: &Bound, path: &Path, out: &mut File) -> Result<()> {
     let open = || fs::read_dir(path).and_then(|_| path.canonicalize());
     let top = open().with_context(|| cannot("read", path))?;
+    ensure!(
+        !top.starts_with("/proc"),
+        "{} is in /proc, which only a command can use",
+        path.display()
+    );
     let (names, opened) = survey(bound, &top)?;
     announce(&opened, out)?;
     // To drop it would end the archive as if it were whole.
@@ -107,7 +112,10 @@ pub fn receive(bound: &Bound, top: &Path, input: &mut impl Read, out: &mut File)
     let open = made.make_folders(top).and_then(|()| fs::read_dir(top));
     open.with_context(|| cannot("write", top))?;
     announce(&Opened::default(), out)?;
-    let mut archive = Archive::new(input);
+    let mut start = Vec::new();
+    input.take(2).read_to_end(&mut start)?;
+    ensure!(start != b"\x1f\x8b", "the body is compressed with gzip; send a plain tar archive");
+    let mut archive = Archive::new(start.chain(input));
     for entry in archive.entries()? {
         let mut entry = entry.context("cannot read the body as a plain tar archive")?;
         if entry.header().entry_type() != EntryType::XGlobalHeader {
@@ -115,7 +123,9 @@ pub fn receive(bound: &Bound, top: &Path, input: &mut impl Read, out: &mut File)
             unpack(bound, &mut entry, top, &path).with_context(|| cannot("write", &path))?;
         }
     }
-    io::copy(archive.into_inner(), &mut io::sink())?;
+    // The first of its two empty blocks has been read.
+    let rest = io::copy(&mut archive.into_inner(), &mut io::sink())?;
+    ensure!(rest >= 512, "the archive has no end, so files may be missing");
     made.keep();
     Ok(())
 }
@@ -129,12 +139,15 @@ fn below(top: &Path, name: &Path) -> Result<PathBuf> {
 fn unpack(bound: &Bound, entry: &mut Entry<impl Read>, top: &Path, path: &Path) -> Result<()> {
     let (kind, mode) = (entry.header().entry_type(), entry.header().mode()? & 0o777);
     let folders = |mode, path| DirBuilder::new().recursive(true).mode(mode).create(path);
+    let mut extensions = entry.pax_extensions()?.into_iter().flatten().flatten();
+    let is_sparse = extensions.any(|it| it.key_bytes().starts_with(b"GNU.sparse."));
+    ensure!(!is_sparse, "it is sparse in the pax format; use GNU's, or leave out `--sparse`");
     match kind {
         EntryType::Directory if path.is_dir() => {}
         // Its content has yet to be written.
         EntryType::Directory => folders(mode | 0o700, path)?,
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            let mut draft = Draft::begin(bound, path, Some(mode))?.fill(entry)?;
+            let mut draft = Draft::begin(bound, path, Some(mode), true)?.fill(entry)?;
             ensure!(draft.length == entry.size(), "the archive ends within it");
             let age = Duration::from_secs(entry.header().mtime()?);
             draft.modified = SystemTime::UNIX_EPOCH.checked_add(age);

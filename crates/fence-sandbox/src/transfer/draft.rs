@@ -7,6 +7,7 @@ use super::{copy, open_regular};
 use fence_policy::Bound;
 use rustix::fs::{Access, AtFlags, FallocateFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
+use std::ffi::OsStr;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Read, Seek};
 use std::os::fd::AsRawFd;
@@ -68,15 +69,21 @@ fn is_absent(path: &Path) -> bool {
 }
 
 impl Draft {
-    /// Without a `mode`, a file that exists keeps its own.
-    pub fn begin(bound: &Bound, path: &Path, mode: Option<u32>) -> io::Result<Self> {
+    /// Without a `mode`, a file that exists keeps its own. With `replaces`, the user's own file goes
+    /// even if it is read-only, as with tar.
+    pub fn begin(
+        bound: &Bound,
+        path: &Path,
+        mode: Option<u32>,
+        replaces: bool,
+    ) -> io::Result<Self> {
         let spelt = path.as_os_str().as_bytes();
         if path.file_name().is_none() || spelt.ends_with(b"/") || spelt.ends_with(b"/.") {
             return path.metadata().and(Err(Errno::ISDIR.into()));
         }
         let mut litter = Litter::default();
         litter.make_folders(path.parent().unwrap_or(path))?;
-        let (target, old) = find_target(bound, path)?;
+        let (target, old) = find_target(bound, path, replaces)?;
 
         let mut random = [0; 8];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
@@ -148,8 +155,14 @@ impl Draft {
 
 /// The real path, and the file that is there. Unless the path is plainly allowed it is opened as any
 /// program would, so that a refusal names it and not its draft.
-fn find_target(bound: &Bound, path: &Path) -> io::Result<(PathBuf, Option<(File, Metadata)>)> {
-    if let Some(name) = path.file_name().filter(|_| is_absent(path)) {
+fn find_target(
+    bound: &Bound,
+    path: &Path,
+    replaces: bool,
+) -> io::Result<(PathBuf, Option<(File, Metadata)>)> {
+    let is_sealed = |it: Metadata| it.is_file() && it.mode() & 0o200 == 0 && is_mine(&it);
+    let is_free = is_absent(path) || (replaces && path.symlink_metadata().is_ok_and(is_sealed));
+    if let Some(name) = path.file_name().filter(|_| is_free) {
         let target = Path::new(".").join(path).with_file_name("").canonicalize()?.join(name);
         let bytes = target.as_os_str().as_bytes();
         if bound.allows_write(bytes) {
@@ -163,6 +176,12 @@ fn find_target(bound: &Bound, path: &Path) -> io::Result<(PathBuf, Option<(File,
     let existed = path.exists();
     let (file, about) = open_regular(path, File::options().write(true).create(true))?;
     let target = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    // Another writer has just replaced it, which the kernel marks in its name.
+    if let Some(name) = target.as_os_str().as_bytes().strip_suffix(b" (deleted)")
+        && !target.symlink_metadata().is_ok_and(|it| it.ino() == about.ino())
+    {
+        return Ok((OsStr::from_bytes(name).into(), None));
+    }
     if !existed {
         fs::remove_file(&target)?;
     }
@@ -184,5 +203,5 @@ fn can_be_replaced(file: &File, about: &Metadata) -> bool {
     let is_mount = facts.is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT));
     let has_acl = rustix::fs::fgetxattr(file, "system.posix_acl_access", &mut [0u8; 0][..]).is_ok();
     let has_my_group = about.gid() == rustix::process::getegid().as_raw() || is_capable();
-    about.nlink() == 1 && !is_mount && !has_acl && is_mine(about) && has_my_group
+    about.nlink() <= 1 && !is_mount && !has_acl && is_mine(about) && has_my_group
 }

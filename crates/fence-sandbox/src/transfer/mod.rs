@@ -84,7 +84,7 @@ impl Transfer {
             }
             Kind::PutFile { mode } => {
                 let mut put = || {
-                    let draft = Draft::begin(bound, &path, mode)?;
+                    let draft = Draft::begin(bound, &path, mode, false)?;
                     announce(&Opened::default(), &mut out)?;
                     draft.fill(&mut input)?.commit()
                 };

@@ -9,6 +9,7 @@ use crate::sessions::{Registry, unavailable};
 use anyhow::{Context, Result, ensure};
 use fence_model::exit_status::KILLED;
 use fence_model::{CallList, CallState, ExecReply, ExecRequest, Time};
+use fence_sandbox::client::once_shell_is_free;
 use fence_sandbox::protocol::{Background, Call, Outcome, StoredOutcome};
 use fence_sandbox::spool::{self, Reader};
 use rustix::fs::{FallocateFlags, MemfdFlags};
@@ -28,6 +29,7 @@ const OUTCOME: &str = "outcome.json";
 /// The answer without its output, from its first reading, so that it never changes.
 const VERDICT: &str = "verdict.json";
 const VERSION: u32 = 1;
+const BROKEN: &str = "the session broke down before the call had ended";
 
 /// Set aside at the start, so that a full disk cannot lose the outcome.
 const OUTCOME_BYTES: u64 = 32 << 10;
@@ -55,6 +57,12 @@ impl Output {
     pub fn has_ended(&self) -> io::Result<bool> {
         has_ended(&self.outcome)
     }
+
+    /// Once it has ended: why the end of the output may be missing, if it may.
+    pub fn flaw(self) -> Option<String> {
+        let Ok(outcome) = read_outcome(self.outcome) else { return Some(BROKEN.into()) };
+        outcome.notices.into_iter().find(|notice| notice.starts_with(spool::UNKEPT))
+    }
 }
 
 fn has_ended(outcome: &File) -> io::Result<bool> {
@@ -78,14 +86,15 @@ impl Calls {
             let why = format!("the session already has {MAX_RUNNING} calls in the background");
             return Err(Refusal::TooMany(why));
         }
-        self.drop_oldest(&ended);
+        self.drop_oldest(ended);
         let order = StoredOrder { version: VERSION, baseline, style };
         let (draft, files) = make_files(&self.folder(), &order, &input)
             .context("cannot make the call's files in the state folder")
             .map_err(unavailable)?;
         let call = Call { background: Some(Background { has_open_input }), ..call };
-        let start = || live.control()?.call_in_background(call, files.each_ref().map(AsFd::as_fd));
-        let number = start().map_err(|error| self.refusal(error))?;
+        let start =
+            || live.control()?.call_in_background(call.clone(), files.each_ref().map(AsFd::as_fd));
+        let number = once_shell_is_free(start).map_err(|error| self.refusal(error))?;
         if let Err(error) = fs::rename(draft.path(), self.folder_of(number)) {
             let _ = self.cancel(number);
             return Err(Refusal::Unavailable(format!("cannot keep the call's files: {error}")));
@@ -132,7 +141,7 @@ impl Calls {
         let outcome = read_outcome(self.open(number, OUTCOME)?).unwrap_or_else(|_| Outcome {
             status: KILLED,
             ended: Time::now(),
-            notices: vec!["the session broke down before the call had ended".into()],
+            notices: vec![BROKEN.into()],
             ..Outcome::default()
         });
         let mut reply = self.judge(number, baseline, &outcome)?;
@@ -196,7 +205,9 @@ impl Calls {
         })
     }
 
-    fn drop_oldest(&self, ended: &[u32]) {
+    fn drop_oldest(&self, mut ended: Vec<u32>) {
+        let end = |&number: &u32| self.folder_of(number).join(OUTCOME).metadata()?.modified();
+        ended.sort_by_cached_key(|number| end(number).ok());
         let mut bytes = 0;
         for (newer, &number) in ended.iter().rev().enumerate() {
             let folder = self.folder_of(number);

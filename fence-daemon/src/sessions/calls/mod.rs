@@ -87,7 +87,7 @@ impl Calls {
     fn refusal(&self, error: anyhow::Error) -> Refusal {
         match error.downcast() {
             Ok(Declined::Invalid(why)) => Refusal::Invalid(why),
-            Ok(Declined::Conflict(why)) => Refusal::Conflict(why),
+            Ok(Declined::Conflict(why) | Declined::Busy { why, .. }) => Refusal::Conflict(why),
             Ok(Declined::NotFound(why)) => Refusal::NotFound(why),
             Err(error) if self.live.as_ref().is_none_or(|live| live.is_ending()) => {
                 Refusal::Conflict(format!("{error:#}"))

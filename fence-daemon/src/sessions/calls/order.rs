@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 
 const OUTPUT_BYTES: u32 = 8 << 20;
 const MAX_OUTPUT_BYTES: u32 = 2 * END_BYTES as u32;
+/// What the kernel takes as one argument.
+const MAX_LINE_BYTES: usize = 128 << 10;
 const MAIN_SHELL: &str = "main";
 
 pub struct Order {
@@ -51,6 +53,9 @@ impl Order {
             (Some(line), shell) => {
                 let shell = shell.unwrap_or(MAIN_SHELL.into());
                 request::check_name("the shell's name", &shell)?;
+                let why =
+                    "a line must be under 128 KiB; write a longer one to a file, and source that";
+                ensure!(line.len() < MAX_LINE_BYTES, why);
                 Work::Line { shell, line }
             }
         };

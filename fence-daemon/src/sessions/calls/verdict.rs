@@ -3,13 +3,14 @@
 use super::Calls;
 use crate::journal::Query;
 use crate::service::Refusal;
-use crate::sessions::live::Phase;
+use crate::sessions::live::{Live, Phase};
 use crate::sessions::{ENDING_PATIENCE, unavailable};
 use anyhow::Result;
 use fence_model::exit_status::KILLED;
 use fence_model::{CallTally, Counts, Event, ExecReply, Kind, Session, Suspects, Verdict};
 use fence_sandbox::protocol::Outcome;
 use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 
 const MAX_VIOLATIONS: usize = 1000;
 const MAX_FEEDBACK_LINES: usize = 20;
@@ -52,6 +53,17 @@ impl Calls {
         outcome: &Outcome,
     ) -> Result<ExecReply> {
         let mut reply = outcome.reply(number);
+        let Counts { events, violations, lost, unresolved } = baseline.counts;
+        let before = Session { events, violations, lost, unresolved, ..Session::default() };
+        // Most calls have nothing to look up, and need not wait for the store.
+        let is_counted = |live: &Arc<Live>| self.registry.pipeline.count_session(live.key);
+        if outcome.status == 0 && self.live.as_ref().is_some_and(is_counted) {
+            let tally = CallTally::new(number, &before, &self.now());
+            if !tally.has_more_than(&[]) {
+                reply.conclude(&tally);
+                return Ok(reply);
+            }
+        }
         let is_synced = self.settle(outcome.status);
         let own = Query {
             verdict: Some(Verdict::Violation),
@@ -71,8 +83,6 @@ impl Calls {
             reply.notices.extend_from_slice(suspects.lines());
         }
 
-        let Counts { events, violations, lost, unresolved } = baseline.counts;
-        let before = Session { events, violations, lost, unresolved, ..Session::default() };
         let mut now = self.now();
         now.lost += u64::from(!is_synced);
         let (mut tally, mut later) = (CallTally::new(number, &before, &now), 0);

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use archive::{Tee, each_entry, pack};
 use destination::Destination;
 use fence_model::text::{counted, printable};
-use fence_policy::host::{open_to_read, real_folder};
+use fence_policy::host::{input_folder, open_to_read};
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -78,7 +78,7 @@ impl Session<'_> {
     }
 
     fn copy_in(&self, from: &str, to: &str) -> Result<()> {
-        let cannot = || format!("cannot read {from}");
+        let cannot = || format!("cannot read {from} on this side");
         let inside = own_name(from).map_or(to.to_owned(), |name| format!("{to}/{name}"));
         let send = |route: Route, source: &mut dyn Read| {
             self.client.upload(&route, |out| io::copy(source, out).map(drop).with_context(cannot))
@@ -86,7 +86,7 @@ impl Session<'_> {
         let uploaded = if from == "-" {
             send(self.file(to), &mut io::stdin().lock())?
         } else if Path::new(from).is_dir() {
-            let top = real_folder(from.as_ref()).with_context(cannot)?;
+            let top = input_folder(from.as_ref()).with_context(cannot)?;
             let to = if inside != to && self.is_folder(to) { &inside } else { to };
             self.client.upload(&self.folder(to), |out| pack(&top, out))?
         } else {
