@@ -22,7 +22,8 @@ pub struct SupervisorMessage {
     pub topic: Topic,
     /// For a call, its number. For a lookup, the asker's port. For a grant, its seconds.
     pub number: u32,
-    /// For a lookup, the error that it stands for, or 0. For a line, its shell's pid on the host.
+    /// For a lookup, the error that it stands for, or 0. For a line or a spawn, the pid on the host of
+    /// the shell or the spawner.
     pub errno: u32,
     pub effect: Effect,
     /// For a grant; port 0 is every port.
@@ -48,5 +49,7 @@ codes! {
         SHELL = 6,
         /// The caller's next child stands for a line, whose call and command a lasting shell takes on.
         LINE = 7,
+        /// A spawner's next child is one tool call.
+        SPAWN = 8,
     }
 }

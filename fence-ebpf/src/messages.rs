@@ -25,6 +25,7 @@ pub fn receive(message: u64, session: u64) -> Option<()> {
         Topic::AGENT | Topic::TOOL_CALL | Topic::SHELL | Topic::LINE => {
             expect_call(scratch, &session)
         }
+        Topic::SPAWN => expect_spawn(scratch, &session),
         Topic::LOOKUP => record_lookup(scratch, &mut session),
         Topic::GRANT => grant(scratch, &mut session),
         Topic::FORGET => forget(scratch, &session),
@@ -48,6 +49,19 @@ fn expect_call(scratch: &mut Scratch, session: &Session) {
     kernel::assign(&mut process.exe, &scratch.message.name);
     if !PROCESSES.put(&kernel::pid(), process) {
         overflows::count(session.key, FullTable::Processes);
+    }
+}
+
+/// The spawner is a call's first process that never runs a program itself.
+#[inline(always)]
+fn expect_spawn(scratch: &Scratch, session: &Session) {
+    // SAFETY: it is this run's only reference.
+    if let Some(spawner) = unsafe { PROCESSES.get_mut(&scratch.message.errno) }
+        && spawner.session == session.key
+        && spawner.flags.has(ProcessFlags::NEWBORN)
+    {
+        spawner.call = scratch.message.number;
+        spawner.flags.set(ProcessFlags::SPAWNER, true);
     }
 }
 

@@ -37,8 +37,6 @@ pub struct Agent<'a> {
     pub extras: Vec<(RawFd, OwnedFd)>,
     /// Its exec gives it no capability, even as the session's root.
     pub is_plain: bool,
-    /// By [`Self::confine_plainly`].
-    pub is_confined: bool,
 }
 
 impl<'a> Agent<'a> {
@@ -86,11 +84,10 @@ impl<'a> Agent<'a> {
             env,
             extras,
             is_plain: false,
-            is_confined: false,
         })
     }
 
-    /// All that a plain call's process can do before it knows the call.
+    /// As for any call that has no user, terminal or inheritance of its own.
     pub fn confine_plainly(spec: &Spec, confinement: &Confinement) -> Result<()> {
         rustix::process::setpgid(None, None)?;
         inherit(&as_from_login(), false);
@@ -125,15 +122,14 @@ impl<'a> Agent<'a> {
         rustix::stdio::dup2_stdin(&streams[0])?;
         rustix::stdio::dup2_stdout(&streams[1])?;
         rustix::stdio::dup2_stderr(&streams[2])?;
-        let is_inside = !self.is_confined && self.confine(terminal)?;
+        let is_inside = self.confine(terminal)?;
         let mut kept = self.place_extras(reporter)?;
         kept.push(reporter.as_fd());
         // Not left to the exec: a path through /proc/self/fd would lead to the host's folders.
         // SAFETY: this process ends in an exec or in `exit`, and so drops nothing.
         unsafe { process::close_all_but(&kept) }?;
         if !is_inside {
-            std::env::set_current_dir(&self.cwd)
-                .with_context(|| format!("cannot start in {}", self.cwd.display()))?;
+            self.enter_folder()?;
         }
         let ignored = self.call.inheritance.as_ref().map_or(&[][..], |it| &it.ignored_signals);
         Ok(process::unblock_signals(ignored)?)
@@ -201,16 +197,33 @@ impl<'a> Agent<'a> {
         self.extras.iter().map(place).collect()
     }
 
+    pub fn enter_folder(&self) -> Result<()> {
+        let entered = std::env::set_current_dir(&self.cwd);
+        entered.with_context(|| format!("cannot start in {}", self.cwd.display()))
+    }
+
     /// Returns only on failure, with the status and the message.
     fn load_program(&self) -> (i32, String) {
         let name = &self.argv[0];
-        let Some(program) = self.find(name) else {
-            return (NOT_FOUND, format!("{}: command not found", name.display()));
+        let exec = |program| {
+            let mut command = Command::new(program);
+            let error = command.arg0(name).args(&self.argv[1..]).env_clear().envs(&self.env).exec();
+            Self::exec_failure(name, &error)
         };
-        let mut command = Command::new(program);
-        let error = command.arg0(name).args(&self.argv[1..]).env_clear().envs(&self.env).exec();
-        let status = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE };
-        (status, format!("cannot run {}: {error}", name.display()))
+        self.program().map_or_else(|missing| missing, exec)
+    }
+
+    pub fn program(&self) -> Result<PathBuf, (i32, String)> {
+        let name = &self.argv[0];
+        self.find(name).ok_or_else(|| (NOT_FOUND, format!("{}: command not found", name.display())))
+    }
+
+    pub fn exec_failure(name: &OsStr, error: &io::Error) -> (i32, String) {
+        (Self::status_after(error), format!("cannot run {}: {error}", name.display()))
+    }
+
+    pub fn status_after(error: &io::Error) -> i32 {
+        if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE }
     }
 
     /// As a shell searches: `execvp` would call a missing program unrunnable if a folder is closed.

@@ -31,7 +31,6 @@ type ShellKey = (String, Option<String>);
 pub struct Calls {
     running: Vec<MonitoredCall>,
     shells: BTreeMap<ShellKey, Shell>,
-    /// For the next call, while calls are of its kind.
     standby: Option<Standby>,
     wants_standby: bool,
     /// The number of the last call.
@@ -105,10 +104,18 @@ impl Calls {
             let shell = Shell::start(session, call, number, *is_root);
             self.shells.insert(key.clone(), shell.context("cannot start the lasting shell")?);
         }
-        self.wants_standby = standby::suits(spec, call);
-        let hand_over =
-            |it: Standby| it.hand_over((spec, confinement), (call, &streams), channel).ok();
-        let handed = self.standby.take().and_then(hand_over);
+        let mut handed = None;
+        if standby::suits(spec, call) {
+            let standby = self.standby.as_mut();
+            let hand_over = |it: &mut Standby| {
+                let report = it.hand_over(session, (call, number, &streams), channel)?;
+                anyhow::Ok(report.map(|report| (it.monitor, report)))
+            };
+            match standby.map(hand_over) {
+                Some(Ok(taken)) => handed = taken,
+                _ => (self.standby, self.wants_standby) = (None, true),
+            }
+        }
         let fork = |reporter| {
             // SAFETY: any other thread of the supervisor's is waiting, and holds no lock.
             if let Some(monitor) = unsafe { process::fork() }? {
@@ -166,16 +173,29 @@ impl Calls {
         Ok(())
     }
 
-    /// Readies the next call, or lets an idle standby go.
+    /// Starts a standby after a call that could have used one, or lets an idle one go.
     pub fn tend_standby(&mut self, session: (&Spec, &Confinement, &HostHandles)) {
         self.standby.take_if(|standby| process::has_passed(Some(standby.expires)));
-        let is_idle =
-            self.running.iter().all(|call| matches!(call.recipient, Recipient::Files { .. }));
-        if is_idle && std::mem::take(&mut self.wants_standby) {
+        if std::mem::take(&mut self.wants_standby) {
             // Without it, a call is only slower.
-            self.standby =
-                self.started.checked_add(1).and_then(|it| Standby::start(session, it).ok());
+            self.standby = Standby::start(session).ok();
         }
+    }
+
+    /// They hang up when a call has ended, or is about to.
+    pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let pipes = self.running.iter().filter_map(|call| call.report.pipe());
+        pipes.map(|pipe| PollFd::from_borrowed_fd(pipe, PollFlags::empty()))
+    }
+
+    /// True if one of them has given its status.
+    pub fn read_reports(&mut self, is_ready: impl Fn(&dyn AsFd) -> bool) -> bool {
+        let has_news =
+            |call: &&mut MonitoredCall| call.report.pipe().is_some_and(|it| is_ready(&it));
+        for call in self.running.iter_mut().filter(has_news) {
+            call.status = call.status.or(call.report.read());
+        }
+        self.done().next().is_some()
     }
 
     pub fn next_look(&self) -> Option<Instant> {
@@ -233,7 +253,7 @@ impl Calls {
     pub fn note_exit(&mut self, pid: Pid, status: Option<i32>) {
         self.standby.take_if(|standby| standby.monitor == pid);
         if let Some(call) = self.running.iter_mut().find(|call| call.monitor == pid) {
-            call.status = status;
+            call.status = call.status.or(status);
         }
         let is_it = |(_, shell): &(_, &mut Shell)| shell.pid == pid && shell.status.is_none();
         if let Some((key, shell)) = self.shells.iter_mut().find(is_it) {

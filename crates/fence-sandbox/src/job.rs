@@ -65,3 +65,9 @@ pub fn children(parent: Pid) -> impl Iterator<Item = Pid> {
         (parent == own.as_bytes()).then_some(pid)
     })
 }
+
+/// The letter that `ps` shows.
+pub fn state(process: Pid) -> Option<u8> {
+    let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
+    stat.rsplit(|&byte| byte == b')').next()?.get(1).copied()
+}

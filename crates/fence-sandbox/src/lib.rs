@@ -33,6 +33,7 @@ mod seccomp;
 mod serve;
 mod shell;
 pub mod sidecar;
+mod spawner;
 pub mod spec;
 pub mod spool;
 mod standby;

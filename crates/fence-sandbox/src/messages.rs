@@ -31,6 +31,11 @@ impl Messenger {
         self.send(&SupervisorMessage { topic: Topic::LINE, number, errno: shell, ..named("") });
     }
 
+    /// The next child of the spawner with this pid on the host is that tool call.
+    pub(crate) fn spawn(self, number: u32, spawner: u32) {
+        self.send(&SupervisorMessage { topic: Topic::SPAWN, number, errno: spawner, ..named("") });
+    }
+
     pub fn lookup(self, name: &str, asker: SocketAddr, errno: i32) {
         let (number, errno) = (asker.port().into(), errno as u32);
         self.send(&SupervisorMessage { topic: Topic::LOOKUP, number, errno, ..named(name) });

@@ -122,11 +122,16 @@ impl Monitor<'_> {
 
     pub fn follow(&mut self, job: &Job, line: Option<&Line>) -> i32 {
         let deadline = self.call.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        // A standby's command may have ended already.
+        let mut first_look = Some(Instant::now());
         loop {
             let (mut fds, next_look) = self.pump.as_ref().map(Pump::poll_fds).unwrap_or_default();
             let own = [job.exits.0.as_fd(), self.channel.as_fd()];
             fds.extend(own.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
-            let polled = process::poll_until(&mut fds, deadline.into_iter().chain(next_look).min());
+            let polled = process::poll_until(
+                &mut fds,
+                [deadline, next_look, first_look.take()].into_iter().flatten().min(),
+            );
             let failures = self.pump.iter_mut().flat_map(Pump::turn);
             failures.for_each(|failure| self.reporter.send(Note::Notice(failure)));
             job.exits.take();

@@ -20,15 +20,21 @@ pub enum Note {
     StartError(String),
     Failure(i32, String),
     Notice(String),
+    /// The last, from a monitor that stays for another call.
+    Status(i32),
 }
 
 pub struct Reporter(pub OwnedFd);
 
-pub struct Report(File);
+pub struct Report {
+    /// `None` once it has been read.
+    pipe: Option<File>,
+    notes: Vec<Note>,
+}
 
 pub fn pipe() -> io::Result<(Report, Reporter)> {
     let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-    Ok((Report(reader.into()), Reporter(writer)))
+    Ok((Report { pipe: Some(reader.into()), notes: Vec::new() }, Reporter(writer)))
 }
 
 impl Reporter {
@@ -47,17 +53,31 @@ impl AsFd for Reporter {
 }
 
 impl Report {
-    /// Once the monitor has exited.
-    pub fn add_to(mut self, outcome: &mut Outcome) {
+    /// It hangs up when all is said.
+    pub fn pipe(&self) -> Option<BorrowedFd<'_>> {
+        self.pipe.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Gives the call's status, if that was among the notes.
+    pub fn read(&mut self) -> Option<i32> {
         let mut text = Vec::new();
-        let _ = self.0.read_to_end(&mut text);
-        for note in serde_json::Deserializer::from_slice(&text).into_iter().map_while(Result::ok) {
+        let _ = self.pipe.take()?.read_to_end(&mut text);
+        let notes = serde_json::Deserializer::from_slice(&text).into_iter();
+        self.notes.extend(notes.map_while(Result::ok));
+        if let Some(&Note::Status(status)) = self.notes.last() { Some(status) } else { None }
+    }
+
+    /// Once the call has ended.
+    pub fn add_to(mut self, outcome: &mut Outcome) {
+        self.read();
+        for note in self.notes {
             match note {
                 Note::TimedOut => outcome.timed_out = true,
                 Note::Killed => outcome.cancelled = true,
                 Note::StartError(why) => outcome.start_error = Some(why),
                 Note::Failure(errno, why) => outcome.failure = Some((errno, why)),
                 Note::Notice(notice) => outcome.notices.push(notice),
+                Note::Status(_) => {}
             }
         }
     }

@@ -161,6 +161,9 @@ impl Supervisor {
             // SAFETY: any other thread of the supervisor's is waiting, and holds no lock.
             self.resolver_pid = Some(unsafe { name_server::spawn(&*self.resolver) }?);
         }
+        if self.calls.read_reports(is_ready) {
+            self.collect_commands();
+        }
         while let Some((signal, sender)) = self.signals.take_with_sender() {
             match (signal, self.end) {
                 (libc::SIGCHLD, _) => self.collect_commands(),
@@ -226,6 +229,7 @@ impl Supervisor {
             .chain(self.drains.iter().map(AsFd::as_fd))
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .chain(self.publisher.poll_fds())
+            .chain(self.calls.poll_fds())
             .collect();
         let chores =
             [self.confinement.next_look(), self.resolver_pid.map(|_| self.name_settings.next_look)];

@@ -8,7 +8,7 @@
 use crate::agent::Agent;
 use crate::confine::Confinement;
 use crate::host_handles::HostHandles;
-use crate::job::children;
+use crate::job::{children, state};
 use crate::messages::Messenger;
 use crate::protocol::{Call, NOT_STARTED, Work};
 use crate::spec::Spec;
@@ -232,9 +232,7 @@ impl Line {
         // A shell at its prompt reaps only when it next wakes.
         let is_alive = |child: &Pid| {
             let threads = std::fs::read_dir(format!("/proc/{child}/task"));
-            let state = std::fs::read(format!("/proc/{child}/stat")).unwrap_or_default();
-            !state.rsplit(|&byte| byte == b')').next().is_some_and(|it| it.starts_with(b" Z"))
-                || threads.is_ok_and(|threads| threads.count() > 1)
+            state(*child) != Some(b'Z') || threads.is_ok_and(|threads| threads.count() > 1)
         };
         let own = children(self.shell).filter(|child| !self.earlier.contains(child));
         own.filter(is_alive).map(kill).count() > 0

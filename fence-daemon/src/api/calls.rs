@@ -97,7 +97,7 @@ pub async fn exec(
             None => app.sessions.exec(&app.find_live(caller, &key)?.id, request)?,
         })
     };
-    own_thread::run("exec", run).await
+    own_thread::run_soon("exec", run).await
 }
 
 /// Start one command in the background

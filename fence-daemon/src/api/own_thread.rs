@@ -4,13 +4,25 @@ use super::Problem;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Weak};
-use tokio::sync::{OwnedMutexGuard, oneshot};
+use tokio::sync::{OwnedMutexGuard, Semaphore, oneshot};
 
 pub async fn run<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
 ) -> Result<T, Problem> {
     run_or_undo(name, work, drop).await
+}
+
+/// As [`run`], but the first few at a time borrow a thread of the pool, which is quicker.
+pub async fn run_soon<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
+) -> Result<T, Problem> {
+    static BORROWED: Semaphore = Semaphore::const_new(8);
+    match BORROWED.try_acquire() {
+        Ok(turn) => super::blocking(move || (work(), turn).0).await,
+        Err(_) => run(name, work).await,
+    }
 }
 
 /// `undo` gets the result if nobody waits for it any more.

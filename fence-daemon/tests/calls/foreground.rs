@@ -153,7 +153,7 @@ fn a_request_that_makes_no_sense_says_why() {
 }
 
 #[test]
-fn a_call_that_was_readied_ahead_is_like_any_other_whatever_the_agent_does_to_it() {
+fn a_call_from_the_standby_is_like_any_other_whatever_the_agent_does_to_it() {
     let site = Site::start();
     let facts = "grep -E '^(Uid|Gid|Groups|Umask|Cap|NoNew|Seccomp|Sig[BI])' /proc/self/status
         ulimit -a; nice; ls /proc/self/fd; env; pwd; touch /etc/x";
@@ -161,7 +161,7 @@ fn a_call_that_was_readied_ahead_is_like_any_other_whatever_the_agent_does_to_it
     assert_has(&second, json!({"call": 2, "stdout": first["stdout"], "stderr": first["stderr"]}));
     for signal in ["KILL", "STOP"] {
         let script =
-            format!("until pkill -{signal} fence-standby; do sleep 0.01; done; touch {signal}");
+            format!("until pkill -{signal} fence-spawner; do sleep 0.01; done; touch {signal}");
         site.spawn(sh(&script));
         site.sh("true");
         wait_until("it to be hit", || site.fence.exists(signal));
@@ -169,4 +169,24 @@ fn a_call_that_was_readied_ahead_is_like_any_other_whatever_the_agent_does_to_it
         wait_until("it to be gone", || std::fs::read(&left).unwrap().is_empty());
         assert_has(&site.sh("echo fine"), json!({"stdout": "fine\n"}));
     }
+}
+
+#[test]
+fn one_monitor_serves_call_after_call_but_none_after_a_job_is_left() {
+    let site = Site::start();
+    let parent = || site.sh("echo $PPID")["stdout"].take();
+    let await_standby = || wait_until("a monitor to stay", || parent() == parent());
+    await_standby();
+    let refused = site.sh("cat ~/.bash_history");
+    assert_eq!(refused["violations"][0]["call"], refused["call"]);
+    let script = site.fence.write("bare", "echo no shebang");
+    site.sh("chmod +x bare");
+    assert_has(&site.exec(json!({"argv": [script]})), json!({"stdout": "no shebang\n"}));
+    site.sh("sleep 600 >/dev/null 2>&1 &");
+    await_standby();
+    assert_has(
+        &site.exec(and(sh("sleep 600"), json!({"timeout": "100ms"}))),
+        json!({"timed_out": true}),
+    );
+    site.await_sleepers(1);
 }

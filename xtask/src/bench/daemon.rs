@@ -64,14 +64,9 @@ impl<'a> Daemon<'a> {
 
     /// The body of a successful answer.
     pub fn request(&self, method: &str, route: &str) -> Result<BufReader<UnixStream>> {
-        self.send(method, route, "")
-    }
-
-    pub fn send(&self, method: &str, route: &str, body: &str) -> Result<BufReader<UnixStream>> {
         let mut stream = UnixStream::connect(self.socket())?;
         stream.set_read_timeout(Some(PATIENCE))?;
-        let head = format!("{method} {route} HTTP/1.0\r\ncontent-length: {}\r\n\r\n", body.len());
-        stream.write_all((head + body).as_bytes())?;
+        stream.write_all(format!("{method} {route} HTTP/1.0\r\n\r\n").as_bytes())?;
         let mut answer = BufReader::with_capacity(1 << 16, stream);
         let mut head = String::new();
         while !head.ends_with("\r\n\r\n") {

@@ -6,6 +6,8 @@ use super::stats::Sample;
 use super::table::Figure;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 const PAUSE: Duration = Duration::from_millis(5);
@@ -16,21 +18,25 @@ pub fn call(site: &Site) -> Result<Vec<Figure>> {
     let daemon = Daemon::start(site)?;
     let id = daemon.start_session()?;
     let route = format!("/v1/sessions/{id}/exec");
+    // As an HTTP library does, it keeps its connection.
+    let connection = UnixStream::connect(daemon.socket())?;
     let fenced = |body: &str| {
-        let (answer, took) =
-            timed(|| Ok(std::io::read_to_string(daemon.send("POST", &route, body)?)?))?;
+        let (answer, took) = timed(|| post(&connection, &route, body))?;
         ensure!(serde_json::from_str::<Value>(&answer)?["exit_code"] == 0, "{answer}");
         Ok(millis(took))
     };
-    let measure = |what: &str, body: &str, target| {
-        // With a pause, what fence does after a call cannot slow the bare spawn, or the next call.
-        let round = |_| {
-            std::thread::sleep(PAUSE);
-            let (_, bare) = timed(|| output(&mut site.command("/usr/bin/true")))?;
-            std::thread::sleep(PAUSE);
-            Ok((millis(bare), fenced(body)?))
+    let measure = |what: &str, body: &str, pause, target| {
+        // In runs, so that what fence does after a call slows its own next call, and no bare spawn.
+        let run = |once: &dyn Fn() -> Result<f64>| {
+            let times = (0..site.size(40, 4)).map(|_| {
+                std::thread::sleep(pause);
+                once()
+            });
+            anyhow::Ok(times.collect::<Result<Sample>>()?.median())
         };
-        let rounds = (0..site.size(500, 10)).map(round).collect::<Result<Vec<_>>>()?;
+        let bare = || Ok(millis(timed(|| output(&mut site.command("/usr/bin/true")))?.1));
+        let round = |_| Ok((run(&bare)?, run(&|| fenced(body))?));
+        let rounds = (0..site.size(21, 1)).map(round).collect::<Result<Vec<_>>>()?;
         daemon.counts(&id)?.check_whole_and_clean(rounds.len() as u64)?;
         let bare: Sample = rounds.iter().map(|(bare, _)| *bare).collect();
         let added: Sample = rounds.iter().map(|(bare, fenced)| fenced - bare).collect();
@@ -43,9 +49,22 @@ pub fn call(site: &Site) -> Result<Vec<Figure>> {
     };
     let (program, line) = (r#"{"argv": ["/usr/bin/true"]}"#, r#"{"line": "/usr/bin/true"}"#);
     Ok(vec![
-        measure("a call of `true` over the API", program, "2 ms more")?,
-        measure("the same in the lasting shell", line, "none")?,
+        measure("a call of `true` over the API", program, Duration::ZERO, "2 ms more")?,
+        measure("the same after a pause of 5 ms", program, PAUSE, "none")?,
+        measure("the same in the lasting shell", line, Duration::ZERO, "none")?,
     ])
+}
+
+fn post(mut connection: &UnixStream, route: &str, body: &str) -> Result<String> {
+    let head =
+        format!("POST {route} HTTP/1.1\r\nhost: fence\r\ncontent-length: {}\r\n\r\n", body.len());
+    connection.write_all((head + body).as_bytes())?;
+    let (mut answer, mut head) = (BufReader::new(connection), String::new());
+    while !head.ends_with("\r\n\r\n") {
+        ensure!(answer.read_line(&mut head)? > 0, "no answer to {route}");
+    }
+    let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
+    Ok(std::io::read_to_string(answer.take(length.context("the answer has no length")?.parse()?))?)
 }
 
 pub fn files(site: &Site) -> Result<Vec<Figure>> {
