@@ -62,6 +62,8 @@ fn expect_spawn(scratch: &Scratch, session: &Session) {
     {
         spawner.call = scratch.message.number;
         spawner.flags.set(ProcessFlags::SPAWNER, true);
+    } else {
+        overflows::count(session.key, FullTable::Processes);
     }
 }
 

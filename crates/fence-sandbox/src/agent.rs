@@ -87,13 +87,6 @@ impl<'a> Agent<'a> {
         })
     }
 
-    /// As for any call that has no user, terminal or inheritance of its own.
-    pub fn confine_plainly(spec: &Spec, confinement: &Confinement) -> Result<()> {
-        rustix::process::setpgid(None, None)?;
-        inherit(&as_from_login(), false);
-        confinement.restrict_as(&spec.account)
-    }
-
     pub fn run(
         mut self,
         streams: &[OwnedFd],
@@ -258,6 +251,11 @@ fn inherit(inheritance: &Inheritance, caller_is_root: bool) {
     }
     let floor = if caller_is_root { i32::MIN } else { 0 };
     let _ = rustix::process::setpriority_process(None, inheritance.niceness.max(floor));
+}
+
+/// Takes the limits of a call that inherits none.
+pub fn inherit_from_login() {
+    inherit(&as_from_login(), false);
 }
 
 fn as_from_login() -> Inheritance {

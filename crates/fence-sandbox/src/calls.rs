@@ -290,7 +290,8 @@ impl Calls {
 
 impl MonitoredCall {
     /// A caller that has gone needs no answer.
-    fn conclude(self, cut_short: Option<(i32, &str)>) -> Vec<OwnedFd> {
+    fn conclude(mut self, cut_short: Option<(i32, &str)>) -> Vec<OwnedFd> {
+        self.status = self.report.read().or(self.status);
         let cut_short = cut_short.filter(|_| self.status.is_none());
         let mut outcome = Outcome {
             status: self.status.or(cut_short.map(|(status, _)| status)).unwrap_or_default(),

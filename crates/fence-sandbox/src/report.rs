@@ -20,7 +20,7 @@ pub enum Note {
     StartError(String),
     Failure(i32, String),
     Notice(String),
-    /// The last, from a monitor that stays for another call.
+    /// From a monitor that stays for another call.
     Status(i32),
 }
 
@@ -61,20 +61,25 @@ impl Report {
     /// Gives the call's status, if that was among the notes.
     pub fn read(&mut self) -> Option<i32> {
         let mut text = Vec::new();
-        let _ = self.pipe.take()?.read_to_end(&mut text);
+        self.pipe.take().into_iter().for_each(|mut pipe| drop(pipe.read_to_end(&mut text)));
         let notes = serde_json::Deserializer::from_slice(&text).into_iter();
         self.notes.extend(notes.map_while(Result::ok));
-        if let Some(&Note::Status(status)) = self.notes.last() { Some(status) } else { None }
+        self.status()
     }
 
-    /// Once the call has ended.
-    pub fn add_to(mut self, outcome: &mut Outcome) {
-        self.read();
+    fn status(&self) -> Option<i32> {
+        self.notes
+            .iter()
+            .find_map(|note| if let Note::Status(it) = note { Some(*it) } else { None })
+    }
+
+    /// Once it has been read.
+    pub fn add_to(self, outcome: &mut Outcome) {
         for note in self.notes {
             match note {
                 Note::TimedOut => outcome.timed_out = true,
                 Note::Killed => outcome.cancelled = true,
-                Note::StartError(why) => outcome.start_error = Some(why),
+                Note::StartError(why) => drop(outcome.start_error.get_or_insert(why)),
                 Note::Failure(errno, why) => outcome.failure = Some((errno, why)),
                 Note::Notice(notice) => outcome.notices.push(notice),
                 Note::Status(_) => {}

@@ -33,9 +33,9 @@ const STATUS_FD: RawFd = 19;
 const INTERRUPT: i32 = 63;
 /// `set -e` is put aside as each line returns, or the line's own status would end the shell.
 const SET_UP: &str = r#"unset TMOUT; __fence_status=0 __fence_errexit=
-__fence_enter() { [[ ! $__fence_errexit ]] || set -e; __fence_busy=1 __fence_errexit=; return $__fence_status; }
 __fence_leave='[[ $- != *e* ]] || { set +e; __fence_errexit=1; }'
-trap "{ (( \${#BASH_SOURCE[@]} )) || $__fence_leave; } 2>/dev/null" RETURN
+__fence_return="{ (( \${#BASH_SOURCE[@]} )) || $__fence_leave; } 2>/dev/null"
+__fence_enter() { [[ ! $__fence_errexit ]] || set -e; __fence_busy=1 __fence_errexit=; return $__fence_status; }
 trap "[[ ! \${__fence_busy-} ]] || { __fence_busy=; $__fence_leave; trap - INT; builtin kill -INT $$; }""#;
 const FORK_TIME: Duration = Duration::from_secs(5);
 const KILL_TIME: Duration = Duration::from_secs(2);
@@ -137,7 +137,7 @@ impl Shell {
 [[ $0 == /dev/fd/3 ]] || BASH_ENV= exec -a /fence-line "$BASH" /dev/fd/3
 exec 7<&0 8>&1 9>&2
 fd=/proc/$$/fd
-echo "__fence_enter && \\:; \\builtin . $fd/6 <$fd/7 >$fd/8 2>$fd/9 {STATUS_FD}>&-
+echo "\\trap \"\$__fence_return\" RETURN; __fence_enter && \\:; \\builtin . $fd/6 <$fd/7 >$fd/8 2>$fd/9 {STATUS_FD}>&-
 __fence_status=\$? __fence_busy= PS1= PROMPT_COMMAND=
 \\builtin echo {number} \$__fence_status >&{STATUS_FD}" >&4
 while read -r call status <&5; do [[ $call != {number} ]] || exit "$status"; done

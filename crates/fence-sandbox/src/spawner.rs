@@ -11,33 +11,36 @@ use crate::spec::Spec;
 use anyhow::{Context, Result, anyhow};
 use fence_model::text::printable;
 use std::ffi::{CString, OsStr, c_char, c_int, c_void};
-use std::io::{self, PipeWriter, Write};
+use std::io::{self, PipeWriter};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
 /// The syscalls that it makes and a plain start does not. A policy may deny any.
-pub const NEEDS: [&str; 4] = ["recvmsg", "clone", "write", "setpgid"];
+pub const NEEDS: [&str; 8] =
+    ["recvmsg", "clone", "getpid", "write", "setpgid", "dup2", "dup3", "close"];
 /// For a script with no `#!`, the C library puts a pointer to each argument there.
 const STACK_BYTES: usize = 256 << 10;
 
 /// All that the child needs, since it must not allocate.
 struct Launch<'a> {
     streams: &'a [OwnedFd; 3],
+    births: &'a PipeWriter,
     /// The program, and its arguments and variables, each ending in null. Or else an exit status.
     program: Result<(*const c_char, Vec<*const c_char>, Vec<*const c_char>), i32>,
     /// Set by the child if its exec fails.
     errno: Option<i32>,
 }
 
-/// Returns only on failure. It writes each command's pid to `births`, once it holds nothing of it.
+/// Returns only on failure. Each command writes its pid to `births`, before it could kill the spawner.
 pub fn serve(
     spec: &Spec,
     confinement: &Confinement,
     mut link: Channel,
-    mut births: PipeWriter,
+    births: PipeWriter,
 ) -> Result<()> {
     rustix::thread::set_name(c"fence-spawner")?;
-    Agent::confine_plainly(spec, confinement)?;
+    rustix::process::setpgid(None, None)?;
+    confinement.restrict_as(&spec.account)?;
     // SAFETY: the supervisor's descriptors are not used below, and `exit` drops nothing.
     unsafe { process::close_all_but(&[link.as_fd(), births.as_fd()]) }?;
     let mut stack = vec![0u128; STACK_BYTES / size_of::<u128>()];
@@ -53,8 +56,12 @@ pub fn serve(
         };
         let program =
             words.as_ref().map(|(path, argv, env)| (path.as_ptr(), pointers(argv), pointers(env)));
-        let mut launch =
-            Launch { streams: &streams, program: program.map_err(|it| it.0), errno: None };
+        let mut launch = Launch {
+            streams: &streams,
+            births: &births,
+            program: program.map_err(|it| it.0),
+            errno: None,
+        };
         let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PARENT | libc::SIGCHLD;
         // SAFETY: this process has one thread, which sleeps until the child has left both of these.
         let pid = unsafe {
@@ -62,12 +69,11 @@ pub fn serve(
         };
         if pid < 0 {
             tell(&format!("cannot start the command: {}", io::Error::last_os_error()));
-            reporter.send(Note::Status(NOT_STARTED));
+            return Ok(());
         } else if let Some(errno) = launch.errno {
             tell(&Agent::exec_failure(&call.argv[0], &io::Error::from_raw_os_error(errno)).1);
         }
         drop((streams, reporter));
-        births.write_all(&pid.max(0).to_ne_bytes())?;
         std::env::set_current_dir("/")?;
     }
 }
@@ -95,6 +101,10 @@ fn prepare(spec: &Spec, confinement: &Confinement, call: &Call) -> Result<Words,
 extern "C" fn child(launch: *mut c_void) -> c_int {
     // SAFETY: `serve` passes its own, and sleeps meanwhile.
     let launch = unsafe { &mut *launch.cast::<Launch>() };
+    let pid = rustix::process::getpid().as_raw_pid();
+    if rustix::io::write(launch.births, &pid.to_ne_bytes()).is_err() {
+        return NOT_STARTED;
+    }
     let (program, argv, env) = match &launch.program {
         Ok(program) => program,
         Err(status) => return *status,

@@ -13,7 +13,7 @@ use crate::process::{self, Signals};
 use crate::protocol::{self, Call, Channel, KILLED, NOT_STARTED, TIMED_OUT};
 use crate::report::{self, Note, Report, Reporter};
 use crate::spec::Spec;
-use crate::{privileges, spawner, streams};
+use crate::{agent, privileges, spawner, streams};
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
@@ -89,6 +89,8 @@ impl Standby {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
             free => Pid::from_raw(free?.0).context("no pid")?,
         };
+        // The session can renice its own user's processes, and each later call would inherit that.
+        ensure!(heritage(spawner)? == heritage(self.monitor)? && is_well(spawner));
         let on_host = self.spawner_on_host.map_or_else(|| host.pid_of(spawner), Ok)?;
         (self.spawner_on_host, self.expires) = (Some(on_host), Instant::now() + IDLE_TIME);
         let [stdin, stdout, stderr] = given.each_ref().map(OwnedFd::try_clone);
@@ -115,6 +117,7 @@ unsafe fn stand_by(
     [mut link, spawners]: [Channel; 2],
 ) -> Result<i32> {
     let (exits, (mut births, announcer)) = (Monitor::lead()?, io::pipe()?);
+    agent::inherit_from_login();
     Messenger(spec.key).call(0, true);
     // SAFETY: the caller has one thread.
     let Some(spawner) = unsafe { process::fork_into(host.agent_cgroup.as_fd(), 0) }? else {
@@ -135,14 +138,23 @@ unsafe fn stand_by(
             let [caller, reporter] = given.try_into().map_err(|_| anyhow!("no caller"))?;
             let (mut channel, reporter) = (Channel::new(caller.into()), Reporter(reporter));
             let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-            // An exec can hang.
-            if !await_input(&births, Some(&channel), (spawner, &job.exits), deadline)? {
+            // Its folder can hang.
+            let awaited = await_input(&births, Some(&channel), (spawner, &job.exits), deadline);
+            let born =
+                awaited.and_then(|is_born| is_born.then(|| read_birth(&mut births)).transpose());
+            let Ok(born) = born else {
+                let why = "the process that was to start it has been stopped or killed; try again";
+                reporter.send(Note::StartError(why.into()));
+                job.kill();
+                return Ok(NOT_STARTED);
+            };
+            let Some(leader) = born else {
                 let is_late = process::has_passed(deadline);
                 reporter.send(if is_late { Note::TimedOut } else { Note::Killed });
                 job.kill();
                 return Ok(if is_late { TIMED_OUT } else { KILLED });
-            }
-            job.leader = read_birth(&mut births)?;
+            };
+            job.leader = leader;
             let timeout =
                 deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let mut monitor = Monitor {
@@ -163,7 +175,7 @@ unsafe fn stand_by(
             drop(monitor);
             job.leader = spawner;
             let left: Vec<_> = children(rustix::process::getpid()).collect();
-            if left != [spawner] || state(spawner) == Some(b'T') {
+            if left != [spawner] || !is_well(spawner) {
                 left.contains(&spawner)
                     .then(|| rustix::process::kill_process(spawner, Signal::KILL));
                 return Ok(status);
@@ -201,4 +213,24 @@ fn read_birth(births: &mut PipeReader) -> Result<Pid> {
     let mut pid = [0; 4];
     births.read_exact(&mut pid)?;
     Pid::from_raw(i32::from_ne_bytes(pid)).context("the spawner has failed")
+}
+
+fn is_well(spawner: Pid) -> bool {
+    state(spawner).is_some_and(|state| !b"TZ".contains(&state))
+}
+
+/// What a child gets from this process, and another of its user can change.
+fn heritage(process: Pid) -> Result<impl PartialEq> {
+    const IOPRIO_WHO_PROCESS: i32 = 1;
+    let pid = process.as_raw_pid();
+    // SAFETY: it takes a plain number.
+    let policy = unsafe { libc::sched_getscheduler(pid) };
+    // SAFETY: it takes plain numbers.
+    let io_priority = unsafe { libc::syscall(libc::SYS_ioprio_get, IOPRIO_WHO_PROCESS, pid) };
+    Ok((
+        std::fs::read(format!("/proc/{pid}/limits"))?,
+        rustix::process::getpriority_process(Some(process))?,
+        rustix::thread::sched_getaffinity(Some(process))?,
+        (policy, io_priority),
+    ))
 }

@@ -233,7 +233,7 @@ pub async fn get_folder(request: Request) -> Result<Response, Problem> {
 
 /// Unpack a tar archive into a folder, which is made if it is missing
 #[utoipa::path(put, path = "/v1/sessions/{id}/archive", tag = "files", params(SessionPath, Place),
-    request_body(content = String, content_type = "application/x-tar"),
+    request_body(content = String, content_type = "application/octet-stream"),
     responses((status = 200, description = "All of it is in place", body = Uploaded)))]
 pub async fn put_folder(request: Request, body: Body) -> Result<Json<Uploaded>, Problem> {
     request.upload(Kind::PutFolder, body).await

@@ -190,3 +190,23 @@ fn one_monitor_serves_call_after_call_but_none_after_a_job_is_left() {
     );
     site.await_sleepers(1);
 }
+
+#[test]
+fn a_call_neither_suffers_nor_passes_on_what_it_does_to_its_users_processes() {
+    let site = Site::start();
+    let facts = "ulimit -f; nice; nproc; ionice";
+    let fresh = site.sh(facts)["stdout"].take();
+    for change in ["prlimit --fsize=0 --pid", "renice 19 -p", "taskset -p 1", "ionice -c3 -p"] {
+        wait_until("a spawner", || {
+            site.sh(&format!("{change} $(pgrep -n fence-spawner)"))["exit_code"] == 0
+        });
+        (0..3).for_each(|_| assert_eq!(site.sh(facts)["stdout"], fresh, "{change}"));
+    }
+    for _ in 0..20 {
+        site.sh("true");
+        assert_has(
+            &site.sh("kill -9 -1 2>/dev/null; sleep 0.01; echo went on"),
+            json!({"stdout": "went on\n"}),
+        );
+    }
+}

@@ -147,7 +147,8 @@ fn it_is_clean_under_the_strict_policy_and_as_root() {
 fn errexit_spares_what_it_would_at_a_prompt() {
     let site = Site::start();
     site.fence.write("script", "true");
-    site.line("set -e; x=kept; ulimit -n 64");
+    site.line("f() { trap : RETURN; }; f; x=kept; ulimit -n 64");
+    site.line("set -e");
     for line in ["[ -f absent ] && echo no", "! true"] {
         assert_has(&site.line(line), json!({"exit_code": 1, "notices": []}));
     }
