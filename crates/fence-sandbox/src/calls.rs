@@ -3,7 +3,9 @@
 use crate::confine::Confinement;
 use crate::host_handles::HostHandles;
 use crate::monitor::Monitor;
-use crate::protocol::{Call, Channel, Declined, Outcome, Reply, StoredOutcome, TIMED_OUT, Work};
+use crate::protocol::{
+    Call, Channel, Declined, KILLED, Outcome, Reply, StoredOutcome, TIMED_OUT, Work,
+};
 use crate::report::{self, Report};
 use crate::shell::Shell;
 use crate::spec::Spec;
@@ -23,6 +25,9 @@ use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 const MAX_SHELLS: usize = 64;
+
+/// What it takes to start a process in the session.
+pub type Session<'a> = (&'a Spec, &'a Confinement, &'a HostHandles);
 
 /// A shell's name, and its user unless that is the session's.
 type ShellKey = (String, Option<String>);
@@ -76,7 +81,7 @@ impl Calls {
     /// It takes the caller if it succeeds. `in_monitor` drops what the monitor must not hold.
     pub fn start(
         &mut self,
-        session: (&Spec, &Confinement, &HostHandles),
+        session: Session,
         caller: &mut Option<Caller>,
         (call, descriptors): (&Call, Vec<OwnedFd>),
         in_monitor: impl FnOnce(),
@@ -174,7 +179,7 @@ impl Calls {
     }
 
     /// Starts a standby after a call that could have used one, or lets an idle one go.
-    pub fn tend_standby(&mut self, session: (&Spec, &Confinement, &HostHandles)) {
+    pub fn tend_standby(&mut self, session: Session) {
         self.standby.take_if(|standby| process::has_passed(Some(standby.expires)));
         if std::mem::take(&mut self.wants_standby) {
             // Without it, a call is only slower.
@@ -294,7 +299,7 @@ impl MonitoredCall {
         self.status = self.report.read().or(self.status);
         let cut_short = cut_short.filter(|_| self.status.is_none());
         let mut outcome = Outcome {
-            status: self.status.or(cut_short.map(|(status, _)| status)).unwrap_or_default(),
+            status: self.status.or(cut_short.map(|(status, _)| status)).unwrap_or(KILLED),
             ended: Time::now(),
             timed_out: cut_short.is_some_and(|(status, _)| status == TIMED_OUT),
             notices: self.notices,

@@ -53,21 +53,23 @@ impl Job {
 }
 
 pub fn children(parent: Pid) -> impl Iterator<Item = Pid> {
-    let own = parent.as_raw_pid().to_string();
     let processes = std::fs::read_dir("/proc");
     let processes = processes.inspect_err(|error| log::error!("cannot list processes: {error}"));
     processes.into_iter().flatten().flatten().filter_map(move |entry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = std::fs::read(entry.path().join("stat")).ok()?;
-        // The program's name, in brackets, may hold anything. Its state and parent follow.
-        let parent =
-            stat.rsplit(|&byte| byte == b')').next()?.split(|&byte| byte == b' ').nth(2)?;
-        (parent == own.as_bytes()).then_some(pid)
+        (state_and_parent(pid)?.1 == parent.as_raw_pid()).then_some(pid)
     })
 }
 
 /// The letter that `ps` shows.
 pub fn state(process: Pid) -> Option<u8> {
+    state_and_parent(process).map(|(state, _)| state)
+}
+
+fn state_and_parent(process: Pid) -> Option<(u8, i32)> {
     let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
-    stat.rsplit(|&byte| byte == b')').next()?.get(1).copied()
+    // The program's name, in brackets, may hold anything. Its state and parent follow.
+    let rest = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let mut fields = rest.split_ascii_whitespace();
+    Some((fields.next()?.bytes().next()?, fields.next()?.parse().ok()?))
 }

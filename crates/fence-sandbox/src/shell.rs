@@ -6,8 +6,7 @@
 //! eBPF programs give the shell the stand-in's call number, which its new jobs then keep.
 
 use crate::agent::Agent;
-use crate::confine::Confinement;
-use crate::host_handles::HostHandles;
+use crate::calls::Session;
 use crate::job::{children, state};
 use crate::messages::Messenger;
 use crate::protocol::{Call, NOT_STARTED, Work};
@@ -56,7 +55,7 @@ pub struct Shell {
 impl Shell {
     /// For the line that `call` is. The shell is the supervisor's child.
     pub fn start(
-        (spec, confinement, host): (&Spec, &Confinement, &HostHandles),
+        (spec, confinement, host): Session,
         call: &Call,
         number: u32,
         caller_is_root: bool,

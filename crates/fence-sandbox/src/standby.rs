@@ -4,8 +4,7 @@
 //! So a session that makes such calls pays for them once. The pair leaves as soon as a call has left a
 //! job behind, or the session has touched the spawner; the next call then has a monitor of its own.
 
-use crate::confine::Confinement;
-use crate::host_handles::HostHandles;
+use crate::calls::Session;
 use crate::job::{Job, children, state};
 use crate::messages::Messenger;
 use crate::monitor::Monitor;
@@ -25,8 +24,6 @@ use std::time::{Duration, Instant};
 const IDLE_TIME: Duration = Duration::from_secs(120);
 /// A larger call might not fit its socket at once.
 const MAX_CALL_BYTES: usize = 64 << 10;
-
-type Session<'a> = (&'a Spec, &'a Confinement, &'a HostHandles);
 
 /// The supervisor's handle. Both processes leave when it is dropped, after any call in progress.
 pub struct Standby {

@@ -22,9 +22,8 @@ pub struct Destination {
 
 impl Destination {
     pub fn open(folder: &Path) -> Result<Self> {
-        let id = |name| std::env::var(name).ok()?.parse().ok();
-        let owner =
-            id("SUDO_UID").zip(id("SUDO_GID")).filter(|_| rustix::process::geteuid().is_root());
+        let [uid, gid] = crate::users::sudo_caller();
+        let owner = uid.zip(gid).filter(|_| rustix::process::geteuid().is_root());
         Ok(Self { top: open_real(&output_folder(folder)?)?, owner })
     }
 

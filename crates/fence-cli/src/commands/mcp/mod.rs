@@ -51,15 +51,18 @@ pub fn run(args: Args, socket: &Path) -> Result<i32> {
     let client = launch::connect(socket)?;
     let session: Session = client.post("/v1/sessions", &request)?;
     let path = session_path(&session.id);
-    let served = serve(Site {
-        client: client.clone(),
-        control: session.control.clone().unwrap_or_default().into(),
-        is_lasting: args.lasting,
-        max_answer: args.max_answer as usize,
-        shell_turn: ().into(),
-        file_turn: ().into(),
-        session,
-        inheritance,
+    let control = session.control.clone().context("the session has no supervisor");
+    let served = control.and_then(|control| {
+        serve(Site {
+            client: client.clone(),
+            control: control.into(),
+            is_lasting: args.lasting,
+            max_answer: args.max_answer as usize,
+            shell_turn: ().into(),
+            file_turn: ().into(),
+            session,
+            inheritance,
+        })
     });
     // Closing the tied connection has ended the session. This waits until its record is stored.
     let _ = client.delete::<Session>(&path);

@@ -137,6 +137,6 @@ fn each_of_call(
 
 /// Only for a file that we have just made. If this fails, the file stays ours.
 fn give_to_sudo_caller(file: &File) {
-    let id = |name| std::env::var(name).ok()?.parse().ok();
-    let _ = std::os::unix::fs::fchown(file, id("SUDO_UID"), id("SUDO_GID"));
+    let [uid, gid] = crate::users::sudo_caller();
+    let _ = std::os::unix::fs::fchown(file, uid, gid);
 }
