@@ -7,6 +7,7 @@
 #[macro_use]
 mod codes;
 
+pub mod amended;
 pub mod attached;
 pub mod automaton;
 pub mod calls;

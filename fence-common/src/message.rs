@@ -25,6 +25,7 @@ pub struct SupervisorMessage {
     /// For a lookup, the error that it stands for, or 0. For a line or a spawn, the pid on the host of
     /// the shell or the spawner.
     pub errno: u32,
+    /// For a lookup, it holds the generation of the policy that decided it.
     pub effect: Effect,
     /// For a grant; port 0 is every port.
     pub peer: Endpoint,

@@ -1,9 +1,10 @@
 //! The maps that pass from one daemon to the next. `tests/layout.rs` holds their types to the
 //! released layout.
 
+use crate::amended::Amended;
 use crate::attached::{Attachment, Mark, Network, Resolver};
 use crate::maps::{Control, Grant, GrantKey, Overflows, Page, Process, SessionRules, Shell};
-use crate::sockets::{Attempt, SocketState};
+use crate::sockets::{Attempt, Connection, SocketState};
 
 pub struct PinnedMap {
     pub name: &'static str,
@@ -15,7 +16,7 @@ const fn map<Key, Value>(name: &'static str) -> PinnedMap {
     PinnedMap { name, key_bytes: size_of::<Key>(), value_bytes: size_of::<Value>() }
 }
 
-pub const PINNED_MAPS: [PinnedMap; 20] = [
+pub const PINNED_MAPS: [PinnedMap; 22] = [
     map::<(), ()>("URGENT"),
     map::<(), ()>("BULK"),
     map::<u32, Control>("CONTROL"),
@@ -36,4 +37,6 @@ pub const PINNED_MAPS: [PinnedMap; 20] = [
     map::<u32, Network>("WAITERS"),
     map::<u32, Mark>("MARKS"),
     map::<u32, u32>("DAEMON"),
+    map::<u64, Amended>("AMENDED"),
+    map::<i32, Connection>("CONNECTIONS"),
 ];

@@ -63,9 +63,9 @@ codes! {
         FAILED_EXEC = 4,
         /// Detail: the wait status.
         EXIT = 5,
-        /// Parts: the `Endpoint`, its host name.
+        /// Parts: the `Endpoint`, its host name. Detail: the policy's generation.
         CONNECT = 6,
-        /// Parts: the `Endpoint`.
+        /// Parts: the `Endpoint`. Detail: the policy's generation.
         LISTEN = 7,
         /// Parts: the path, or `@` and the abstract name.
         UNIX_CONNECT = 8,
@@ -74,7 +74,7 @@ codes! {
         SYSCALL = 10,
         FOREIGN_ABI = 11,
         RAW_SOCKET = 12,
-        /// Parts: the name.
+        /// Parts: the name. Detail: the policy's generation.
         LOOKUP = 13,
         /// Parts: the folder, the text or the arguments. Detail: the enclosing command.
         COMMAND_START = 14,

@@ -1,6 +1,7 @@
 //! What the cgroup hooks keep about sockets.
 
 use crate::automaton::Endpoint;
+use crate::maps::Name;
 use crate::message::RESOLVER_ADDRESS;
 use crate::record::{RecordFlags, Subject};
 use bytemuck::{Pod, Zeroable};
@@ -59,8 +60,42 @@ pub struct Attempt {
     pub peer: Peer,
     pub subject: Subject,
     pub flags: RecordFlags,
-    /// 1 if the policy forbids or flags it.
+    /// The lowest bit is set if the policy forbids or flags it. The rest is that policy's generation.
     pub notable: u32,
+}
+
+impl Attempt {
+    #[inline(always)]
+    pub fn is_notable(&self) -> bool {
+        self.notable & 1 != 0
+    }
+
+    #[inline(always)]
+    pub fn set_notable(&mut self, is_notable: bool) {
+        self.notable = self.notable & !1 | u32::from(is_notable);
+    }
+
+    #[inline(always)]
+    pub fn generation(&self) -> u32 {
+        self.notable >> 1
+    }
+}
+
+/// A value of `CONNECTIONS`: what a socket's last `connect` was allowed by, so that it can be judged
+/// again when the policy changes.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Connection {
+    pub peer: Peer,
+    pub flags: RecordFlags,
+    /// It leads to the session's resolver.
+    pub is_lookup: u8,
+    /// The policy of `generation` forbids it, so its packets are dropped.
+    pub is_cut: u8,
+    /// Of the amended policy that has last judged it, or 0.
+    pub generation: u32,
+    /// Empty unless the address was looked up.
+    pub host: Name,
 }
 
 /// A value of `SOCKETS`: what is known of an IP socket that a session made.

@@ -2,6 +2,7 @@
 //! the messages of running supervisors. These numbers are those of `LAYOUT_VERSION` 1. Never edit
 //! one to make a test pass: add a map, or raise the version and drain the old one.
 
+use fence_common::amended::{Amended, Stage};
 use fence_common::attached::{Attachment, Mark, Network, Resolver};
 use fence_common::automaton::{self, Endpoint, KernelAction, MatchResult, Roots};
 use fence_common::command::{Finding, Term};
@@ -9,7 +10,7 @@ use fence_common::maps::*;
 use fence_common::message::{PRCTL_MESSAGE, SupervisorMessage, Topic};
 use fence_common::pinned::PINNED_MAPS;
 use fence_common::record::{Header, RecordFlags, Subject};
-use fence_common::sockets::{Attempt, Peer, SocketState};
+use fence_common::sockets::{Attempt, Connection, Peer, SocketState};
 use std::mem::offset_of;
 
 /// The pattern has no `..`, so a field that is added must be listed too.
@@ -65,6 +66,12 @@ fn every_pinned_type_has_its_released_size_and_offsets() {
             time: 0, session: 8, pid: 16, parent: 20, command: 24, call: 28, subject: 32, flags: 34,
             syscall: 36, errno: 38, exe_length: 40, body: 42, detail: 44, parts: 48, padding: 60
         }
+        Amended(16) { pointer: 0, length: 8, padding: 12 }
+        Stage(40) {
+            until: 0, generation: 8, flags: 12, table: 16, paths: 20, connect: 24, listen: 28,
+            unix: 32, names: 36
+        }
+        Connection(288) { peer: 0, flags: 20, is_lookup: 22, is_cut: 23, generation: 24, host: 28 }
         Attachment(16) { since: 0, sidecars: 8 }
         Network(16) { session: 0, namespace: 8, stopped_for: 12 }
         Resolver(8) { port: 0, pid: 4 }

@@ -6,6 +6,7 @@ use crate::maps::{Hash, PROCESSES};
 use crate::records::Priority;
 use crate::scratch::{MAX_STRING, Scratch, WordScan};
 use crate::session::{self, PolicyTable, Session};
+use crate::stage::Stage;
 use crate::verifier::{below, repeat};
 use crate::{commands, processes, runtime, sidecar};
 use aya_ebpf::macros::map;
@@ -59,7 +60,8 @@ pub fn on_exec(filename: u64) -> Option<()> {
     let (table, roots) = (session.table(), &session.rules().roots);
     scratch.begin(session.key, pid, Subject::EXEC);
     scratch.append_path(&program);
-    let readable = MatchResult(scratch.match_part(table, roots.paths)).read();
+    let (paths_table, paths_root) = Stage::of(session.key).paths(&session);
+    let readable = MatchResult(scratch.match_part(paths_table, paths_root)).read();
     let program_terms = scratch.match_part(table, roots.programs);
     scratch.end_part::<0>();
     scratch.name.length =

@@ -6,6 +6,7 @@
 use crate::kernel;
 use crate::scratch::{MAX_FOLDER, Scratch};
 use crate::session::Session;
+use crate::stage::Stage;
 use crate::verifier::{below, repeat};
 use fence_common::automaton::{self, MatchResult};
 
@@ -15,20 +16,22 @@ impl Scratch {
     /// The match result on the part being filled, which is the path just walked.
     #[inline(never)]
     pub fn match_walked(&mut self, session: &Session) -> MatchResult {
-        let (table, root) = (session.table(), session.rules().roots.paths);
+        let stage = Stage::of(session.key);
+        let ((table, root), generation) = (stage.paths(session), stage.generation());
         let length = (self.length - self.part_start).wrapping_sub(self.walk.last_name);
         if !(WORD..MAX_FOLDER as u32).contains(&length) {
             return MatchResult(self.match_part(table, root));
         }
         let last = &self.last_folder;
         if (last.session, last.table, last.length) != (session.key, table.0, length)
+            || last.generation != generation
             || self.is_another_folder()
         {
             self.match_bytes(table, root, self.part_start, length);
             let name = self.at(self.part_start) as u64;
             let last = &mut self.last_folder;
             (last.session, last.table, last.length) = (session.key, table.0, length);
-            last.state = self.matching.state;
+            (last.state, last.generation) = (self.matching.state, generation);
             kernel::copy(last.name.as_mut_ptr(), below::<MAX_FOLDER>(length), name);
         }
         let state = self.last_folder.state;

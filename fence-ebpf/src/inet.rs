@@ -5,8 +5,9 @@ use crate::maps::{PENDING, SOCKETS};
 use crate::records::{Priority, Small};
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
+use crate::stage::Stage;
 use crate::verifier::verdict;
-use crate::{grants, overflows, sidecar};
+use crate::{connections, grants, overflows, sidecar};
 use aya_ebpf::bindings::{bpf_sock_addr, bpf_sock_tuple};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{cgroup_sock, cgroup_sock_addr};
@@ -173,39 +174,45 @@ fn reach<const IS_V6: bool>(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
     if !sends {
         (state.reports, state.stops) = (0, 0);
     }
-    if session.rules().resolver_port != 0 && peer.is_resolver(DNS_PORT) {
-        hook.set_port(session.rules().resolver_port);
-        state.asks = 1;
-        return PASS;
-    }
+    let stage = Stage::of(session.key);
     if peer.is_unspecified() {
         // The kernel takes 0.0.0.0 and :: to mean this machine.
         peer.words[3] =
             if peer.is_v4() { u32::from_ne_bytes([127, 0, 0, 1]) } else { 1u32.to_be() };
     }
+    let notable = stage.generation() << 1;
     let mut attempt =
-        Attempt { peer: *peer, subject: Subject::CONNECT, flags: RecordFlags::NONE, notable: 0 };
+        Attempt { peer: *peer, subject: Subject::CONNECT, flags: RecordFlags::NONE, notable };
+    if session.rules().resolver_port != 0 && peer.is_resolver(DNS_PORT) {
+        (attempt.subject, attempt.peer.port) = (Subject::LOOKUP, session.rules().resolver_port);
+        hook.set_port(attempt.peer.port);
+        state.asks = 1;
+        return pass(hook, &session, stage, &attempt, sends);
+    }
     let is_datagram = hook.is_datagram();
     attempt.flags = listener(hook, &session, peer);
     // SAFETY: nothing below looks a socket up.
     let Some(state) = (unsafe { hook.state(true) }) else { return refuse_stateless(&session) };
-    let (action, by_default) = action_on(&session, &mut attempt);
-    if is_lookup(&session, &attempt, action) {
+    let effect = grants::effect_on(session.key, stage, peer);
+    let (action, by_default) = action_on(&session, stage, &mut attempt, effect);
+    if is_lookup(&session, stage, &attempt, action) {
         let port = sidecar::resolver_port(session.key);
         // The kernel does not let this hook turn an IPv6 datagram to an IPv4 address.
         if port != 0 && !(IS_V6 && sends) {
             (state.asks, state.last.peer) = (1, *peer);
-            hook.set_peer::<IS_V6>(&Peer { words: [0, 0, V4_MAPPED, RESOLVER], port });
-            return PASS;
+            attempt.subject = Subject::LOOKUP;
+            attempt.peer = Peer { words: [0, 0, V4_MAPPED, RESOLVER], port };
+            hook.set_peer::<IS_V6>(&attempt.peer);
+            return pass(hook, &session, stage, &attempt, sends);
         }
         attempt.flags.set(RecordFlags::LOOKUP_UNSEEN, true);
     }
-    attempt.notable = (action != KernelAction::Allow).into();
+    attempt.set_notable(action != KernelAction::Allow);
     attempt.flags.set(RecordFlags::UNSENT, is_datagram && !sends);
 
     let is_empty_port = by_default && attempt.flags.has(RecordFlags::NOBODY);
     if is_empty_port || (by_default && attempt.flags.has(RecordFlags::UNSENT)) {
-        attempt.notable = 0;
+        attempt.set_notable(false);
         if !is_datagram && action == KernelAction::Stop {
             // Not left to the kernel, since a NAT rule or a new listener might still answer.
             report(&mut session, kernel::pid(), &attempt, ECONNREFUSED, u16::MAX);
@@ -216,7 +223,8 @@ fn reach<const IS_V6: bool>(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
         if !is_empty_port {
             // Programs connect a UDP socket just to learn a route, so wait for it to send.
             (state.reports, state.stops) = (1, (action == KernelAction::Stop).into());
-            state.last = Attempt { notable: 1, ..attempt };
+            state.last = attempt;
+            state.last.set_notable(true);
         }
     } else if action == KernelAction::Stop {
         report(&mut session, kernel::pid(), &attempt, EPERM, u16::MAX);
@@ -224,33 +232,47 @@ fn reach<const IS_V6: bool>(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
     }
     if !sends {
         await_result(&mut session, &attempt);
-    } else if attempt.notable != 0 || state.reports != 0 || state.last.peer != *peer {
+    } else if attempt.is_notable() || state.reports != 0 || state.last.peer != *peer {
         report(&mut session, kernel::pid(), &attempt, 0, u16::MAX);
         if state.reports == 0 {
             state.last = attempt;
         }
     }
-    PASS
+    pass(hook, &session, stage, &attempt, sends)
+}
+
+#[inline(always)]
+fn pass(hook: Hook, session: &Session, stage: Stage, attempt: &Attempt, sends: bool) -> i32 {
+    let socket = field!(hook.0, __bindgen_anon_1.sk).cast();
+    match sends || connections::remember(socket, session.key, stage, attempt) {
+        true => PASS,
+        false => refuse_stateless(session),
+    }
 }
 
 /// An attached session has its own `resolv.conf`, so its lookups go to any address. A policy of
 /// addresses alone may allow a name server.
 #[inline(always)]
-fn is_lookup(session: &Session, attempt: &Attempt, action: KernelAction) -> bool {
+fn is_lookup(session: &Session, stage: Stage, attempt: &Attempt, action: KernelAction) -> bool {
     attempt.peer.port == DNS_PORT
         && session.is(SessionFlags::HAS_SIDECARS)
         && !attempt.flags.has(RecordFlags::OWN)
-        && (action != KernelAction::Allow || session.is(SessionFlags::NAMES_HOSTS))
+        && (action != KernelAction::Allow || stage.has(session, SessionFlags::NAMES_HOSTS))
 }
 
-/// The action on a peer, and whether it is forbidden only because nothing allows it.
+/// The action on a peer whose name has this effect, and whether it is forbidden only because nothing
+/// allows it.
 #[inline(always)]
-fn action_on(session: &Session, attempt: &mut Attempt) -> (KernelAction, bool) {
-    let matched =
-        session.table().match_endpoint(session.rules().roots.connect, attempt.peer.endpoint());
-    let effect = grants::effect_on(session.key, &attempt.peer);
+pub fn action_on(
+    session: &Session,
+    stage: Stage,
+    attempt: &mut Attempt,
+    effect: Effect,
+) -> (KernelAction, bool) {
+    let matched = stage.match_connect(session, attempt.peer.endpoint());
     attempt.flags.set(RecordFlags::NAMED, effect == Effect::OPENS);
-    let is_own = attempt.flags.has(RecordFlags::OWN) && session.is(SessionFlags::REACHES_SELF);
+    let is_own =
+        attempt.flags.has(RecordFlags::OWN) && stage.has(session, SessionFlags::REACHES_SELF);
     if effect == Effect::CLOSES {
         (KernelAction::Stop, false)
     } else if is_own || effect == Effect::OPENS {
@@ -320,10 +342,11 @@ fn bind(hook: Hook, address: &mut Peer) -> i32 {
         // What sending would do by itself; resolvers ask for it outright.
         return PASS;
     }
-    let matched = session.table().match_endpoint(session.rules().roots.listen, address.endpoint());
+    let stage = Stage::of(session.key);
+    let matched = stage.match_listen(&session, address.endpoint());
     let (action, is_local) =
         (matched.stranger(), matched.is_local_only() && session.is(SessionFlags::ENFORCING));
-    let notable = (action != KernelAction::Allow).into();
+    let notable = stage.generation() << 1 | u32::from(action != KernelAction::Allow);
     let attempt =
         Attempt { peer: *address, subject: Subject::LISTEN, flags: RecordFlags::NONE, notable };
     if action == KernelAction::Stop {
@@ -386,15 +409,13 @@ pub fn finish(session: &mut Session, call: &Header) -> bool {
 
 #[inline(never)]
 pub fn report(session: &mut Session, pid: u32, attempt: &Attempt, errno: u16, syscall: u16) {
-    let priority = if attempt.notable == 0 { Priority::Ordinary } else { Priority::Now };
-    let key = session.key;
+    let priority = if attempt.is_notable() { Priority::Now } else { Priority::Ordinary };
+    let grant = grants::for_peer(session.key, Stage::of(session.key), &attempt.peer);
     Small::send(session, pid, attempt.subject, priority, |record| {
         (record.header.flags, record.header.errno, record.header.syscall) =
             (attempt.flags, errno, syscall);
-        record.set_peer(
-            attempt.peer.endpoint(),
-            grants::for_peer(key, &attempt.peer).map(|grant| &grant.name),
-        );
+        record.header.detail = attempt.generation();
+        record.set_peer(attempt.peer.endpoint(), grant.map(|grant| &grant.name));
     });
 }
 
@@ -408,10 +429,12 @@ pub fn listened(scratch: &mut Scratch, session: &mut Session) {
         return;
     }
     let address = socket.local();
-    let matched = session.table().match_endpoint(session.rules().roots.listen, &address);
+    let stage = Stage::of(session.key);
+    let matched = stage.match_listen(session, &address);
     let is_unbound = matched.is_local_only() && !socket.has_cookie();
     let action = if is_unbound { session.strictest() } else { matched.stranger() };
     scratch.begin(session.key, kernel::pid(), Subject::LISTEN);
+    scratch.header.detail = stage.generation();
     scratch.header.flags.set(RecordFlags::UNBOUND, is_unbound);
     scratch.append(&raw const address as u64, size_of::<Endpoint>() as u32);
     scratch.end_part::<0>();

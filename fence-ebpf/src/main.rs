@@ -11,6 +11,7 @@
 
 mod cgroups;
 mod commands;
+mod connections;
 mod exec;
 mod files;
 mod folders;
@@ -32,6 +33,7 @@ mod scratch;
 mod session;
 mod shares;
 mod sidecar;
+mod stage;
 mod syscalls;
 mod tracepoints;
 mod unix;

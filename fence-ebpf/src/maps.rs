@@ -1,12 +1,13 @@
 //! The pinned maps, which pass from one daemon to the next.
 
-use fence_common::sockets::{Attempt, SocketState};
+use fence_common::sockets::{Attempt, Connection, SocketState};
 
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::{btf_maps, maps};
 use core::ffi::c_void;
+use fence_common::amended::Amended;
 use fence_common::attached::*;
 use fence_common::automaton::MAX_CELLS;
 use fence_common::maps::*;
@@ -30,6 +31,9 @@ pub static PAGES: Hash<u32, Page> = Hash::new(MAX_PAGES, BPF_F_NO_PREALLOC);
 
 #[map]
 pub static SESSIONS: Hash<u64, SessionRules> = Hash::new(MAX_SESSIONS, 0);
+/// By session, for those that have had a grant or a revoke.
+#[map]
+pub static AMENDED: Hash<u64, Amended> = Hash::new(MAX_SESSIONS, BPF_F_NO_PREALLOC);
 #[map]
 pub static PROCESSES: Hash<u32, Process> = Hash::new(MAX_PROCESSES, 0);
 #[map]
@@ -65,6 +69,8 @@ pub static WAITERS: Hash<u32, Network> = Hash::new(MAX_WAITERS, BPF_F_NO_PREALLO
 pub static DAEMON: maps::Array<u32> = maps::Array::with_max_entries(1, 0);
 #[btf_map]
 pub static SOCKETS: btf_maps::SkStorage<SocketState> = btf_maps::SkStorage::new();
+#[btf_map]
+pub static CONNECTIONS: btf_maps::SkStorage<Connection> = btf_maps::SkStorage::new();
 
 /// A hash map whose values can be changed in place.
 #[repr(C)]

@@ -4,6 +4,7 @@ use crate::maps::{ASKERS, ATTACHMENTS, HOSTS, PROCESSES};
 use crate::records::Priority;
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
+use crate::stage::Stage;
 use crate::{grants, kernel, overflows};
 use fence_common::maps::{Effect, FullTable, Grant, GrantKey, ProcessFlags};
 use fence_common::message::{MAX_GRANT_SECONDS, SupervisorMessage, Topic};
@@ -75,6 +76,7 @@ fn record_lookup(scratch: &mut Scratch, session: &mut Session) {
     }
     (scratch.header.syscall, scratch.header.errno) = (u16::MAX, scratch.message.errno as u16);
     scratch.begin(session.key, asker, Subject::LOOKUP);
+    scratch.header.detail = scratch.message.effect.0;
     scratch.append(scratch.message.name.bytes.as_ptr() as u64, scratch.message.name.length);
     scratch.end_part::<0>();
     scratch.send(session, Priority::Now);
@@ -84,12 +86,19 @@ fn record_lookup(scratch: &mut Scratch, session: &mut Session) {
 fn grant(scratch: &mut Scratch, session: &mut Session) {
     let (message, now) = (&scratch.message, kernel::now());
     let key = GrantKey { session: session.key, peer: message.peer, padding: [0; 6] };
-    let expires = now + u64::from(message.number) * SECOND;
-    // Names may share an address: one that opens nothing must not undo one that does.
-    let matters_until = if message.effect == Effect::NAMES { now } else { expires };
-    let outranks = |old: &Grant| old.effect != Effect::NAMES && old.expires > matters_until;
-    if grants::find(&key).is_some_and(outranks) {
-        return;
+    let mut expires = now + u64::from(message.number) * SECOND;
+    if let Some(old) = grants::find(&key) {
+        let port = u16::from_ne_bytes(message.peer.port).into();
+        let (effect, until) = (grants::effect(old, Stage::of(session.key), port), old.expires);
+        // Names may share an address: one that opens nothing must not undo one that does.
+        let matters_until = if message.effect == Effect::NAMES { now } else { expires };
+        if effect != Effect::NAMES && until > matters_until {
+            if effect != message.effect {
+                return;
+            }
+            // The next connection is likely to be the newer name's.
+            expires = until;
+        }
     }
     (scratch.grant.expires, scratch.grant.effect) = (expires, message.effect);
     kernel::assign(&mut scratch.grant.name, &message.name);

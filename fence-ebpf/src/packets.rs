@@ -1,11 +1,13 @@
 //! The cases that no address hook sees: data on a connected UDP socket, a packet with a route of its
-//! own, and a connection to a listener that is not open to all.
+//! own, a connection to a listener that is not open to all, and a socket that is older than a revoke.
 
+use crate::connections;
 use crate::inet::{self, PASS, REFUSE, field};
 use crate::kernel::EPERM;
 use crate::maps::{self, ASKERS};
 use crate::records::{Priority, Small};
 use crate::session::{self, Session};
+use crate::stage::Stage;
 use crate::verifier::verdict;
 use aya_ebpf::bindings::bpf_sock;
 use aya_ebpf::helpers::generated as helper;
@@ -16,6 +18,7 @@ use fence_common::record::{RecordFlags, Subject};
 use fence_common::sockets::{Peer, SocketState};
 
 const CONNECTED: u32 = 1;
+const TCP_CLOSE: u32 = 7;
 const TCP_LISTEN: u32 = 10;
 /// The number of that device, in every network namespace.
 const LOOPBACK: u32 = 1;
@@ -29,6 +32,11 @@ pub fn fence_egress(context: SkBuffContext) -> i32 {
     }
     if state.asks != 0 {
         ASKERS.put(&[state.session, field!(socket, src_port).into()], &state.pid);
+    }
+    let stage = Stage::of(state.session);
+    if stage.is_amended() && connections::is_cut(socket, state, stage) {
+        // A closed socket sends only the reset that tells its peer.
+        return verdict(if field!(socket, state) == TCP_CLOSE { PASS } else { REFUSE });
     }
     if state.reports == 0 {
         return PASS;
@@ -73,7 +81,9 @@ pub fn fence_ingress(context: SkBuffContext) -> i32 {
     // SAFETY: it is this run's only call.
     let Some((socket, state)) = (unsafe { session_socket(&context) }) else { return PASS };
     let listens = field!(socket, state) == TCP_LISTEN;
+    let stage = Stage::of(state.session);
     let is_unwanted = match state.mute {
+        _ if stage.is_amended() => is_revoked(&context, socket, state, stage),
         SocketState::MUTE => listens,
         SocketState::LOCAL if field!(context.skb.skb, ingress_ifindex) == LOOPBACK => false,
         SocketState::LOCAL if field!(socket, src_ip4) != 0 => false,
@@ -85,6 +95,29 @@ pub fn fence_ingress(context: SkBuffContext) -> i32 {
         _ => false,
     };
     verdict(if is_unwanted && Session::by_key(state.session).is_some() { REFUSE } else { PASS })
+}
+
+/// For an amended session, whose sockets may have been opened under another policy.
+#[inline(always)]
+fn is_revoked(
+    context: &SkBuffContext,
+    socket: *mut bpf_sock,
+    state: &mut SocketState,
+    stage: Stage,
+) -> bool {
+    let is_local = field!(context.skb.skb, ingress_ifindex) == LOOPBACK;
+    let is_datagram = field!(socket, type_) == inet::SOCK_DGRAM;
+    if field!(socket, dst_port) != 0 {
+        return connections::is_cut(socket, state, stage) || (is_datagram && state.stops != 0);
+    }
+    let is_answer = || (is_local && state.asks != 0) || is_from(context, &state.last.peer);
+    if is_datagram && (state.mute == SocketState::MUTE || is_answer()) {
+        return false;
+    }
+    match connections::muting(socket, state, stage) {
+        SocketState::LOCAL => !is_local,
+        muting => muting == SocketState::MUTE,
+    }
 }
 
 /// A datagram socket still gets answers from the last peer that it was allowed to send to.

@@ -3,6 +3,7 @@
 use crate::kernel::{self, Path, SHORT_NAME, Task};
 use crate::scratch::{MAX_STRING, Scratch};
 use crate::session::Session;
+use crate::stage::Stage;
 use crate::verifier::{below, repeat};
 use fence_common::automaton::MatchResult;
 use fence_common::maps::{NO_ARGUMENT, Operand};
@@ -232,7 +233,8 @@ impl Scratch {
         let end = self.length;
         self.append(address, length);
         self.length = end;
-        MatchResult(self.match_bytes(session.table(), session.rules().roots.paths, end, length))
+        let (table, root) = Stage::of(session.key).paths(session);
+        MatchResult(self.match_bytes(table, root, end, length))
     }
 
     /// Keeps or drops the name in `path[walk.start..name_end]`.

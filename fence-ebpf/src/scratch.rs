@@ -134,6 +134,9 @@ pub struct LastFolder {
     /// Of the path automaton, after the folder's name.
     pub state: u32,
     pub differs: u32,
+    /// An amended policy's table may come to lie where an earlier one did.
+    pub generation: u32,
+    pub padding: u32,
     pub name: [u8; 2 * MAX_FOLDER],
 }
 

@@ -4,6 +4,7 @@ use crate::kernel::{self, AF_UNIX, Pid, Sock, Task};
 use crate::records::Priority;
 use crate::scratch::Scratch;
 use crate::session::Session;
+use crate::stage::Stage;
 use crate::verifier::{below, repeat};
 use fence_common::automaton::{KernelAction, MatchResult};
 use fence_common::maps::{Class, NO_ARGUMENT, SessionFlags, SyscallSpec};
@@ -86,8 +87,8 @@ fn one_address(scratch: &mut Scratch, session: &mut Session, class: Class) {
         scratch.append_name();
         scratch.header.set_walked::<0>(scratch.name.walked);
     }
-    let action =
-        MatchResult(scratch.match_part(session.table(), session.rules().roots.unix)).stranger();
+    let (table, root) = Stage::of(session.key).unix(session);
+    let action = MatchResult(scratch.match_part(table, root)).stranger();
     scratch.end_part::<0>();
     scratch.send(
         session,
@@ -125,10 +126,12 @@ pub fn describe_peer(
     } else {
         scratch.append_path(&path);
     }
-    let matched = MatchResult(scratch.match_part(session.table(), session.rules().roots.unix));
+    let stage = Stage::of(session.key);
+    let (table, root) = stage.unix(session);
+    let matched = MatchResult(scratch.match_part(table, root));
     scratch.end_part::<0>();
-    let is_vouched =
-        scratch.header.flags.has(RecordFlags::OWN) && session.is(SessionFlags::REACHES_SELF);
+    let is_vouched = scratch.header.flags.has(RecordFlags::OWN)
+        && stage.has(session, SessionFlags::REACHES_SELF);
     match scratch.header.flags.has(RecordFlags::UNFINISHED) {
         true => session.strictest(),
         false if is_vouched => matched.vouched(),

@@ -1,7 +1,7 @@
 //! One entry of the record.
 
 use super::words::words;
-use super::{Caveat, Conclusion, Coverage, Labels, Mode, Time};
+use super::{Caveat, Conclusion, Coverage, Entries, Grant, Labels, Mode, Time};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -127,9 +127,24 @@ pub struct Details {
     /// Why the rule exists, or why a session ended or events were lost.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// The policy line that would allow the act.
+    /// The lines of a policy that would allow the act.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hint: Option<String>,
+    /// What following the hint would hand over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
+    /// The grant that would allow the act while the session is live.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grantable: Option<Entries>,
+    /// The number of the change that allowed the act.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub granted: Option<u32>,
+    /// The number of the change that had taken it away.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revoked: Option<u32>,
+    /// On a session's `grant`, `revoke`, `withdraw` and `expire`: the change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grant: Option<Grant>,
     /// The peer is a socket of the session's own.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub own: bool,
@@ -162,7 +177,7 @@ pub struct Details {
     /// On a session's `start`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<Mode>,
-    /// On a session's `start`: whom its commands run as; empty if attached.
+    /// On a session's `start`: whom its commands run as; empty if attached. On a change: who made it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
     /// On a session's `start` and `end`: how well each rule held at the time.
@@ -286,6 +301,16 @@ impl Event {
             line = format!("{line}: {reason}");
         }
         super::text::printable(&line).into_owned()
+    }
+
+    /// As [`Self::refusal`], for the agent. It is not led to ask for what would hand the machine over.
+    pub fn feedback(&self) -> String {
+        let Details { grantable, warning, .. } = self.details();
+        let Some(entries) = grantable.as_ref().filter(|_| warning.is_none()) else {
+            return self.refusal();
+        };
+        let command = entries.command(&self.session);
+        format!("{} Your user can grant it: {}", self.refusal(), super::text::printable(&command))
     }
 }
 

@@ -10,6 +10,7 @@ mod conclusion;
 mod event;
 pub mod exit_status;
 mod filter;
+mod grant;
 mod query;
 mod search;
 #[cfg(feature = "secrets")]
@@ -27,6 +28,7 @@ pub use call::*;
 pub use conclusion::{CallTally, Conclusion};
 pub use event::*;
 pub use filter::{Filter, escape};
+pub use grant::{Entries, Grant, GrantEnd, GrantList, NewGrant, Reach};
 pub use query::{MAX_PAGE_EVENTS, Query, kind_bit};
 pub use search::Search;
 pub use session::*;

@@ -78,6 +78,12 @@ pub struct Session {
     pub attached: bool,
     /// Its writes wait for `apply` or `discard`.
     pub ephemeral: bool,
+    /// It ends with its first command.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub single_command: bool,
+    /// How often its policy has changed since the start.
+    #[serde(default)]
+    pub policy_changes: u32,
     pub started: Time,
     pub ended: Option<Time>,
     pub end: Option<End>,

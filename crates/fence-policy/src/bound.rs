@@ -121,7 +121,7 @@ impl Bound {
         self.lists_for_writing(path) && !self.denies.iter().any(|rule| rule.names_write(path))
     }
 
-    fn lists_for_writing(&self, path: &[u8]) -> bool {
+    pub(crate) fn lists_for_writing(&self, path: &[u8]) -> bool {
         any_matches(&self.write, path) || self.is_private(path)
     }
 

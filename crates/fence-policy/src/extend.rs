@@ -49,7 +49,16 @@ impl Policy {
             tree.parents.insert(0, loader.read(Source::of(Shipped::DEFAULT), false)?);
             tree.layer.extends.insert(0, Spanned::new(0..0, Shipped::DEFAULT.name.to_owned()));
         }
-        let layer = tree.merge()?;
+        let mut layer = tree.merge()?;
+        // Only now, so that two parents still have the same rule if one has lifted something from it.
+        for (id, entries) in layer.except {
+            let mut rules = layer.denies.iter_mut().map(Spanned::get_mut);
+            if let Some(rule) = rules.find(|rule| rule.id == *id.get_ref()) {
+                let new = entries.into_iter().map(Spanned::into_inner);
+                let new: Vec<_> = new.filter(|entry| !rule.except.contains(entry)).collect();
+                rule.except.extend(new);
+            }
+        }
         Ok(Self {
             mode: layer.mode.unwrap_or_default(),
             limits: layer.limits,
@@ -161,6 +170,7 @@ impl Tree {
             let ids: FxHashSet<_> =
                 dropped.iter().chain(&merged.drop).map(Spanned::get_ref).collect();
             merged.denies.retain(|rule| !ids.contains(&rule.get_ref().id));
+            merged.except.retain(|(id, _)| !ids.contains(id.get_ref()));
         }
         if merged.sudo == Some(true) {
             // Another parent has brought back what `machine` takes out of `default`.
@@ -171,6 +181,7 @@ impl Tree {
             merged.hide_accounts = Some(false);
         }
         check_new_ids(&file, &own.denies, &merged.denies)?;
+        check_lifts(&file, &own, &merged.denies)?;
         add(&mut merged, own);
         Ok(merged)
     }
@@ -195,6 +206,27 @@ fn check_drops(file: &File, dropped: &[Spanned<String>], rules: &[Spanned<Rule>]
         false => format!("no such rule is inherited{}", suggestion(id, inherited.into_keys())),
     };
     Err(file.error(entry, format_args!("cannot drop `{id}`: {problem}")))
+}
+
+fn check_lifts(file: &File, own: &Layer, inherited: &[Spanned<Rule>]) -> Result<()> {
+    let mut rules = by_id(inherited);
+    rules.extend(by_id(&own.denies));
+    for (key, entries) in &own.except {
+        let id = key.get_ref();
+        let Some(rule) = rules.get(id.as_str()) else {
+            let problem = match builtin::is_reserved(id) {
+                true => "it is built in".to_owned(),
+                false => format!("there is no such rule{}", suggestion(id, rules.into_keys())),
+            };
+            let id = fence_model::text::shortened(id, 120);
+            return Err(file.error(key, format_args!("cannot add exceptions to `{id}`: {problem}")));
+        };
+        for entry in entries {
+            let checked = rule.check_exception(entry.get_ref());
+            checked.map_err(|problem| file.bad_entry("except", entry, problem))?;
+        }
+    }
+    Ok(())
 }
 
 fn check_new_ids(file: &File, rules: &[Spanned<Rule>], inherited: &[Spanned<Rule>]) -> Result<()> {
@@ -231,4 +263,5 @@ fn add(merged: &mut Layer, mut later: Layer) {
     }
     merged.denies.extend(later.denies);
     merged.drop.extend(later.drop);
+    merged.except.extend(later.except);
 }

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod amend;
 mod bind;
 mod bound;
 pub mod builtin;
@@ -24,6 +25,7 @@ mod symlinks;
 pub mod syscalls;
 mod warnings;
 
+pub use amend::{Amendment, History, Patterns, Step};
 pub use bind::{Context, path_variables};
 pub use bound::{Bound, BoundRule, Excuse, Redacted};
 pub use builtin::DANGEROUS_SYSCALLS;

@@ -14,6 +14,7 @@ const TOP_KEYS: &[&str] = &[
     "version",
     "extends",
     "drop",
+    "except",
     "mode",
     "hide_accounts",
     "sudo",
@@ -34,6 +35,8 @@ type Value<'a> = Spanned<DeValue<'a>>;
 pub struct Layer {
     pub extends: Vec<Spanned<String>>,
     pub drop: Vec<Spanned<String>>,
+    /// Further exceptions to rules, by their ids.
+    pub except: Vec<(Spanned<String>, Vec<Spanned<String>>)>,
     pub mode: Option<Mode>,
     pub hide_accounts: Option<bool>,
     pub sudo: Option<bool>,
@@ -92,6 +95,7 @@ impl File {
             match key.get_ref().as_ref() {
                 "extends" => layer.extends = self.list("extends", Syntax::Text, value)?,
                 "drop" => layer.drop = self.list("drop", Syntax::Text, value)?,
+                "except" => layer.except = self.exceptions(value)?,
                 "mode" => layer.mode = Some(self.choice("mode", value, Mode::ALL, Mode::as_str)?),
                 "hide_accounts" => layer.hide_accounts = Some(self.flag("hide_accounts", value)?),
                 "quiet_retries" => layer.quiet_retries = Some(self.flag("quiet_retries", value)?),
@@ -108,6 +112,20 @@ impl File {
             }
         }
         Ok(layer)
+    }
+
+    fn exceptions(&self, value: &Value) -> Result<Vec<(Spanned<String>, Vec<Spanned<String>>)>> {
+        let table = value.get_ref().as_table().ok_or_else(|| {
+            self.error(
+                value,
+                "`except` belongs in a `[[deny]]`, or names its rule: `except.ID = [...]`",
+            )
+        })?;
+        let lift = |(id, entries): (&Spanned<toml::de::DeString>, _)| {
+            let entries = self.list("except", Syntax::Text, entries)?;
+            Ok((Spanned::new(id.span(), id.get_ref().to_string()), entries))
+        };
+        table.iter().map(lift).collect()
     }
 
     fn allow(&self, value: &Value) -> Result<Allow> {
@@ -215,7 +233,9 @@ impl File {
         let unknown = table.keys().filter(|key| !valid.contains(&key.get_ref().as_ref()));
         let Some(key) = unknown.min_by_key(|key| key.span().start) else { return Ok(()) };
         let name = key.get_ref().as_ref();
-        let advice = if TOP_KEYS.contains(&name) {
+        let advice = if name == "except" {
+            "; it belongs in a `[[deny]]`, or as `except.ID` before any table".to_owned()
+        } else if TOP_KEYS.contains(&name) {
             "; it belongs at the top of the file, before any table".to_owned()
         } else if valid == TOP_KEYS && Allow::default().lists().iter().any(|list| list.0 == name) {
             "; it belongs under `[allow]` or `[[deny]]`".to_owned()
@@ -281,7 +301,7 @@ impl File {
         self.error(value, format_args!("`{key}` must be {wanted}, but has the type {found}"))
     }
 
-    fn bad_entry(&self, key: &str, entry: &Spanned<String>, problem: Error) -> Error {
+    pub fn bad_entry(&self, key: &str, entry: &Spanned<String>, problem: Error) -> Error {
         let text = shortened(entry.get_ref());
         self.error(entry, format_args!("bad `{key}` entry `{text}`: {problem:#}"))
     }

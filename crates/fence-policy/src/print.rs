@@ -82,3 +82,8 @@ pub fn quoted(text: &str) -> String {
     }
     quoted + "\""
 }
+
+/// The key under which a policy adds exceptions to an inherited rule.
+pub fn lift_key(id: &str) -> String {
+    format!("except.{}", if id.contains('.') { quoted(id) } else { id.into() })
+}

@@ -104,9 +104,10 @@ impl Calls {
             _ => None,
         };
         if let Some(key) = &key
-            && self.needs_shell(key, &mut notices)?
+            && self.needs_shell(key, confinement.domains, &mut notices)?
         {
-            let shell = Shell::start(session, call, number, *is_root);
+            let outdated = self.shells.remove(key).filter(|it| it.status.is_none());
+            let shell = Shell::start(session, (call, number), *is_root, outdated);
             self.shells.insert(key.clone(), shell.context("cannot start the lasting shell")?);
         }
         let mut handed = None;
@@ -187,6 +188,11 @@ impl Calls {
         }
     }
 
+    /// It has a copy of the session's policy.
+    pub fn dismiss_standby(&mut self) {
+        self.standby = None;
+    }
+
     /// They hang up when a call has ended, or is about to.
     pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
         let pipes = self.running.iter().filter_map(|call| call.report.pipe());
@@ -207,7 +213,12 @@ impl Calls {
         self.standby.as_ref().map(|standby| standby.expires)
     }
 
-    fn needs_shell(&mut self, key: &ShellKey, notices: &mut Vec<String>) -> Result<bool> {
+    fn needs_shell(
+        &mut self,
+        key: &ShellKey,
+        domain: u32,
+        notices: &mut Vec<String>,
+    ) -> Result<bool> {
         if let Some(busy) = self.running.iter().find(|call| call.shell.as_ref() == Some(key)) {
             let why = format!(
                 "the shell `{}` is busy with call {}; wait for that, cancel it, or name another shell",
@@ -217,9 +228,14 @@ impl Calls {
             let is_ending = rustix::event::poll(&mut fds, Some(&Timespec::default())) == Ok(1);
             bail!(Declined::Busy { why, is_ending });
         }
-        match self.shells.get(key).map(|shell| shell.status) {
-            Some(None) => return Ok(false),
-            Some(Some(status)) => notices.push(format!(
+        match self.shells.get(key).map(|shell| (shell.status, shell.domain == domain)) {
+            Some((None, true)) => return Ok(false),
+            Some((None, false)) => notices.push(
+                "the session's allowed paths have changed, so this line ran in a new shell, with the \
+                 old one's folder, variables and functions. Its jobs go on, but are not this shell's"
+                    .into(),
+            ),
+            Some((Some(status), _)) => notices.push(format!(
                 "the shell had ended with status {status}, so this line ran in a new one"
             )),
             None if self.shells.len() >= MAX_SHELLS => {

@@ -5,7 +5,8 @@ use super::protocol::{
 };
 use super::status::Status;
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use fence_model::{End, Time};
+use fence_model::{End, Reach, Time};
+use fence_policy::Step;
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use std::io::ErrorKind;
@@ -70,6 +71,29 @@ impl SupervisorClient {
 
     pub fn close_input(&mut self, call: u32) -> Result<()> {
         self.ask(&Request::CloseInput(call), &[]).map(drop)
+    }
+
+    /// Has the mounts changed for a step that is not in the log yet. Drop this to take that back.
+    pub fn prepare(&mut self, step: Step) -> Result<Reach> {
+        match self.amend(Some(Box::new(step)))? {
+            Reply::Amended(reach) => Ok(reach),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    /// Returns once the supervisor has taken up all that is in the log.
+    pub fn follow_log(&mut self) -> Result<()> {
+        self.amend(None).map(drop)
+    }
+
+    fn amend(&mut self, step: Option<Box<Step>>) -> Result<Reply> {
+        const PATIENCE: Duration = Duration::from_secs(20);
+        rustix::net::sockopt::set_socket_timeout(
+            &self.0,
+            rustix::net::sockopt::Timeout::Recv,
+            Some(PATIENCE),
+        )?;
+        Ok(self.ask(&Request::Amend(step), &[])?.0)
     }
 
     /// Blocks until the session has ended.

@@ -1,5 +1,6 @@
 //! `fence-daemon supervise`: starts a supervisor, says how that went, and leaves.
 
+use super::amending::Amending;
 use super::host_handles::{HostHandles, open_folder};
 use super::name_server::{NameServer, OpenNameServer};
 use super::process;
@@ -88,13 +89,14 @@ fn become_supervisor(
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
 
+    let amending = Amending::open(&spec).context("cannot open the session's grants")?;
     let confinement = confine::enter(&spec)?;
     privileges::restrict_supervisor()?;
     let (resolver_port, abstract_sockets_scoped) =
         (resolver.port(), confinement.abstract_sockets_scoped());
     let assessment = confinement.assessment().clone();
     let (redacted_files, warnings) = (confinement.redacted_files(), confinement.warnings.clone());
-    let supervisor = Supervisor::new(spec, host, resolver, confinement)?;
+    let supervisor = Supervisor::new(spec, host, resolver, confinement, amending)?;
     let status = supervisor.status().clone();
     Ok((
         supervisor,

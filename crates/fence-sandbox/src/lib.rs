@@ -8,6 +8,7 @@
 
 mod accounts;
 mod agent;
+mod amending;
 mod as_user;
 mod calls;
 pub mod capture;
@@ -15,6 +16,7 @@ pub mod client;
 mod compat;
 pub mod confine;
 pub mod excerpt;
+pub mod grant_log;
 mod host_handles;
 mod job;
 mod launcher;

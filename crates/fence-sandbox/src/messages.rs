@@ -36,9 +36,16 @@ impl Messenger {
         self.send(&SupervisorMessage { topic: Topic::SPAWN, number, errno: spawner, ..named("") });
     }
 
-    pub fn lookup(self, name: &str, asker: SocketAddr, errno: i32) {
-        let (number, errno) = (asker.port().into(), errno as u32);
-        self.send(&SupervisorMessage { topic: Topic::LOOKUP, number, errno, ..named(name) });
+    /// `generation` is that of the policy which has decided it.
+    pub fn lookup(self, name: &str, asker: SocketAddr, errno: i32, generation: u32) {
+        let (number, errno, effect) = (asker.port().into(), errno as u32, Effect(generation));
+        self.send(&SupervisorMessage {
+            topic: Topic::LOOKUP,
+            number,
+            errno,
+            effect,
+            ..named(name)
+        });
     }
 
     pub fn grant(self, name: &str, peer: SocketAddr, effect: Effect, seconds: u32) {

@@ -16,14 +16,17 @@ pub(crate) const CANNOT_START: i32 = 2;
 /// Runs as root before the session has mounts of its own, so that it can read the host's files.
 pub type OpenNameServer = fn(&Spec) -> io::Result<Box<dyn NameServer>>;
 
-pub trait NameServer {
+pub trait NameServer: Sync {
     /// 0 if it has no socket.
     fn port(&self) -> u16;
 
-    /// Every descriptor that it owns. When one turns readable, it is time to serve.
+    /// When one turns readable, it is time to serve.
     fn sockets(&self) -> Vec<BorrowedFd<'_>>;
 
-    /// Runs in the supervisor before each command. It must start no thread.
+    /// Every descriptor that it owns.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+
+    /// Runs in the supervisor before each command and after each grant. It must start no thread.
     fn before_command(&self);
 
     /// Runs in the supervisor, with the host's `resolv.conf` and `hosts` as they have become.
@@ -70,7 +73,7 @@ pub(crate) unsafe fn spawn(server: &dyn NameServer) -> io::Result<Pid> {
     }
     let prepare = || -> Result<()> {
         // SAFETY: the child uses nothing else of the supervisor's, and exits without dropping it.
-        unsafe { process::close_all_but(&server.sockets()) }?;
+        unsafe { process::close_all_but(&server.descriptors()) }?;
         rustix::thread::set_name(c"fence-resolver")?;
         privileges::restrict_resolver()
     };

@@ -5,7 +5,8 @@
 
 use crate::status::Status;
 use crate::transfer::Transfer;
-use fence_model::{End, Time};
+use fence_model::{End, Reach, Time};
+use fence_policy::Step;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
@@ -64,6 +65,10 @@ pub enum Request {
     /// Answered with the open stdin of this background call.
     Input(u32),
     CloseInput(u32),
+    /// For root only. With a step, the mounts are changed for it, and the answer is `Amended`. No
+    /// command then starts until the next `Amend`, or the end of the connection. Without one, the
+    /// answer is `Done`, once the mounts and the names of `/etc/hosts` are as the grants' log says.
+    Amend(Option<Box<Step>>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -84,6 +89,7 @@ pub enum Reply {
     /// In place of `Notices` and `Exited`, if the call asked for it.
     Outcome(Box<Outcome>),
     Declined(Declined),
+    Amended(Reach),
 }
 
 /// A refusal that is the caller's to mend. Only the requests of later releases get one.

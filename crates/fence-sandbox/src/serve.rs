@@ -1,5 +1,6 @@
 //! The supervisor's loop: callers, children, the clock, and the end of the session.
 
+use super::amending::Amending;
 use super::calls::{Caller, Calls};
 use super::confine::{Confinement, made};
 use super::host_handles::HostHandles;
@@ -11,7 +12,8 @@ use super::spec::Spec;
 use super::status::{FaultKind, Status};
 use super::{rescue, streams};
 use anyhow::{Result, bail, ensure};
-use fence_model::End;
+use fence_model::{End, Reach};
+use fence_policy::Step;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, WaitOptions};
 use std::io::{self, ErrorKind};
@@ -27,6 +29,8 @@ const KILL_TIME: Duration = Duration::from_secs(30);
 const LINGER_TIME: Duration = Duration::from_secs(24 * 3600);
 /// How long the resolver may take over the last lookups.
 const DRAIN_TIME: Duration = Duration::from_secs(3);
+/// How long the daemon may take to put a change in the log, once the mounts have it.
+const COMMIT_TIME: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 1024;
 const MAX_DRAINS: usize = 1024;
 /// A resolver that has died this often would only die again.
@@ -36,6 +40,7 @@ pub struct Supervisor {
     spec: Spec,
     host: HostHandles,
     confinement: Confinement,
+    amending: Amending,
     resolver: Box<dyn NameServer>,
     /// The process that answers lookups, once there has been one.
     resolver_pid: Option<Pid>,
@@ -72,6 +77,7 @@ impl Supervisor {
         host: HostHandles,
         resolver: Box<dyn NameServer>,
         confinement: Confinement,
+        amending: Amending,
     ) -> Result<Self> {
         let publisher = Publisher::new(&confinement);
         let name_settings = HostSettings::new(&host);
@@ -79,6 +85,7 @@ impl Supervisor {
             spec,
             host,
             confinement,
+            amending,
             resolver,
             resolver_pid: None,
             resolver_deaths: 0,
@@ -155,6 +162,9 @@ impl Supervisor {
         if self.end.is_none() {
             self.hold_scratch_to_its_bound();
             self.follow_name_settings();
+            if self.amending.is_due() {
+                self.follow_grants();
+            }
         }
         let is_asked = self.resolver.sockets().into_iter().any(|fd| is_ready(&fd));
         if is_asked && self.end.is_none() {
@@ -203,6 +213,36 @@ impl Supervisor {
         }
     }
 
+    fn amend(&mut self, pending: Option<Step>) -> Result<Reach> {
+        let amended = self.amending.follow(pending, &mut self.spec, &mut self.confinement);
+        if !matches!(amended, Ok(None)) {
+            self.calls.dismiss_standby();
+            self.publisher.note_masks(&self.confinement);
+        }
+        Ok(amended?.unwrap_or_default())
+    }
+
+    /// The eBPF programs hold the rules that it fails to.
+    fn follow_grants(&mut self) {
+        if let Err(error) = self.amend(None) {
+            self.confinement.note_unamended(&format!("{error:#}"));
+            self.publisher.note_masks(&self.confinement);
+        }
+    }
+
+    /// A command that started before the kernel has the change would be killed for using it.
+    fn prepare(&mut self, caller: &Channel, step: Step) -> Result<()> {
+        let prepared = self.amend(Some(step));
+        if let Ok(reach) = prepared
+            && caller.send(&Reply::Amended(reach), &[]).is_ok()
+        {
+            let fds = &mut [PollFd::new(caller, PollFlags::IN)];
+            let _ = process::poll_until(fds, Some(Instant::now() + COMMIT_TIME));
+        }
+        self.follow_grants();
+        prepared.map(drop).map_err(|error| Declined::Conflict(format!("{error:#}")).into())
+    }
+
     /// The resolver can open no file, so it is started anew when the host's have changed.
     fn follow_name_settings(&mut self) {
         let Some(settings) = self.name_settings.changed(&self.host) else { return };
@@ -233,8 +273,11 @@ impl Supervisor {
             .collect();
         let chores =
             [self.confinement.next_look(), self.resolver_pid.map(|_| self.name_settings.next_look)];
-        let chores =
-            chores.into_iter().chain([self.calls.next_look()]).flatten().filter(|_| is_live);
+        let chores = chores
+            .into_iter()
+            .chain([self.calls.next_look(), self.amending.next_look()])
+            .flatten()
+            .filter(|_| is_live);
         process::poll_until(
             &mut fds,
             self.deadline().map(|(deadline, _)| deadline).into_iter().chain(chores).min(),
@@ -333,6 +376,17 @@ impl Supervisor {
                 *self.calls.input(call)? = None;
                 return Ok(Some(Reply::Done));
             }
+            Request::Amend(step) if self.end.is_none() => {
+                ensure!(caller.is_root, "only root may change a session's policy");
+                if let Some(step) = step {
+                    return self.prepare(&caller.channel, *step).map(|()| None);
+                }
+                self.follow_grants();
+                self.resolver.before_command();
+                self.publisher.publish(&self.host);
+                return Ok(Some(Reply::Done));
+            }
+            Request::Amend(_) => bail!(Declined::Conflict("the session has ended".into())),
             Request::Follow | Request::Acknowledge(_) => bail!("only root may follow a session"),
             Request::Call(_) | Request::ExtendedCall(_) | Request::Signal(_) => {
                 bail!("no command runs on this connection")
@@ -356,6 +410,7 @@ impl Supervisor {
             bail!("the session has ended ({end})");
         }
         ensure!(self.is_recorded, "the session is still starting");
+        self.follow_grants();
         self.resolver.before_command();
         let in_monitor = || {
             self.callers.clear();

@@ -36,12 +36,23 @@ __fence_leave='[[ $- != *e* ]] || { set +e; __fence_errexit=1; }'
 __fence_return="{ (( \${#BASH_SOURCE[@]} )) || $__fence_leave; } 2>/dev/null"
 __fence_enter() { [[ ! $__fence_errexit ]] || set -e; __fence_busy=1 __fence_errexit=; return $__fence_status; }
 trap "[[ ! \${__fence_busy-} ]] || { __fence_busy=; $__fence_leave; trap - INT; builtin kill -INT $$; }""#;
+/// Where a shell reads the state of the one that it replaces.
+const HERITAGE_FD: RawFd = 18;
+/// The state lies between two zero bytes, after whatever statuses nobody has read.
+const BEQUEATH: &str = r#"{ \builtin printf '\0'; \builtin printf 'cd -- %q\n' "$PWD"; \builtin umask -p
+while \builtin read -r __fence_name; do case $__fence_name in
+BASH_ALIASES|BASH_CMDS|BASH_[^E]*|BASH|BASH[OP]*|COMP_*|DIRSTACK|EPOCH*|EUID|FUNCNAME|GROUPS|HISTCMD|LINENO|PIPESTATUS|PPID|PWD|RANDOM|SRANDOM|SECONDS|SHELLOPTS|UID|_|__fence_name) ;;
+*) \builtin declare -p -- "$__fence_name";; esac; done < <(\builtin compgen -v)
+\builtin shopt -p; \builtin declare -f; \builtin alias -p; \builtin set +o; \builtin printf '\0'; } >&19 2>/dev/null; \builtin trap - EXIT; \builtin exit"#;
+const INHERIT: &str = r#"read -rt 5 -d '' -u 18 && IFS= read -rt 5 -d '' -u 18 __fence_state && eval "$__fence_state"; exec 18<&-; unset __fence_state REPLY"#;
 const FORK_TIME: Duration = Duration::from_secs(5);
 const KILL_TIME: Duration = Duration::from_secs(2);
 
 pub struct Shell {
     pub pid: Pid,
     pub host_pid: u32,
+    /// As [`Confinement::domains`](crate::confine::Confinement) was at its start.
+    pub domain: u32,
     /// Once it has exited.
     pub status: Option<i32>,
     /// The reading end stays open too, so that a stand-in never gets SIGPIPE.
@@ -53,12 +64,13 @@ pub struct Shell {
 }
 
 impl Shell {
-    /// For the line that `call` is. The shell is the supervisor's child.
+    /// For the line that `call` is. The shell is the supervisor's child. An `outdated` one hands it
+    /// its state, and exits.
     pub fn start(
         (spec, confinement, host): Session,
-        call: &Call,
-        number: u32,
+        (call, number): (&Call, u32),
         caller_is_root: bool,
+        outdated: Option<Self>,
     ) -> Result<Self> {
         let ((lines, mut input), (statuses, status_end)) = (io::pipe()?, io::pipe()?);
         writeln!(input, "{SET_UP} {INTERRUPT}")?;
@@ -70,6 +82,13 @@ impl Shell {
         let mut agent = Agent::new(spec, confinement, call, caller_is_root)?;
         agent.argv = LASTING_SHELL.map(Into::into).into();
         agent.extras.push((STATUS_FD, status_end.into()));
+        if let Some(Self { input: (_, lines), statuses, .. }) = outdated {
+            // One that has stopped reading must not hold the supervisor up.
+            rustix::fs::fcntl_setfl(&lines, OFlags::NONBLOCK)?;
+            let _ = rustix::io::write(&lines, format!("{BEQUEATH}\n").as_bytes());
+            writeln!(input, "{INHERIT}")?;
+            agent.extras.push((HERITAGE_FD, statuses));
+        }
 
         // The programs label the sender's next child, so a process of its own must send.
         let (mut news, mut teller) = io::pipe()?;
@@ -108,7 +127,15 @@ impl Shell {
         let host_pid = host.pid_of(pid).inspect_err(|_| kill(pid));
         let host_pid = host_pid.context("cannot find it in the host's /proc")?;
         let (input, statuses) = ((lines.into(), input.into()), statuses.into());
-        Ok(Self { pid, host_pid, status: None, input, statuses, stand_by })
+        Ok(Self {
+            pid,
+            host_pid,
+            domain: confinement.domains,
+            status: None,
+            input,
+            statuses,
+            stand_by,
+        })
     }
 
     /// Has the stand-in of this call exit with the status of the shell, which has.

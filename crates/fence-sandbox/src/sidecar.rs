@@ -4,11 +4,14 @@
 use crate::confine::container::{self, Laid};
 use crate::host_handles::open_folder;
 use crate::name_server::NameServer;
+use crate::process::Signals;
 use crate::{log_file, privileges, process};
 use anyhow::{Context, Result, ensure};
 use fence_model::Time;
 use fence_policy::Bound;
+use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::process::Signal;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
@@ -18,6 +21,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+/// Has a resolver open the names of `/etc/hosts` that a grant has allowed. An older one ignores it.
+pub const NEW_GRANT: Signal = Signal::URG;
 const MAX_SETTINGS_BYTES: u64 = 1 << 20;
 /// Docker's name server for a container's own network, which knows the other containers.
 const EMBEDDED_DNS: &str = "127.0.0.11";
@@ -59,7 +64,8 @@ pub struct Job {
 pub struct ResolverJob {
     pub key: u64,
     pub cgroup: PathBuf,
-    pub log: PathBuf,
+    /// The session's.
+    pub folder: PathBuf,
     /// In place of the session's name servers.
     pub upstream: Option<SocketAddr>,
     /// A container's settings that changed after this may be the agent's work. `None` if the network
@@ -95,7 +101,7 @@ pub struct NameSettings {
     pub upstream: Option<SocketAddr>,
 }
 
-pub type OpenResolver = fn(u64, &Bound, NameSettings) -> io::Result<Box<dyn NameServer>>;
+pub type OpenResolver = fn(&ResolverJob, &Bound, NameSettings) -> io::Result<Box<dyn NameServer>>;
 
 /// Reads a [`Job`] on stdin, prints a `Result<Done, String>`, both as JSON, and exits.
 pub fn main(open: OpenResolver) -> ! {
@@ -128,7 +134,7 @@ fn start_resolver(job: &Job, own: &ResolverJob, open: OpenResolver) -> Result<Se
             .context("cannot enter the network namespace")
     };
     join(&job.target.namespace("net", job.target.network)?)?;
-    let server = open(own.key, &job.bound, settings)?;
+    let server = open(own, &job.bound, settings)?;
     if asks_host {
         join(&host)?;
     }
@@ -141,14 +147,23 @@ fn start_resolver(job: &Job, own: &ResolverJob, open: OpenResolver) -> Result<Se
     let Some(pid) = (unsafe { process::fork_into(cgroup.as_fd(), 0) })? else {
         // Only this cgroup's messages are listened to.
         server.before_command();
-        match become_resolver(&*server, own, &writer) {
-            Ok(()) => drop((writer.write_all(b"+"), writer)),
+        let news = match become_resolver(&*server, own, &writer) {
+            Ok(news) => news,
             Err(error) => process::exit(write!(writer, "{error:#}").map_or(2, |()| 1)),
-        }
-        if let Err(error) = server.serve() {
-            log::warn!("the resolver cannot answer lookups: {error}");
-        }
-        process::exit(1)
+        };
+        drop((writer.write_all(b"+"), writer));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while process::poll_until(&mut [PollFd::new(&news.0, PollFlags::IN)], None).is_ok()
+                {
+                    news.take().inspect(|_| server.before_command());
+                }
+            });
+            if let Err(error) = server.serve() {
+                log::warn!("the resolver cannot answer lookups: {error}");
+            }
+            process::exit(1)
+        })
     };
     drop(writer);
     let mut answer = String::new();
@@ -161,18 +176,20 @@ fn become_resolver(
     server: &dyn NameServer,
     own: &ResolverJob,
     report: &io::PipeWriter,
-) -> Result<()> {
+) -> Result<Signals> {
     rustix::process::setsid()?;
     rustix::thread::set_name(c"fence-resolver")?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
-    let log = File::options().create(true).append(true).open(&own.log);
+    let log = File::options().create(true).append(true).open(own.folder.join(log_file::NAME));
     rustix::stdio::dup2_stderr(log.unwrap_or(null))?;
     // SAFETY: the child uses nothing else of its parent's, and exits without dropping it.
-    unsafe { process::close_all_but(&[server.sockets(), vec![report.as_fd()]].concat()) }?;
+    unsafe { process::close_all_but(&[server.descriptors(), vec![report.as_fd()]].concat()) }?;
+    process::block_only(&[NEW_GRANT.as_raw()])?;
+    let news = Signals::new(&[NEW_GRANT.as_raw()])?;
     privileges::forbid_gaining()?;
-    privileges::restrict_resolver()
+    privileges::restrict_resolver().map(|()| news)
 }
 
 /// An agent that could choose its name server, or a line of `hosts`, could have any address opened.

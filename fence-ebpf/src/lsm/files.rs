@@ -4,6 +4,7 @@ use crate::files::{O_TRUNC, qualified};
 use crate::kernel::{self, File, Path};
 use crate::scratch::Scratch;
 use crate::session::Session;
+use crate::stage::Stage;
 use fence_common::automaton::{KernelAction, MatchResult};
 use fence_common::record::{RecordFlags, Subject};
 
@@ -72,7 +73,8 @@ fn add_operand<const PART: usize>(
 ) -> KernelAction {
     scratch.append_path(path);
     scratch.name.walked = scratch.length - scratch.part_start;
-    let matched = MatchResult(scratch.match_part(session.table(), session.rules().roots.paths));
+    let (table, root) = Stage::of(session.key).paths(session);
+    let matched = MatchResult(scratch.match_part(table, root));
     scratch.end_operand::<PART>();
     match act {
         Act::Rename => matched.rename(),

@@ -9,7 +9,7 @@ use fence_common::maps::Effect;
 use fence_common::message::MAX_GRANT_SECONDS;
 use hickory_proto::op::{Edns, Message, MessageType, OpCode, ResponseCode};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -34,10 +34,17 @@ pub trait Reporter: Send + Sync {
 
     /// Takes a grant back.
     fn forget(&self, peer: SocketAddr);
+
+    /// The session's rules, if they have changed since the last call. It is asked before each lookup,
+    /// and not again until that has been reported.
+    fn new_rules(&self) -> Option<HostRules> {
+        None
+    }
 }
 
 pub struct Answerer {
-    rules: HostRules,
+    rules: RwLock<HostRules>,
+    planning: Mutex<()>,
     pub system: System,
     reporter: Box<dyn Reporter>,
     /// A canonical name to the allowed name that led to it. Some programs go on to ask for it.
@@ -61,7 +68,17 @@ pub struct Lookup {
 
 impl Answerer {
     pub fn new(rules: HostRules, system: System, reporter: Box<dyn Reporter>) -> Self {
-        Self { rules, system, reporter, aliases: Mutex::default(), share: Mutex::default() }
+        let (planning, aliases, share) = Default::default();
+        Self { rules: rules.into(), planning, system, reporter, aliases, share }
+    }
+
+    /// The rules stay as they are until the guard is dropped.
+    fn renew_rules(&self) -> MutexGuard<'_, ()> {
+        let planning = self.planning.lock();
+        if let Some(rules) = self.reporter.new_rules() {
+            *self.rules.write() = rules;
+        }
+        planning
     }
 
     /// Records the lookup and decides it, without waiting for anyone.
@@ -75,7 +92,7 @@ impl Answerer {
             }
             _ => return Plan::Reply(reply_to(question, ResponseCode::NotImp)),
         };
-        let asked = text(&query.name);
+        let (asked, _planning) = (text(&query.name), self.renew_rules());
         if let Some(addresses) = self.about_this_machine(&asked) {
             return Plan::Reply(local_reply(question, &addresses));
         }
@@ -86,7 +103,7 @@ impl Answerer {
             return Plan::Reply(local_reply(question, &[]));
         }
         let lookup = self.identify(&query.name, &asked, asker);
-        let decision = self.rules.decide(&lookup.name);
+        let decision = self.decide(&lookup.name);
         // Before it is forwarded, since the session may end before the answer comes.
         self.reporter.lookup(&lookup.name, asker, if decision.forward { 0 } else { libc::EPERM });
         if !decision.forward {
@@ -111,7 +128,7 @@ impl Answerer {
         let listed = self.system.listed(name);
         let addresses = if listed.is_empty() { loopback() } else { listed };
         if self.is_named(name) {
-            let decision = self.rules.decide(name);
+            let decision = self.decide(name);
             addresses.iter().for_each(|&address| self.grant(name, &decision, address, FOR_GOOD));
         }
         Some(addresses)
@@ -143,17 +160,21 @@ impl Answerer {
         self.opens(&text(whole)) && !(asked.contains('.') && self.opens(&sibling))
     }
 
+    fn decide(&self, name: &str) -> HostDecision {
+        self.rules.read().decide(name)
+    }
+
     fn opens(&self, name: &str) -> bool {
-        !self.rules.decide(name).ports.is_empty()
+        !self.decide(name).ports.is_empty()
     }
 
     fn is_denied(&self, name: &str) -> bool {
-        self.rules.decide(name).denied_ports.contains(&ALL_PORTS)
+        self.decide(name).denied_ports.contains(&ALL_PORTS)
     }
 
     /// Whether the rules treat it unlike a name that they do not mention.
     fn is_named(&self, name: &str) -> bool {
-        self.rules.decide(name) != self.rules.decide("")
+        self.decide(name) != self.decide("")
     }
 
     /// Blocks on the upstream.
@@ -169,7 +190,7 @@ impl Answerer {
                 break;
             }
         }
-        let decision = self.rules.decide(&lookup.name);
+        let decision = self.decide(&lookup.name);
         for record in &reply.answers {
             if let Some(address) = record.data.ip_addr() {
                 let seconds = record.ttl.saturating_add(GRACE_SECONDS).min(MAX_GRANT_SECONDS);
@@ -228,8 +249,9 @@ impl Answerer {
     }
 
     pub fn grant_listed_hosts(&self) {
+        let _planning = self.renew_rules();
         for (name, address) in self.system.hosts.iter().filter(|(name, _)| self.is_named(name)) {
-            self.grant(name, &self.rules.decide(name), *address, FOR_GOOD);
+            self.grant(name, &self.decide(name), *address, FOR_GOOD);
         }
     }
 

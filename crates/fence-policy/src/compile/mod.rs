@@ -1,6 +1,7 @@
 //! Compiling a bound policy to the table of `fence_common::automaton`.
 
 mod access;
+mod amended;
 mod commands;
 mod dfa;
 mod facts;
@@ -10,12 +11,14 @@ mod table;
 pub use facts::Facts;
 
 use super::Bound;
+use amended::AmendedTable;
 use anyhow::{Context, Result};
 use fence_common::automaton::{self, Endpoint, MatchResult, Roots};
 use fence_common::command::{self, Finding};
 use fence_model::Mode;
 use nfa::Nfa;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use table::TableBuilder;
 
 /// A table and its root, which allow reading just the paths that `glob` matches.
@@ -40,19 +43,32 @@ pub fn matcher_except(glob: &str, exceptions: &[&str]) -> Result<(Vec<u32>, u32)
 #[derive(Debug)]
 pub struct Compiled {
     bound: Bound,
-    table: Vec<u32>,
+    table: Arc<[u32]>,
     roots: Roots,
+    /// Its automata stand in for those of `table`.
+    amended: Option<AmendedTable>,
+}
+
+fn too_large(what: &str) -> String {
+    format!("cannot compile the policy's {what} patterns")
+}
+
+fn add_automaton(
+    table: &mut TableBuilder,
+    what: &str,
+    nfa: Nfa,
+    result: fn(Facts, Mode) -> MatchResult,
+    mode: Mode,
+) -> Result<u32> {
+    let value = |labels: &[u32]| Ok(result(Facts::of(labels), mode).0);
+    let dfa = dfa::determinise(nfa, facts::moot, value);
+    dfa.and_then(|dfa| table.add(&dfa)).with_context(|| too_large(what))
 }
 
 impl Compiled {
     pub fn new(bound: Bound) -> Result<Self> {
-        let too_large = |what: &str| format!("cannot compile the policy's {what} patterns");
         let mut table = TableBuilder::new();
-        let mut add = |what: &str, nfa: Nfa, result: fn(Facts, Mode) -> MatchResult| {
-            let value = |labels: &[u32]| Ok(result(Facts::of(labels), bound.mode).0);
-            let dfa = dfa::determinise(nfa, facts::moot, value);
-            dfa.and_then(|dfa| table.add(&dfa)).with_context(|| too_large(what))
-        };
+        let mut add = |what, nfa, result| add_automaton(&mut table, what, nfa, result, bound.mode);
         let connect = access::addresses(&bound, &bound.connect, |rule| &rule.connect);
         let listen = access::listeners(&bound);
         let paths = add("path", access::paths(&bound), Facts::path_result)?;
@@ -62,7 +78,7 @@ impl Compiled {
         let (programs, words) =
             commands::compile(&bound, &mut table).with_context(|| too_large("exec"))?;
         let roots = Roots { paths, connect, listen, unix, programs, words };
-        Ok(Self { bound, table: table.finish(), roots })
+        Ok(Self { bound, table: table.finish().into(), roots, amended: None })
     }
 
     pub fn bound(&self) -> &Bound {
@@ -79,30 +95,50 @@ impl Compiled {
 
     /// `path` is absolute and resolved.
     pub fn match_path(&self, path: &[u8]) -> MatchResult {
-        self.run(self.roots.paths, path)
+        self.run(self.roots.paths, |it| it.paths, path)
     }
 
     /// `name` is a resolved path, or `@` and an abstract name.
     pub fn match_unix(&self, name: &[u8]) -> MatchResult {
-        self.run(self.roots.unix, name)
+        self.run(self.roots.unix, |it| Some(it.unix), name)
     }
 
     pub fn match_connect(&self, peer: SocketAddr) -> MatchResult {
-        self.run(self.roots.connect, bytemuck::bytes_of(&Endpoint::from(peer)))
+        self.run(
+            self.roots.connect,
+            |it| Some(it.connect),
+            bytemuck::bytes_of(&Endpoint::from(peer)),
+        )
     }
 
     pub fn match_listen(&self, address: SocketAddr) -> MatchResult {
-        self.run(self.roots.listen, bytemuck::bytes_of(&Endpoint::from(address)))
+        self.run(
+            self.roots.listen,
+            |it| Some(it.listen),
+            bytemuck::bytes_of(&Endpoint::from(address)),
+        )
     }
 
     /// What the kernel would find. `arguments` leaves out the program's name.
     pub fn finding(&self, program: &[u8], invoked: &[u8], arguments: &[Vec<u8>]) -> Finding {
         let arguments = arguments.iter().map(Vec::as_slice);
-        command::find(&self.table, &self.roots, program, invoked, arguments)
+        command::find(&self.table[..], &self.roots, program, invoked, arguments)
     }
 
-    fn run(&self, root: u32, input: &[u8]) -> MatchResult {
-        let table = self.table.as_slice();
+    /// For an amended policy: what the kernel makes of a port of a host that was looked up.
+    pub fn match_name(&self, name: &str, port: u16) -> Option<MatchResult> {
+        let input = Vec::from_iter(port.to_be_bytes().into_iter().chain(name.bytes().rev()));
+        self.amended.as_ref().map(|_| self.run(0, |it| Some(it.names), &input))
+    }
+
+    fn run(
+        &self,
+        own: u32,
+        amended: fn(&AmendedTable) -> Option<u32>,
+        input: &[u8],
+    ) -> MatchResult {
+        let amended = self.amended.as_ref().and_then(|it| Some((&it.cells[..], amended(it)?)));
+        let (table, root) = amended.unwrap_or((&self.table, own));
         MatchResult(automaton::value(table, automaton::run(table, root, input)))
     }
 }

@@ -7,13 +7,14 @@ mod recorded;
 mod verdict;
 
 pub use crate::syscalls::Change;
+pub(crate) use hint::danger;
 pub use hint::{address_entry, path_entry, program_entry};
 pub use probes::{LASTING_SHELL, Probes};
 pub use recorded::{UNSENT_CONNECT, bytes as event_bytes, rejudge};
 pub use verdict::{judge, judge_unbound};
 
 use fence_common::command::Finding;
-use fence_model::{Event, Outcome, Verdict};
+use fence_model::{Entries, Event, Outcome, Verdict};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -95,8 +96,12 @@ pub struct Judgement {
     pub outcome: Outcome,
     pub rule: Option<Arc<str>>,
     pub reason: Option<String>,
-    /// The policy line that would allow the act.
+    /// The lines of a policy that would allow the act.
     pub hint: Option<String>,
+    /// What following the hint would hand over.
+    pub warning: Option<String>,
+    /// The hint's entries, if a grant could do the same.
+    pub grantable: Option<Entries>,
     pub ends_session: bool,
     /// The policy refuses the act, rather than let it pass or only report it.
     pub stops: bool,
@@ -111,7 +116,12 @@ impl Judgement {
         if self.reason.is_some() || self.hint.is_some() || event.details.is_some() {
             let details = event.details_mut();
             details.reason = self.reason;
-            details.hint = self.hint;
+            (details.hint, details.warning, details.grantable) = (self.hint, self.warning, None);
         }
+    }
+
+    /// For an act that no hint should invite.
+    pub fn drop_hint(&mut self) {
+        (self.hint, self.warning, self.grantable) = (None, None, None);
     }
 }

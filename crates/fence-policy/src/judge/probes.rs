@@ -2,7 +2,8 @@
 //!
 //! That can be imitated, so it decides only how an act is recorded, and never what it achieves.
 
-use super::verdict::is_installed;
+use super::hint::port_in;
+use super::verdict::{hint_at_port, is_installed};
 use super::{Act, Attempt, Judgement};
 use crate::Compiled;
 use fence_model::Verdict;
@@ -73,6 +74,11 @@ impl Probes {
         attempt: &Attempt,
         judgement: &mut Judgement,
     ) {
+        if let (Act::Lookup { name }, Some(_)) = (attempt.act, &judgement.hint)
+            && let Some(port) = self.lines.get(&pid).and_then(|line| port_in(line, name))
+        {
+            hint_at_port(policy, attempt, port, judgement);
+        }
         if may_be_shells_own(policy, attempt, judgement)
             && self.new_shells.borrow_mut().remove(&pid)
         {

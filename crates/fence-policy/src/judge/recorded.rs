@@ -1,6 +1,9 @@
 //! Judging a stored event again, under any policy.
 
-use super::{Act, Attempt, Change, Judgement, PeerKind, judge, judge_unbound};
+use super::case::{Case, Question};
+use super::hint::port_in;
+use super::verdict::{decide, hint_at_port, unbound_cases};
+use super::{Act, Attempt, Change, Judgement, PeerKind};
 use crate::{Compiled, builtin};
 use fence_model::{Event, Kind, Outcome, Verdict, result_name};
 use std::borrow::Cow;
@@ -68,8 +71,21 @@ pub fn rejudge(policy: &Compiled, event: &Event) -> Option<Judgement> {
     let exe = &bytes(event, &event.exe);
     let attempt = Attempt { act, errno, killed: false, enforced: details.redacted, exe };
     // A `listen` that follows its `bind` is never a violation of its own.
-    let judge = if event.op == "listen" && event.is_violation() { judge_unbound } else { judge };
-    let mut judgement = Judgement { outcome: event.outcome, ..judge(policy, &attempt) };
+    let is_unbound = event.op == "listen" && event.is_violation();
+    let mut cases =
+        if is_unbound { unbound_cases(policy, &attempt) } else { Case::all_of(policy, &attempt) };
+    // The change that had the last word on it then still has.
+    let is_open = |case: &&mut Case| !matches!(case.question, Question::Exec { .. });
+    for case in cases.iter_mut().flatten().filter(is_open) {
+        case.allowed = (case.allowed || details.granted.is_some()) && details.revoked.is_none();
+        case.routine &= details.revoked.is_none();
+    }
+    let mut judgement = Judgement { outcome: event.outcome, ..decide(policy, &attempt, cases) };
+    // Of the command line that showed a lookup's port, only the hint is left.
+    let hint = details.hint.as_ref().filter(|hint| event.kind == Kind::Dns && !hint.contains('#'));
+    if let Some(port) = hint.and_then(|hint| port_in(hint.as_bytes(), &event.target)) {
+        hint_at_port(policy, &attempt, port, &mut judgement);
+    }
     // The command line that made it a tool's own probe is not in the event.
     let was_probe = event.verdict == Verdict::Quiet && event.rule == judgement.rule;
     let excuses = [super::probes::may_be_probe, super::probes::may_be_shells_own];

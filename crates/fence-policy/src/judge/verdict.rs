@@ -1,7 +1,8 @@
 //! Choosing the rule to report for an attempt, and its outcome.
 
 use super::case::{Case, Question};
-use super::{Act, Attempt, Change, Judgement, PeerKind, hint};
+use super::hint::Hint;
+use super::{Act, Attempt, Change, Judgement, PeerKind};
 use crate::{Action, BoundRule, Compiled, Facts};
 use fence_model::{Mode, Outcome, Verdict};
 
@@ -14,15 +15,23 @@ pub fn judge(policy: &Compiled, attempt: &Attempt) -> Judgement {
 
 /// For a `listen` with no `bind`. That needs an entry for every address, since loopback's cover only a `bind`.
 pub fn judge_unbound(policy: &Compiled, attempt: &Attempt) -> Judgement {
+    decide(policy, attempt, unbound_cases(policy, attempt))
+}
+
+pub(super) fn unbound_cases<'a>(policy: &Compiled, attempt: &Attempt<'a>) -> [Option<Case<'a>>; 2] {
     let mut cases = Case::all_of(policy, attempt);
     if let (Act::Listen { address }, [Some(case), _]) = (attempt.act, &mut cases) {
         case.allowed &= !policy.match_listen(address).is_local_only();
     }
-    decide(policy, attempt, cases)
+    cases
 }
 
-fn decide<'a>(policy: &'a Compiled, attempt: &Attempt, cases: [Option<Case<'a>>; 2]) -> Judgement {
-    let cases = cases.iter().flatten().filter(|case| case.denied || case.is_unlisted());
+pub(super) fn decide<'a>(
+    policy: &'a Compiled,
+    attempt: &Attempt,
+    all_cases: [Option<Case<'a>>; 2],
+) -> Judgement {
+    let cases = all_cases.iter().flatten().filter(|case| case.denied || case.is_unlisted());
     let mut hits = Vec::new();
     cases.for_each(|case| add_hits(policy, attempt, case, &mut hits));
     let stops = hits.iter().any(|hit| hit.stops);
@@ -37,19 +46,30 @@ fn decide<'a>(policy: &'a Compiled, attempt: &Attempt, cases: [Option<Case<'a>>;
         Action::Kill => hit.stops,
         action => action == Action::Block && bound.mode == Mode::Kill,
     };
-    Judgement {
+    let mut judgement = Judgement {
         verdict: if first.action == Action::Quiet { Verdict::Quiet } else { Verdict::Violation },
         outcome,
         rule: Some(first.rule.map_or_else(|| default_id.into(), |rule| rule.id.clone())),
         reason: first.rule.map_or_else(|| Some(default_reason.into()), |rule| rule.reason.clone()),
-        hint: match first.rule {
-            Some(rule) if first.rank < bound.denies.len() => hint::to_drop(rule),
-            _ if first.is_unnamed => None,
-            _ => hint::to_allow(bound, &first.question),
-        },
         ends_session: hits.iter().any(ends_session),
         stops,
-    }
+        ..Judgement::default()
+    };
+    Hint::of(bound, attempt, &all_cases, None)
+        .into_iter()
+        .for_each(|it| it.give_to(&mut judgement));
+    judgement
+}
+
+/// Gives a refused lookup the hint for this port.
+pub(super) fn hint_at_port(
+    policy: &Compiled,
+    attempt: &Attempt,
+    port: u16,
+    judgement: &mut Judgement,
+) {
+    let hint = Hint::of(policy.bound(), attempt, &Case::all_of(policy, attempt), Some(port));
+    hint.into_iter().for_each(|hint| hint.give_to(judgement));
 }
 
 /// One rule that an act breaks.

@@ -4,7 +4,7 @@
 use super::mounts::{self, from_root};
 use super::user::as_user;
 use crate::spec::Account;
-use rustix::fs::{AtFlags, CWD, FlockOperation, Mode, OFlags};
+use rustix::fs::{AtFlags, FlockOperation, Mode, OFlags};
 use rustix::io::{self, Errno};
 
 use std::collections::BTreeMap;
@@ -19,7 +19,7 @@ const ATTEMPTS: usize = 20;
 pub struct Caches {
     account: Account,
     /// The host's mounts, still writable.
-    host: OwnedFd,
+    pub host: OwnedFd,
     /// A hidden folder to which their mounts are moved, so that they can be removed.
     holding_dir: Option<OwnedFd>,
     /// With their inodes.
@@ -63,7 +63,11 @@ impl Caches {
     }
 
     fn open_or_make(&mut self, path: &Path) -> io::Result<OwnedFd> {
-        match (mounts::open_at(CWD, path, FOLDER), path.parent(), path.file_name()) {
+        match (
+            mounts::open_at(&self.host, from_root(path), FOLDER),
+            path.parent(),
+            path.file_name(),
+        ) {
             (Err(Errno::NOENT), Some(parent), Some(name)) => {
                 let parent = self.open_or_make(parent)?;
                 let made = rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755));

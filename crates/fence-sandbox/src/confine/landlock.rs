@@ -34,8 +34,53 @@ pub fn can_scope_abstract_sockets() -> bool {
 
 pub struct Ruleset {
     descriptor: OwnedFd,
+    /// The scopes, if they are in a layer beneath this one. All of a session's domains share that, so
+    /// that its calls can signal each other.
+    shared: Option<OwnedFd>,
     scopes: BitFlags<Scope>,
     pub limits_socket_paths: bool,
+    pub rules: Rules,
+}
+
+/// What a ruleset allows, and below which paths.
+#[derive(Clone)]
+pub struct Rules(Vec<(PathBuf, BitFlags<AccessFs>)>);
+
+impl Rules {
+    fn above(&self, path: &Path) -> BitFlags<AccessFs> {
+        let above = self.0.iter().filter(|(tree, _)| path.starts_with(tree));
+        above.fold(BitFlags::EMPTY, |all, (_, access)| all | *access)
+    }
+
+    /// The rules of `other` that allow more than these do.
+    pub fn lacking(&self, other: &Ruleset) -> Vec<(PathBuf, BitFlags<AccessFs>)> {
+        let lacks = |(path, access): &&(PathBuf, _)| !self.above(path).contains(*access);
+        other.rules.0.iter().filter(lacks).cloned().collect()
+    }
+
+    /// Whether to cover this very folder with another would take something away.
+    pub fn hangs_on(&self, folder: &Path) -> bool {
+        folder.parent().is_some_and(|parent| self.above(parent) != self.above(folder))
+    }
+}
+
+fn restrict_self(ruleset: &OwnedFd) -> io::Result<()> {
+    // The crate's own call sets `no_new_privs`, which a session with `sudo` must not have.
+    // SAFETY: the call takes a descriptor and flags.
+    let result = unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) };
+    mounts::checked(result).map(drop)
+}
+
+/// Any layer forbids moving a file to another folder, unless it says otherwise.
+fn scopes_alone(scopes: BitFlags<Scope>) -> Result<OwnedFd> {
+    let root = mounts::find("/")?.context("there is no root folder")?;
+    let ruleset = ::landlock::Ruleset::default()
+        .set_compatibility(CompatLevel::HardRequirement)
+        .handle_access(AccessFs::Refer)?
+        .scope(scopes)?
+        .create()?
+        .add_rule(PathBeneath::new(root, AccessFs::Refer))?;
+    Option::from(ruleset).context("the kernel made no ruleset")
 }
 
 impl Ruleset {
@@ -59,7 +104,8 @@ impl Ruleset {
         let mut ruleset = ::landlock::Ruleset::default()
             .set_compatibility(CompatLevel::HardRequirement)
             .handle_access(write)?;
-        if !scopes.is_empty() {
+        let shares_scopes = !scopes.is_empty() && !spec.single_command;
+        if !scopes.is_empty() && !shares_scopes {
             ruleset = ruleset.scope(scopes)?;
         }
         let mut ruleset = ruleset.create()?;
@@ -77,6 +123,7 @@ impl Ruleset {
             let folder = Path::new(allowed.prefix()).ancestors().find(|path| path.is_dir());
             grants.extend(folder.map(|folder| (folder.to_owned(), connect)));
         }
+        let mut rules = Vec::new();
         for (path, access) in grants {
             let Some(handle) = mounts::find(&path)? else { continue };
             let access = match mounts::kind(&handle)? {
@@ -87,17 +134,20 @@ impl Ruleset {
             ruleset = ruleset
                 .add_rule(PathBeneath::new(handle, access))
                 .with_context(|| format!("cannot allow {}", path.display()))?;
+            rules.push((path, access));
         }
         let descriptor = Option::from(ruleset).context("the kernel made no ruleset")?;
-        Ok(Self { descriptor, scopes, limits_socket_paths: !connect.is_empty() })
+        let shared = shares_scopes.then(|| scopes_alone(scopes)).transpose()?;
+        let (limits_socket_paths, rules) = (!connect.is_empty(), Rules(rules));
+        Ok(Self { descriptor, shared, scopes, limits_socket_paths, rules })
     }
 
-    /// The crate's own call sets `no_new_privs`, which a session with `sudo` must not have.
+    pub fn enforce_shared(&self) -> io::Result<()> {
+        self.shared.as_ref().map_or(Ok(()), restrict_self)
+    }
+
     pub fn enforce(&self) -> io::Result<()> {
-        let ruleset = self.descriptor.as_raw_fd();
-        // SAFETY: the call takes a descriptor and flags.
-        let result = unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset, 0) };
-        mounts::checked(result).map(drop)
+        restrict_self(&self.descriptor)
     }
 
     pub fn scopes_abstract_sockets(&self) -> bool {

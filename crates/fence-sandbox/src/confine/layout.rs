@@ -35,6 +35,8 @@ pub struct Layout {
     caches: Caches,
     /// The trees whose changes reach the host by themselves.
     pub kept: Vec<PathBuf>,
+    /// Those that grants have added since the start.
+    pub granted: Vec<PathBuf>,
     pub scratch: Scratch,
     /// As [`Seeds::sown`].
     pub sown: BTreeSet<PathBuf>,
@@ -63,6 +65,7 @@ impl Layout {
             sealed: Vec::new(),
             caches: Caches::new(&spec.account, mounts::clone_tree(&root)?),
             kept: Vec::new(),
+            granted: Vec::new(),
             scratch: Scratch::default(),
             sown: BTreeSet::new(),
         };
@@ -228,10 +231,7 @@ impl Layout {
                 if rustix::fs::fstatfs(&parent)?.f_type != libc::TMPFS_MAGIC {
                     return Err(Errno::NOENT);
                 }
-                // gpg, for one, does not use a socket whose folder is open to others.
-                let mode =
-                    self.caches.mode_on_host(path).map_or(0o755, |mode| mode & 0o777 | 0o700);
-                stubs::make_node(&parent, name, kind, Mode::from_raw_mode(mode))?;
+                stubs::make_node(&parent, name, kind, self.mode_for(path))?;
                 rustix::fs::chownat(&parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
                 mounts::open_at(&parent, name, OFlags::PATH)
             }
@@ -239,9 +239,50 @@ impl Layout {
         }
     }
 
+    /// That of a mount point. gpg, for one, does not use a socket whose folder is open to others.
+    pub fn mode_for(&self, path: &Path) -> Mode {
+        Mode::from_raw_mode(
+            self.caches.mode_on_host(path).map_or(0o755, |mode| mode & 0o777 | 0o700),
+        )
+    }
+
+    /// A copy of the host's mounts, as they were at the start.
+    pub fn host(&self) -> &OwnedFd {
+        &self.caches.host
+    }
+
+    /// As [`Caches::provide`].
+    pub fn provide(&mut self, path: &Path) {
+        self.caches.provide(path);
+    }
+
+    pub fn add_stage(&mut self, stage: StagedFolder) -> Result<()> {
+        self.stand_ins.push(stage.device()?);
+        self.stages.push(stage);
+        Ok(())
+    }
+
+    /// As [`StagedFolder::amend`].
+    pub fn amend_stages(
+        &mut self,
+        bound: &fence_policy::Bound,
+        is_mask: &dyn Fn(&OwnedFd) -> bool,
+        put_away: &dyn Fn(&OwnedFd) -> rustix::io::Result<()>,
+    ) -> Result<()> {
+        for stage in &mut self.stages {
+            let is_stand_in = self.stand_ins.contains(&stage.device()?);
+            let amended =
+                stage.amend(bound, is_stand_in.then_some((&self.account, is_mask, put_away)));
+            amended.with_context(|| {
+                format!("cannot change the allowed names in {}", stage.path().display())
+            })?;
+        }
+        Ok(())
+    }
+
     /// The trees that are mounted writable.
     pub fn writable(&self) -> impl Iterator<Item = &Path> {
-        self.writable.iter().map(PathBuf::as_path)
+        self.writable.iter().chain(&self.granted).map(PathBuf::as_path)
     }
 
     pub fn is_staged(&self, folder: &Path) -> bool {

@@ -29,6 +29,7 @@ pub struct Masks {
     bound: Bound,
     /// The rules on paths that are in force.
     rules: Vec<BoundRule>,
+    proc_entries: Vec<PathBuf>,
     stubs: Stubs,
     /// Paths, with the names of the stubs that stand for them.
     replacements: Vec<(PathBuf, String)>,
@@ -66,7 +67,7 @@ impl Masks {
         replacements: &[Replacement],
         redactor: Redactor,
         layout: &Layout,
-        proc_entries: &[PathBuf],
+        proc_entries: Vec<PathBuf>,
     ) -> Result<Self> {
         let store = |file: &Replacement| Ok((file.path.clone(), stubs.add_text(&file.text)?));
         let redacted = spec.bound.redacted.iter().map(|it| PathBuf::from(&it.path));
@@ -74,7 +75,8 @@ impl Masks {
         let unsown = replacements.iter().filter(|it| !layout.sown.contains(&it.path));
         let replacements = unsown.map(store).collect::<Result<_>>()?;
         let mut masks = Self::in_container(&spec.bound, stubs, Shared::default());
-        masks.rules.extend(unlisted(&spec.bound, layout, proc_entries));
+        masks.rules.extend(unlisted(&spec.bound, layout, &proc_entries));
+        masks.proc_entries = proc_entries;
         let (account, pinned) = (Some(spec.account.clone()), Some(FxHashSet::default()));
         Ok(Self { account, replacements, redactor: Some(redactor), redacted, pinned, ..masks })
     }
@@ -89,6 +91,7 @@ impl Masks {
             has_lookalikes: false,
             rules: bound.denies.iter().filter(|rule| rule.stops(bound.mode)).cloned().collect(),
             bound: bound.clone(),
+            proc_entries: Vec::new(),
             stubs,
             pinned: None,
             shared,
@@ -107,9 +110,53 @@ impl Masks {
         &self.stubs
     }
 
+    /// Whether it shows a file of fence's making at `path`.
+    pub fn replaces(&self, path: &Path) -> bool {
+        self.replacements.iter().any(|it| it.0 == path) || self.redacted.iter().any(|it| it == path)
+    }
+
+    /// Takes an amended policy, and gives the masks that must go before [`Self::cover`] lays any anew.
+    pub fn amend(&mut self, bound: &Bound, base: &Bound, layout: &Layout) -> Vec<PathBuf> {
+        let stopping = bound.denies.iter().filter(|rule| rule.stops(bound.mode)).cloned();
+        let rules = Vec::from_iter(stopping.chain(unlisted(bound, layout, &self.proc_entries)));
+        let old = std::mem::replace(&mut self.rules, rules);
+        self.bound = bound.clone();
+        let names = |rule: &BoundRule, path: &Path| {
+            rule.names_read(bytes(path)) || rule.names_socket(bytes(path))
+        };
+        // The exceptions in it, for each rule that denies it.
+        let terms = |rules: &[BoundRule], path: &Path| {
+            let exceptions = |rule: &BoundRule| {
+                Vec::from_iter(
+                    rule.except_paths.iter().filter(|it| scan::may_lie_below(it, path)).cloned(),
+                )
+            };
+            Vec::from_iter(rules.iter().filter(|rule| names(rule, path)).map(exceptions))
+        };
+        let is_outdated = |path: &&PathBuf| {
+            // Processes may be in what shows through the mask on a temp folder's unlisted files.
+            let is_revoked = old.iter().any(|rule| !rule.id.is_empty() && names(rule, path));
+            let is_in_use = !is_revoked && self.shown.iter().any(|it| it.starts_with(path));
+            let is_stub = || {
+                mounts::find(path).ok().flatten().is_some_and(|it| self.stubs.holds(it) == Ok(true))
+            };
+            !base.denies.iter().any(|rule| names(rule, path))
+                && terms(&old, path) != terms(&self.rules, path)
+                && !is_in_use
+                && !self.replaces(path)
+                && is_stub()
+        };
+        let outdated = BTreeSet::from_iter(self.laid.values().filter(is_outdated).cloned());
+        self.laid.retain(|_, path| !outdated.contains(path));
+        self.shown.retain(|path| !path.ancestors().any(|above| outdated.contains(above)));
+        outdated.into_iter().rev().collect()
+    }
+
     pub fn cover_sockets(&self, on_host: &BTreeSet<PathBuf>) -> Result<()> {
         for path in on_host.iter().filter(|path| !sockets::may_connect(&self.bound, path)) {
-            if let Some(socket) = mounts::find(path)? {
+            if let Some(socket) = mounts::find(path)?
+                && !self.stubs.holds(&socket)?
+            {
                 let hidden = self.stubs.hide(&socket).map_err(Into::into);
                 unless_gone(hidden).with_context(|| format!("cannot mask {}", path.display()))?;
             }

@@ -2,6 +2,7 @@
 //!
 //! Every file keeps the name that it has on the host, since the eBPF programs judge by that name.
 
+mod amend;
 mod caches;
 pub mod container;
 mod demote;
@@ -44,7 +45,7 @@ use crate::{privileges, seccomp};
 use anyhow::{Context, Result};
 use fence_policy::Assessment;
 use rustix::thread::CapabilitySet;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -55,7 +56,14 @@ pub struct Confinement {
     layout: layout::Layout,
     masks: masks::Masks,
     watch: mask_watcher::MaskWatcher,
+    /// For later calls.
     ruleset: landlock::Ruleset,
+    /// Those that the session's oldest processes have.
+    first_rules: landlock::Rules,
+    /// How often the ruleset has been replaced.
+    pub(crate) domains: u32,
+    amends: amend::Amends,
+    host_sockets: BTreeSet<PathBuf>,
     filters: seccomp::AgentFilters,
     history_file: PathBuf,
     assessment: Assessment,
@@ -106,8 +114,7 @@ fn build(spec: &Spec) -> Result<Confinement> {
         stubs.close_to_root();
     }
     system::cover_kernel_mounts(&host_mounts, &stubs)?;
-    let mut masks =
-        masks::Masks::new(spec, stubs, &replacements, redactor, &layout, &proc_entries)?;
+    let mut masks = masks::Masks::new(spec, stubs, &replacements, redactor, &layout, proc_entries)?;
     let git_settings = git::Settings::all_of(spec);
     masks.drafts = git_settings.iter().map(|it| (it.path.clone(), it.draft.clone())).collect();
     masks.cover_sockets(&host_sockets)?;
@@ -134,6 +141,10 @@ fn build(spec: &Spec) -> Result<Confinement> {
         layout,
         masks,
         watch: mask_watcher::MaskWatcher::new().context("cannot watch the masked paths")?,
+        first_rules: ruleset.rules.clone(),
+        domains: 0,
+        amends: amend::Amends::default(),
+        host_sockets,
         ruleset,
         filters,
         history_file: Path::new(spec.bound.own_temp()).join(".fence-history"),
@@ -262,8 +273,13 @@ impl Confinement {
 
     fn demote(&mut self, heir: Option<&Account>) {
         let Some(demoter) = &self.demoter else { return };
-        for path in
-            self.layout.kept.iter().map(PathBuf::as_path).chain(self.layout.writable_in_stages())
+        for path in self
+            .layout
+            .kept
+            .iter()
+            .chain(&self.layout.granted)
+            .map(PathBuf::as_path)
+            .chain(self.layout.writable_in_stages())
         {
             let sweep = || {
                 anyhow::Ok(mounts::find(path)?.map(|top| demoter.sweep(&top, heir)).transpose()?)

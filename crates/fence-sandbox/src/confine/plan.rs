@@ -202,7 +202,7 @@ impl Plan {
             {
                 Place::Writable(handle)
             }
-            Need::SomeNames | Need::SightAndSomeNames if may_write && can_fill(&path) => {
+            Need::SomeNames | Need::SightAndSomeNames if may_write && can_fill(&handle) => {
                 let is_hidden = need == Need::SomeNames || self.places.contains_key(&path);
                 let enclosing = self.enclosing(&path);
                 if matches!(enclosing, Some(Place::Scratch(_)))
@@ -277,7 +277,7 @@ fn needs(spec: &Spec, shown: &[PathBuf]) -> BTreeMap<PathBuf, Need> {
 }
 
 /// The folder that must be staged for an entry which no mount can give.
-fn stage_for<'a>(spec: &Spec, entry: &'a PathPattern) -> Option<&'a Path> {
+pub fn stage_for<'a>(spec: &Spec, entry: &'a PathPattern) -> Option<&'a Path> {
     let (prefix, is_scratch) = (Path::new(entry.prefix()), spec.bound.scratch.contains(entry));
     match (entry.rest(), prefix.symlink_metadata()) {
         _ if is_device(prefix) => None,
@@ -310,7 +310,7 @@ pub fn is_device(path: &Path) -> bool {
 }
 
 /// Whether the user could make files in this folder without fence.
-fn can_fill(folder: &Path) -> bool {
+pub fn can_fill(folder: &OwnedFd) -> bool {
     let all = Access::READ_OK | Access::WRITE_OK | Access::EXEC_OK;
-    folder.is_dir() && rustix::fs::accessat(CWD, folder, all, AtFlags::EACCESS).is_ok()
+    rustix::fs::accessat(folder, ".", all, AtFlags::EACCESS).is_ok()
 }

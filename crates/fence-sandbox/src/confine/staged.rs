@@ -9,7 +9,7 @@ use super::layers::white_out;
 use super::mounts::{self, DetachedMount};
 use super::user::as_user;
 use super::{scan, stubs, temp};
-use crate::spec::Spec;
+use crate::spec::{Account, Spec};
 use anyhow::{Result, ensure};
 use fence_policy::Bound;
 use rustix::fs::{AtFlags, FileType, FlockOperation, Mode, OFlags, Stat, fstat};
@@ -77,6 +77,23 @@ struct Contents {
     unknown: Vec<(PathBuf, Errno)>,
 }
 
+/// The session's user, whether a mount is a mask, and a way to take a mount away.
+pub type Tools<'a> =
+    (&'a Account, &'a dyn Fn(&OwnedFd) -> bool, &'a dyn Fn(&OwnedFd) -> rustix::io::Result<()>);
+
+/// A mount of the session's own, such as a cache, stays one.
+fn can_be_copied(entry: &OwnedFd) -> Result<bool> {
+    Ok(match mounts::kind(entry)? {
+        FileType::RegularFile => fstat(entry)?.st_size <= MAX_COPY_BYTES,
+        // An empty folder may be a lock, which its owner must be able to remove.
+        FileType::Directory => {
+            !mounts::is_mount_root(entry)?
+                && mounts::list(entry, ".").is_ok_and(|all| all.is_empty())
+        }
+        kind => kind == FileType::Symlink,
+    })
+}
+
 impl StagedFolder {
     /// A stand-in for `folder`, and the mounts that make it up.
     pub fn over(
@@ -84,6 +101,30 @@ impl StagedFolder {
         path: &Path,
         folder: &OwnedFd,
         host: OwnedFd,
+    ) -> Result<(Self, Vec<DetachedMount>)> {
+        Self::with_entries(spec, (path, folder, host), |stage, path, entry| {
+            if !stage.is_kept(path) || spec.ephemeral {
+                return mounts::read_only_clone(entry);
+            }
+            stage.writable.push(path.to_owned());
+            mounts::clone_tree(entry)
+        })
+    }
+
+    /// Likewise for a folder as a running session sees it. Its entries stay as they are mounted.
+    pub fn over_view(
+        spec: &Spec,
+        path: &Path,
+        folder: &OwnedFd,
+        host: OwnedFd,
+    ) -> Result<(Self, Vec<DetachedMount>)> {
+        Self::with_entries(spec, (path, folder, host), |_, _, entry| mounts::clone_tree(entry))
+    }
+
+    fn with_entries(
+        spec: &Spec,
+        (path, folder, host): (&Path, &OwnedFd, OwnedFd),
+        mount: impl Fn(&mut Self, &Path, OwnedFd) -> rustix::io::Result<OwnedFd>,
     ) -> Result<(Self, Vec<DetachedMount>)> {
         let account = &spec.account;
         let mode = format!("{:o}", fstat(folder)?.st_mode & 0o777 | 0o700);
@@ -93,14 +134,7 @@ impl StagedFolder {
         let mut detached = vec![DetachedMount { path: path.to_owned(), tree: view.try_clone()? }];
         let mut stage = Self::in_temp(spec, path, host, view);
         for (path, handle) in as_user(account, || stage.fill(folder))? {
-            let tree = match stage.is_kept(&path) && !spec.ephemeral {
-                true => {
-                    stage.writable.push(path.clone());
-                    mounts::clone_tree(handle)?
-                }
-                false => mounts::read_only_clone(handle)?,
-            };
-            detached.push(DetachedMount { path, tree });
+            detached.push(DetachedMount { tree: mount(&mut stage, &path, handle)?, path });
         }
         Ok((stage, detached))
     }
@@ -167,27 +201,74 @@ impl StagedFolder {
                     continue;
                 }
             };
-            let kind = mounts::kind(&handle)?;
             // Any other entry may be a mount that hangs.
-            let stat = self.is_allowed(&path).then(|| fstat(&handle)).transpose()?;
-            let to_copy = stat.filter(|stat| match kind {
-                FileType::RegularFile => stat.st_size <= MAX_COPY_BYTES,
-                // An empty folder may be a lock, which its owner must be able to remove.
-                FileType::Directory => mounts::list(&handle, ".").is_ok_and(|all| all.is_empty()),
-                _ => kind == FileType::Symlink,
-            });
-            if let Some(stat) = to_copy
-                && files::copy(folder, name, &self.view, name, &self.session).is_ok()
+            if !(self.is_allowed(&path)
+                && can_be_copied(&handle)?
+                && self.take_copy(folder, name)?)
             {
-                let copy = rustix::fs::statat(&self.view, name, AtFlags::SYMLINK_NOFOLLOW)?;
-                self.saved.insert(name.to_owned(), Stamp::of(&copy));
-                self.on_host.insert(name.to_owned(), Stamp::of(&stat));
-            } else {
-                stubs::make_node(&self.view, name, kind, Mode::empty())?;
+                stubs::make_node(&self.view, name, mounts::kind(&handle)?, Mode::empty())?;
                 to_mount.push((path, handle));
             }
         }
         Ok(to_mount)
+    }
+
+    /// False if the entry cannot be copied.
+    fn take_copy(&mut self, folder: &OwnedFd, name: &Path) -> Result<bool> {
+        let stamp = |base| {
+            rustix::fs::statat(base, name, AtFlags::SYMLINK_NOFOLLOW).map(|it| Stamp::of(&it))
+        };
+        let (Ok(original), Ok(())) =
+            (stamp(folder), files::copy(folder, name, &self.view, name, &self.session))
+        else {
+            return Ok(false);
+        };
+        self.saved.insert(name.to_owned(), stamp(&self.view)?);
+        self.on_host.insert(name.to_owned(), original);
+        Ok(true)
+    }
+
+    /// Takes an amended policy, once its changes are saved. In a stand-in, a name that is now allowed
+    /// becomes a copy, and a copy that no longer is is mounted read-only.
+    pub fn amend(&mut self, bound: &Bound, stand_in: Option<Tools>) -> Result<()> {
+        let before = std::mem::replace(&mut self.bound, bound.clone());
+        let Some((account, is_mask, put_away)) = stand_in else { return self.settle() };
+        let host = self.host.try_clone()?;
+        for (name, _) in as_user(account, || Ok(mounts::list(&host, ".")?))? {
+            let (path, name) = (self.path.join(&name), Path::new(&name));
+            let was_allowed =
+                scan::any_matches(&before.write, &path) && !scan::is_write_denied(&before, &path);
+            let is_allowed = self.is_allowed(&path);
+            let real =
+                (was_allowed != is_allowed).then(|| mounts::open_at(&host, name, OFlags::PATH));
+            let (Some(Ok(real)), seen) =
+                (real, mounts::open_at(&self.view, name, OFlags::PATH).ok())
+            else {
+                continue;
+            };
+            let is_mount = seen.as_ref().map(mounts::is_mount_root).transpose()?;
+            match (seen, is_mount) {
+                (Some(copy), Some(false)) if was_allowed => {
+                    mounts::attach(mounts::read_only_clone(&copy)?, &copy)?;
+                }
+                (seen, Some(true) | None)
+                    if is_allowed
+                        && !seen.as_ref().is_some_and(is_mask)
+                        && can_be_copied(&real)? =>
+                {
+                    mounts::allow_writing(&self.view)?;
+                    seen.as_ref().map(put_away).transpose()?;
+                    files::remove(&self.view, name)?;
+                    ensure!(
+                        as_user(account, || self.take_copy(&host, name))?,
+                        "cannot copy {}",
+                        path.display()
+                    );
+                }
+                _ => {}
+            }
+        }
+        self.settle()
     }
 
     fn is_allowed(&self, path: &Path) -> bool {

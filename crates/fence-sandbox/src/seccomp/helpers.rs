@@ -13,10 +13,17 @@ use seccompiler::BpfProgram;
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
 use syscalls::Sysno;
 
-/// What the supervisor needs of the calls that no agent may make: to lay masks, and to start a
-/// command in its cgroup.
-const SUPERVISOR_NEEDS: [Sysno; 4] =
-    [Sysno::open_tree, Sysno::move_mount, Sysno::mount_setattr, Sysno::clone3];
+/// What the supervisor needs of the calls that no agent may make: to lay masks, to stage a folder
+/// for a grant, and to start a command in its cgroup.
+const SUPERVISOR_NEEDS: [Sysno; 7] = [
+    Sysno::open_tree,
+    Sysno::move_mount,
+    Sysno::mount_setattr,
+    Sysno::fsopen,
+    Sysno::fsconfig,
+    Sysno::fsmount,
+    Sysno::clone3,
+];
 
 /// What any Rust program needs in order to allocate, wait, log and exit or abort.
 const RUNTIME: &str = "brk mmap mremap munmap madvise futex getrandom clock_gettime poll ppoll read \
@@ -26,9 +33,9 @@ const RUNTIME: &str = "brk mmap mremap munmap madvise futex getrandom clock_gett
 /// spool its streams.
 const MONITOR: &str =
     "recvmsg sendmsg wait4 kill getdents64 fstat newfstatat statx pread64 fallocate";
-/// To start threads, and to answer and forward lookups.
+/// To start threads, to answer and forward lookups, and to read the grants.
 const RESOLVER: &str = "mprotect rseq set_robust_list sched_getaffinity sched_yield accept4 bind \
-    connect getpeername getsockname getsockopt setsockopt recvfrom sendto";
+    connect getpeername getsockname getsockopt setsockopt recvfrom sendto pread64";
 
 /// Agents inherit this filter, so it can refuse only what every agent is refused too.
 pub fn supervisor() -> Result<BpfProgram> {

@@ -1,27 +1,7 @@
-//! The policy line that would allow what was refused.
+//! Spelling a path, a command or an address as an entry of a policy.
 
-use super::case::Question;
-use crate::{Bound, BoundRule, builtin, escape, quoted};
+use crate::{Bound, escape};
 use std::net::SocketAddr;
-
-pub fn to_drop(rule: &BoundRule) -> Option<String> {
-    (!builtin::is_reserved(&rule.id)).then(|| format!("drop = [{}]", quoted(&rule.id)))
-}
-
-pub fn to_allow(bound: &Bound, question: &Question) -> Option<String> {
-    let (key, entry) = match *question {
-        Question::Read(path) => ("read", path_entry(bound, path)),
-        Question::Write(path) | Question::Rename(path) => ("write", path_entry(bound, path)),
-        Question::Exec { program, .. } => ("exec", program_entry(bound, program)),
-        Question::Connect(peer, Some(host)) => ("connect", format!("{host}:{}", peer.port())),
-        Question::Connect(peer, None) => ("connect", address_entry(peer)),
-        Question::Socket(name) => ("connect", format!("unix:{}", path_entry(bound, name))),
-        Question::Lookup(name) => ("connect", name.trim_end_matches('.').to_owned()),
-        Question::Listen(address) => ("listen", address_entry(address)),
-        Question::Syscall(_) | Question::BuiltIn(_) => return None,
-    };
-    Some(format!("[allow] {key} = [{}]", quoted(&entry)))
-}
 
 /// The entry of a policy's list that names `path`, using `$WORKDIR` or `~` where it can.
 pub fn path_entry(bound: &Bound, path: &[u8]) -> String {
@@ -45,6 +25,20 @@ pub fn program_entry(bound: &Bound, program: &[u8]) -> String {
     let path = path_entry(bound, program);
     let splits = |c: char| c.is_whitespace() || matches!(c, '|' | '\'' | '"');
     path.chars().flat_map(|c| splits(c).then_some('\\').into_iter().chain([c])).collect()
+}
+
+/// The entry for one command line. `None` if that would be too long to read.
+pub fn command_entry(bound: &Bound, program: &[u8], arguments: &[Vec<u8>]) -> Option<String> {
+    const MAX_BYTES: usize = 400;
+    let mut entry = program_entry(bound, program);
+    for argument in arguments.iter().filter(|it| !it.is_empty()) {
+        entry.push(' ');
+        for character in str::from_utf8(argument).ok()?.chars() {
+            let is_plain = character.is_ascii_alphanumeric() || "-_=+.,:/@%".contains(character);
+            entry.extend((!is_plain).then_some('\\').into_iter().chain([character]));
+        }
+    }
+    (entry.len() <= MAX_BYTES && program.starts_with(b"/")).then_some(entry)
 }
 
 pub fn address_entry(address: SocketAddr) -> String {
