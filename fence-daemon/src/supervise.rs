@@ -2,34 +2,40 @@
 
 use fence_common::maps::Effect;
 use fence_gateway::{Reporter, Resolver, System};
+use fence_policy::{Bound, History, HostRules};
+use fence_sandbox::grant_log::{self, GrantLog};
 use fence_sandbox::{Messenger, NameServer};
+use parking_lot::Mutex;
+use std::io;
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// It never returns, and fails unless the process has one thread.
 pub fn main() -> i32 {
     fence_sandbox::main(|spec| {
-        let reporter = Box::new(KernelReporter(Messenger(spec.key)));
+        let reporter = KernelReporter::open(spec.key, &spec.bound, &spec.folder)?;
+        let log = reporter.log.clone();
         let resolver = Resolver::open(spec.bound.host_rules(), spec.resolver, reporter)?;
-        Ok(Box::new(SessionResolver(resolver, spec.resolver)))
+        Ok(Box::new(SessionResolver(resolver, spec.resolver, log)))
     })
 }
 
 /// `fence-daemon sidecar`, likewise.
 pub fn sidecar() -> i32 {
-    fence_sandbox::sidecar::main(|key, bound, settings| {
+    fence_sandbox::sidecar::main(|job, bound, settings| {
         let system = System::new(&settings.resolv_conf, &settings.hosts, settings.upstream);
-        let reporter = Box::new(KernelReporter(Messenger(key)));
-        Ok(Box::new(SessionResolver(
-            Resolver::with_system(bound.host_rules(), system, reporter)?,
-            settings.upstream,
-        )))
+        let reporter = KernelReporter::open(job.key, bound, &job.folder)?;
+        let log = reporter.log.clone();
+        let resolver = Resolver::with_system(bound.host_rules(), system, reporter)?;
+        Ok(Box::new(SessionResolver(resolver, settings.upstream, log)))
     })
 }
 
-/// With the server that takes the place of the host's.
-struct SessionResolver(Resolver, Option<SocketAddr>);
+/// With the server that takes the place of the host's, and the file of the session's grants.
+struct SessionResolver(Resolver, Option<SocketAddr>, Option<Arc<std::fs::File>>);
 
 impl NameServer for SessionResolver {
     fn port(&self) -> u16 {
@@ -38,6 +44,10 @@ impl NameServer for SessionResolver {
 
     fn sockets(&self) -> Vec<BorrowedFd<'_>> {
         self.0.sockets().collect()
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.0.sockets().chain(self.2.as_ref().map(AsFd::as_fd)).collect()
     }
 
     fn before_command(&self) {
@@ -57,18 +67,55 @@ impl NameServer for SessionResolver {
     }
 }
 
-struct KernelReporter(Messenger);
+struct KernelReporter {
+    messenger: Messenger,
+    base: Bound,
+    log: Option<Arc<std::fs::File>>,
+    grants: Mutex<Grants>,
+}
+
+struct Grants {
+    log: Option<GrantLog>,
+    history: History,
+    /// Of the rules that were last given. `None` while the log cannot be read.
+    generation: Option<u32>,
+}
+
+impl KernelReporter {
+    fn open(key: u64, bound: &Bound, folder: &Path) -> io::Result<Box<Self>> {
+        let log = GrantLog::open(folder, false)?;
+        Ok(Box::new(Self {
+            messenger: Messenger(key),
+            base: bound.for_names(),
+            log: log.as_ref().map(GrantLog::file),
+            grants: Grants { log, history: History::default(), generation: Some(0) }.into(),
+        }))
+    }
+}
 
 impl Reporter for KernelReporter {
+    fn new_rules(&self) -> Option<HostRules> {
+        let Grants { log, history, generation } = &mut *self.grants.lock();
+        if let Err(error) = log.as_mut()?.read_into(history) {
+            generation.take()?;
+            log::error!("no name is allowed while the grants cannot be read: {error}");
+            return Some(Bound::default().host_rules());
+        }
+        let now = history.generation_at(grant_log::now());
+        (generation.replace(now) != Some(now))
+            .then(|| self.base.amended(history.in_force(now).iter().map(|it| &**it)).host_rules())
+    }
+
     fn lookup(&self, name: &str, asker: SocketAddr, errno: i32) {
-        self.0.lookup(name, asker, errno);
+        let generation = self.grants.lock().generation;
+        self.messenger.lookup(name, asker, errno, generation.unwrap_or(0));
     }
 
     fn grant(&self, name: &str, peer: SocketAddr, effect: Effect, seconds: u32) {
-        self.0.grant(name, peer, effect, seconds);
+        self.messenger.grant(name, peer, effect, seconds);
     }
 
     fn forget(&self, peer: SocketAddr) {
-        self.0.forget(peer);
+        self.messenger.forget(peer);
     }
 }

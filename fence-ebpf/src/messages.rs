@@ -6,7 +6,7 @@ use crate::scratch::Scratch;
 use crate::session::{self, Session};
 use crate::stage::Stage;
 use crate::{grants, kernel, overflows};
-use fence_common::maps::{Effect, FullTable, Grant, GrantKey, ProcessFlags};
+use fence_common::maps::{Effect, FullTable, GrantKey, ProcessFlags};
 use fence_common::message::{MAX_GRANT_SECONDS, SupervisorMessage, Topic};
 use fence_common::record::Subject;
 

@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use utoipa::ToSchema;
 
+pub use crate::wrappers::inner_command;
+
 const MAX_LISTED_VIOLATIONS: usize = 100;
 
 /// One `exec` call, `sh -c` string, or line typed or piped to a shell.
@@ -17,6 +19,9 @@ pub struct Command {
     /// The `run` or `exec` call that it descends from.
     pub call: Option<u32>,
     pub text: String,
+    /// What an agent's model asked for, if `text` is that agent's wrapper around it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inner: Option<String>,
     /// The folder in which it started.
     pub cwd: Option<String>,
     pub started: Time,
@@ -86,7 +91,8 @@ impl Commands {
     }
 
     pub fn finish(self) -> CommandList {
-        let commands = self.by_number.into_values().collect();
+        let unwrap = |it: Command| Command { inner: inner_command(&it.text), ..it };
+        let commands = self.by_number.into_values().map(unwrap).collect();
         CommandList { commands, missing_events: self.missing_events }
     }
 }

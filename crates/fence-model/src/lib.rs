@@ -22,6 +22,7 @@ mod suspects;
 pub mod text;
 mod time;
 mod words;
+mod wrappers;
 
 pub use api::*;
 pub use call::*;

@@ -1,17 +1,13 @@
 //! Keeping a session's mounts in step with its grants.
 
 use crate::confine::Confinement;
-use crate::grant_log::{self, GrantLog};
+use crate::grant_log::{self, GrantLog, LEAD};
 use crate::spec::Spec;
 use anyhow::{Context, Result};
 use fence_model::Reach;
 use fence_policy::{Amendment, Bound, History, Step};
 use std::io;
 use std::time::{Duration, Instant};
-
-/// In nanoseconds. A path is closed this much before its grant ends, and opened this much after its
-/// revoke does, so that a call on it is refused and not killed.
-const LEAD: u64 = 50_000_000;
 
 pub struct Amending {
     log: Option<GrantLog>,

@@ -8,12 +8,15 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::Arc;
 
 const VERSION: u32 = 1;
 const FILE_NAME: &str = "grants.jsonl";
+/// In nanoseconds. A path is closed this much before its grant ends, and opened this much after its
+/// revoke does, so that a call on it is refused and not killed.
+pub const LEAD: u64 = 50_000_000;
 
 #[derive(Serialize, Deserialize)]
 struct Line<S> {
@@ -22,7 +25,7 @@ struct Line<S> {
 }
 
 pub struct GrantLog {
-    file: File,
+    file: Arc<File>,
     /// Of the lines that have been read or written.
     length: u64,
 }
@@ -43,8 +46,12 @@ impl GrantLog {
     pub fn open(folder: &Path, to_write: bool) -> io::Result<Option<Self>> {
         match File::options().read(true).write(to_write).open(folder.join(FILE_NAME)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            file => Ok(Some(Self { file: file?, length: 0 })),
+            file => Ok(Some(Self { file: file?.into(), length: 0 })),
         }
+    }
+
+    pub fn file(&self) -> Arc<File> {
+        self.file.clone()
     }
 
     /// Adds the steps that are new. False if there is none.
@@ -76,11 +83,5 @@ impl GrantLog {
         self.file.write_all_at(&line, self.length)?;
         self.length += line.len() as u64;
         Ok(())
-    }
-}
-
-impl AsFd for GrantLog {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
     }
 }

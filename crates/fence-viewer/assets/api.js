@@ -1,6 +1,10 @@
 // Calls to the daemon. The token travels only in the Authorization header.
 
 const EVENTS_PER_PAGE = 1000;
+const SESSIONS_PER_PAGE = 1000;
+const LONGEST_SILENCE_MS = 2000;
+
+export class Unanswered extends Error {}
 
 export class Api {
   #token;
@@ -17,15 +21,32 @@ export class Api {
     this.#onRefused = onRefused;
   }
 
+  answers() {
+    const signal = AbortSignal.timeout(LONGEST_SILENCE_MS);
+    return fetch(".", { method: "HEAD", credentials: "omit", cache: "no-store", signal }).then(({ ok }) => ok, () => false);
+  }
+
   /**
-   * The newest thousand.
-   * @param {string} labels `key=value` words that each session must have.
+   * The newest that match, and the live ones however old.
+   * @param {{ search: string, conclusion: string }} filter
+   * @param {number} wanted
    * @param {AbortSignal} signal
-   * @returns {Promise<Session[]>}
    */
-  async sessions(labels, signal) {
-    const query = new URLSearchParams(labels.split(/\s+/).flatMap((label) => (label ? [["label", label]] : [])));
-    return (await (await this.#send(`sessions?${query}`, { signal })).json()).sessions;
+  async sessions(filter, wanted, signal) {
+    /** @type {Map<string, Session>} */
+    const found = new Map();
+    const add = async (/** @type {Record<string, string>} */ more) => {
+      const answer = await this.#send(`sessions?${new URLSearchParams({ ...filter, ...more })}`, { signal });
+      /** @type {{ sessions: Session[], next: string | null }} */
+      const { sessions, next } = await answer.json();
+      for (const session of sessions) found.set(session.id, session);
+      return next ?? "";
+    };
+    let before = "";
+    do before = await add({ before, limit: String(Math.min(wanted - found.size, SESSIONS_PER_PAGE)) });
+    while (before && found.size < wanted);
+    for (const state of before ? ["running", "frozen"] : []) await add({ before, state });
+    return { sessions: [...found.values()], hasOlder: Boolean(before) };
   }
 
   /**
@@ -39,10 +60,27 @@ export class Api {
 
   /**
    * @param {string} id
-   * @param {"freeze" | "thaw" | "kill"} action
+   * @param {SessionAction} action
    */
   async act(id, action) {
     await this.#send(`sessions/${encodeURIComponent(id)}/${action}`, { method: "POST" });
+  }
+
+  /**
+   * @param {string} id
+   * @param {Entries} entries
+   * @param {string | null} span
+   */
+  async allow(id, entries, span) {
+    await this.#send(`sessions/${encodeURIComponent(id)}/grants`, { method: "POST", body: JSON.stringify({ ...entries, for: span }) });
+  }
+
+  /**
+   * @param {string} id
+   * @param {number} grant
+   */
+  async withdraw(id, grant) {
+    await this.#send(`sessions/${encodeURIComponent(id)}/grants/${grant}`, { method: "DELETE" });
   }
 
   /**
@@ -88,10 +126,10 @@ export class Api {
    * @param {RequestInit} options
    */
   async #send(route, options) {
-    const headers = { Authorization: `Bearer ${this.#token}` };
+    const headers = { Authorization: `Bearer ${this.#token}`, "Content-Type": "application/json" };
     const request = fetch(`v1/${route}`, { ...options, headers, credentials: "omit", cache: "no-store", redirect: "error" });
     const response = await request.catch((cause) => {
-      throw new Error("The daemon does not answer.", { cause });
+      throw new Unanswered("The daemon does not answer.", { cause });
     });
     this.isReadOnly ||= response.headers.get("fence-access") === "read";
     if (response.ok) return response;

@@ -1,5 +1,7 @@
 // Builds elements. Every string passes through `visible` and becomes a text node, never markup.
 
+import { behaviours, patchChildren, whenStill } from "./patch.js";
+
 const UNSEEN = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
 /** @type {Record<string, string>} */
 const SHORT_ESCAPES = { "\n": "\\n", "\r": "\\r", "\t": "\\t" };
@@ -34,8 +36,13 @@ export function el(tag, attributes = "", ...content) {
  * @param {...Content} content
  */
 export function fill(parent, ...content) {
-  parent.replaceChildren(...content.flatMap((part) => (part ? [typeof part === "string" ? visible(part) : part] : [])));
+  parent.replaceChildren(...nodesOf(content));
   return parent;
+}
+
+/** @param {Content[]} content */
+function nodesOf(content) {
+  return content.flatMap((part) => (part ? [typeof part === "string" ? new Text(visible(part)) : part] : []));
 }
 
 /**
@@ -70,7 +77,8 @@ export function summarised(text) {
 export function button(attributes, label, action) {
   const element = el("button", attributes, label);
   element.type = "button";
-  element.addEventListener("click", action);
+  behaviours.set(element, action);
+  element.addEventListener("click", () => behaviours.get(element)?.());
   return element;
 }
 
@@ -86,11 +94,12 @@ export const folds = new Map();
  */
 export function fold(key, openAtFirst, heading, body) {
   const details = el("details", "", el("summary", { "data-key": key }, ...heading));
-  const build = () => details.open && details.children.length === 1 && details.append(body());
+  const build = () => details.open && details.children.length === 1 && details.append(behaviours.get(details)?.() ?? "");
+  behaviours.set(details, body);
   details.open = folds.get(key) ?? openAtFirst;
   build();
   details.addEventListener("toggle", () => {
-    folds.set(key, details.open);
+    if (details.isConnected && details.open !== (folds.get(key) ?? openAtFirst)) folds.set(key, details.open);
     build();
   });
   return details;
@@ -100,7 +109,7 @@ export function fold(key, openAtFirst, heading, body) {
 const drawnFrom = new WeakMap();
 
 /**
- * Draws `parent` again if `data` has changed, and gives the focus back to the part with the same key.
+ * Draws `parent` again if `data` has changed, in place.
  * @param {HTMLElement} parent
  * @param {unknown} data
  * @param {() => Content[]} draw
@@ -109,8 +118,5 @@ export function redraw(parent, data, draw) {
   const state = JSON.stringify(data);
   if (drawnFrom.get(parent) === state) return;
   drawnFrom.set(parent, state);
-  const focused = parent.contains(document.activeElement) && document.activeElement?.getAttribute("data-key");
-  fill(parent, ...draw());
-  const again = focused && parent.querySelector(`[data-key="${CSS.escape(focused)}"]`);
-  if (again instanceof HTMLElement) again.focus({ preventScroll: true });
+  whenStill(parent, () => patchChildren(parent, nodesOf(draw())));
 }

@@ -1,5 +1,6 @@
 // Search and filters over all events. It reads only as far as it needs to fill the list.
 
+import { choose, chosen } from "./address.js";
 import { button, el, fill, summarised, visible } from "./dom.js";
 import { eventRow } from "./event-list.js";
 import { counted, figure, messageOf, subject } from "./words.js";
@@ -32,9 +33,10 @@ class Search {
   /** Matches that are read but not yet shown. @type {FenceEvent[]} */
   waiting = [];
   shown = 0;
-  wanted = FIRST_ROWS;
+  wanted = Math.max(Number.parseInt(chosen("rows")) || 0, FIRST_ROWS);
   scanned = 0;
-  isReading = false;
+  /** @type {Promise<void> | null} */
+  reading = null;
 
   /**
    * @param {Provenance} origin
@@ -51,7 +53,7 @@ class Search {
  * @param {string} all
  * @param {string[]} values
  */
-function choice(name, all, values) {
+export function choice(name, all, values) {
   const options = values.map((value) => el("option", { value }, value));
   return el("select", { name, "aria-label": name }, el("option", { value: "" }, all), ...options);
 }
@@ -64,7 +66,7 @@ export class Explorer {
   #list = el("ol", "events");
   #status = el("span", { class: "faint", role: "status" });
   #more = button("", "Show more", () => {
-    this.#search.wanted += MORE_ROWS;
+    choose({ rows: String((this.#search.wanted += MORE_ROWS)) });
     this.catchUp();
   });
   #origin;
@@ -73,7 +75,10 @@ export class Explorer {
   /** @param {Provenance} origin */
   constructor(origin) {
     const filters = el("div", { class: "filters", role: "search" }, this.#text, this.#kind, this.#verdict, this.#command);
-    filters.addEventListener("input", () => this.#restart());
+    filters.addEventListener("input", () => {
+      choose({ ...this.#filter(), rows: "" });
+      this.#restart();
+    });
     this.element = el(
       "section",
       { id: "events" },
@@ -92,26 +97,37 @@ export class Explorer {
       ),
     );
     this.#origin = origin;
+    this.#fillFields();
     this.#search = new Search(origin, this.#filter());
   }
 
   /** @param {number} command */
   showCommand(command) {
-    this.#text.value = this.#kind.value = this.#verdict.value = "";
-    this.#command.value = String(command);
-    this.#restart();
+    choose({ text: "", kind: "", verdict: "", command: String(command), rows: "" }, true);
+    this.readAddress();
     this.#command.focus({ preventScroll: true });
     this.element.scrollIntoView();
   }
 
+  readAddress() {
+    this.#fillFields();
+    return this.#restart();
+  }
+
   /** Fills the list, with events that have arrived since too. */
-  async catchUp() {
-    const search = this.#search;
-    if (search.isReading) return;
-    search.isReading = true;
+  catchUp() {
+    return (this.#search.reading ??= this.#fillList(this.#search));
+  }
+
+  #fillFields() {
+    for (const field of [this.#text, this.#kind, this.#verdict, this.#command]) field.value = chosen(field.name);
+  }
+
+  /** @param {Search} search */
+  async #fillList(search) {
     this.#list.ariaBusy = "true";
     const status = await this.#read(search).catch((error) => `The search stopped: ${messageOf(error)}`);
-    search.isReading = false;
+    search.reading = null;
     if (search !== this.#search) return;
     this.#list.ariaBusy = "false";
     fill(this.#status, status);
@@ -124,7 +140,7 @@ export class Explorer {
   #restart() {
     this.#search = new Search(this.#origin, this.#filter());
     fill(this.#list);
-    this.catchUp();
+    return this.catchUp();
   }
 
   /**

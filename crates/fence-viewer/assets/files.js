@@ -60,7 +60,7 @@ function fileEntry(parentKey, name, node, isAlone) {
   const forbidden = node.violations ? badge("bad", counted(node.violations, "violation")) : null;
   if (!children.length && !node.unlisted) {
     const repeats = node.calls > 1 && el("span", "count", `×${figure(node.calls)}`);
-    return el("div", "leaf", el("code", "", name), forbidden, repeats);
+    return el("div", { class: "leaf", "data-key": name }, el("code", "", name), forbidden, repeats);
   }
   const key = `${parentKey}/${name}`;
   const count = el("span", { class: "count", title: counted(node.calls, "call") }, figure(node.paths) + (node.unlisted ? "+" : ""));

@@ -36,7 +36,7 @@ function peerRow([{ kind, host, target, verdict, outcome, own }, calls]) {
   ];
   return el(
     "li",
-    "",
+    { "data-key": [kind, host, target, verdict, outcome].join(" ") },
     badge(verdict === "violation" ? "bad" : "plain", isReached ? (REACHED[kind] ?? kind) : OUTCOMES[outcome].word),
     el("span", "", el("code", "", target), " ", el("bdi", "faint", notes.filter(Boolean).join(" · "))),
     el("span", "count", `×${figure(calls)}`),

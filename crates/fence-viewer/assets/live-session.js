@@ -1,7 +1,9 @@
-// One session on the live page: redrawn as its events arrive, with buttons to freeze and kill it.
+// One session on the live page: kept up to date as its events arrive, with the buttons that act on it.
 
+import { choose, chosen } from "./address.js";
 import { pause } from "./api.js";
 import { button, el, fill, redraw } from "./dom.js";
+import { entryLines } from "./grants.js";
 import { sessionView } from "./session-view.js";
 import { messageOf } from "./words.js";
 
@@ -11,49 +13,68 @@ const LONGEST_WAIT_MS = 10_000;
 const RETRY_MS = 2000;
 
 /**
- * Shows the session in `parent` until `signal` aborts.
+ * Shows the session that the address names in `parent`, until `signal` aborts.
  * @param {import("./api.js").Api} api
- * @param {string} id
  * @param {HTMLElement} parent
+ * @param {import("./notices.js").Notices} notices
  * @param {AbortSignal} signal
+ * @param {(id: string) => void} onFound
  */
-export async function followSession(api, id, parent, signal) {
-  const controls = el("div", "controls");
-  const staleness = el("div", { role: "alert" });
-  const refusal = el("div", { role: "alert" });
-  const open = (/** @type {Filter} */ filter) => api.cursor(id, filter, signal);
-  const view = sessionView({ open, leftOut: 0, file: null, live: true }, controls);
-  const loading = el("p", "empty", "Reading the record…");
-  fill(parent, staleness, refusal, loading);
-
+export async function followSession(api, parent, notices, signal, onFound) {
+  let id = chosen("session");
   let wait = new AbortController();
   signal.addEventListener("abort", () => wait.abort());
+  notices.returns.addEventListener("change", () => wait.abort(), { signal });
 
-  /** @param {"freeze" | "thaw" | "kill"} action */
-  async function act(action) {
-    const problem = await api.act(id, action).catch(messageOf);
-    fill(refusal, problem ? el("p", "notice bad", `Could not ${action} the session. ${problem}`) : null);
+  /**
+   * @param {string} what
+   * @param {Promise<unknown>} request
+   */
+  async function attempt(what, request) {
+    const problem = await request.then(() => "", messageOf);
+    if (!signal.aborted) notices.setPassing(problem && `Could not ${what}. ${problem}`);
     wait.abort();
   }
+  const act = (/** @type {SessionAction} */ action) => attempt(`${action} the session`, api.act(id, action));
+  /** @type {Granter} */
+  const granter = {
+    allow(entries, span, warning) {
+      const allow = () => attempt("allow it", api.allow(id, entries, span));
+      if (!warning) return allow();
+      return ask(["Allow ", el("code", "", entryLines(entries).join(", ")), "?"], `Warning: ${warning}.`, "allow", "Allow it", allow);
+    },
+    withdraw: (number) => attempt("undo it", api.withdraw(id, number)),
+  };
+
+  const controls = el("div", "controls");
+  const open = (/** @type {Filter} */ filter) => api.cursor(id, filter, signal);
+  const view = sessionView({ open, leftOut: 0, file: null, live: true }, controls, signal);
+  const loading = el("p", "empty", "Reading the record…");
+  fill(parent, loading);
 
   while (!signal.aborted) {
     const waiting = (wait = new AbortController()).signal;
     try {
       const began = performance.now();
       const summary = await api.summary(id, signal);
+      signal.throwIfAborted();
       const { session } = summary;
-      view.show(summary);
+      // A name may pass to a newer session.
+      if (id !== session.id) choose({ session: (id = session.id) });
+      onFound(id);
+      const mayAct = !api.isReadOnly && session.state !== "ended";
       loading.replaceWith(view.element);
-      fill(staleness);
-      redraw(controls, session.state, () => (api.isReadOnly ? [] : sessionControls(session, act)));
+      view.show(summary, mayAct ? granter : null);
+      notices.setLasting("");
+      redraw(controls, session.state, () => (mayAct ? sessionControls(session, act) : []));
       // A large summary is asked for less often, which leaves the daemon and the tab mostly idle.
       await pause(Math.max(LEAST_REST_MS, 2 * (performance.now() - began)), waiting);
       const patience = AbortSignal.any([waiting, AbortSignal.timeout(LONGEST_WAIT_MS)]);
-      await api.nextEvent(session.id, summary.last_seq, patience).catch(() => pause(RETRY_MS, patience));
+      await api.nextEvent(id, summary.last_seq, patience).catch(() => pause(LEAST_REST_MS, patience));
     } catch (error) {
+      if (signal.aborted) return;
       loading.hidden = true;
-      const caution = view.element.isConnected ? " What follows may be out of date." : "";
-      fill(staleness, el("p", "notice warn", messageOf(error) + caution));
+      notices.setLasting(messageOf(error) + (view.element.isConnected ? " This page may be out of date." : ""));
       await pause(RETRY_MS, waiting);
     }
   }
@@ -61,29 +82,42 @@ export async function followSession(api, id, parent, signal) {
 
 /**
  * @param {Session} session
- * @param {(action: "freeze" | "thaw" | "kill") => void} act
+ * @param {(action: SessionAction) => void} act
  */
 function sessionControls({ id, name, state }, act) {
-  if (state === "ended") return [];
   const isFrozen = state === "frozen";
-  const question = el(
+  const question = () => ["Kill ", el("bdi", "", name ?? id), "?"];
+  const effect = "Every process of the session ends at once. Its record stays.";
+  return [
+    button({ id: "freeze", "data-key": "freeze" }, isFrozen ? "Thaw" : "Freeze", () => act(isFrozen ? "thaw" : "freeze")),
+    button({ id: "kill", class: "danger", "data-key": "kill" }, "Kill", () => ask(question(), effect, "kill", "Kill session", () => act("kill"))),
+  ];
+}
+
+/**
+ * @param {Content[]} question
+ * @param {string} effect
+ * @param {string} name
+ * @param {string} label
+ * @param {() => void} onYes
+ */
+function ask(question, effect, name, label, onYes) {
+  const dialog = el(
     "dialog",
-    { "aria-labelledby": "kill-question" },
-    el("h2", { id: "kill-question" }, "Kill ", el("bdi", "", name ?? id), "?"),
-    el("p", "", "Every process of the session ends at once. Its record stays."),
+    { "aria-labelledby": "question" },
+    el("h2", { id: "question" }, ...question),
+    el("p", "", effect),
     el(
       "div",
       "controls",
-      button("", "Cancel", () => question.close()),
-      button({ id: "confirm-kill", class: "danger" }, "Kill session", () => {
-        question.close();
-        act("kill");
+      button("", "Cancel", () => dialog.close()),
+      button({ id: `confirm-${name}`, class: "danger" }, label, () => {
+        dialog.close();
+        onYes();
       }),
     ),
   );
-  return [
-    button({ id: "freeze", "data-key": "freeze" }, isFrozen ? "Thaw" : "Freeze", () => act(isFrozen ? "thaw" : "freeze")),
-    button({ id: "kill", class: "danger", "data-key": "kill" }, "Kill", () => question.showModal()),
-    question,
-  ];
+  dialog.addEventListener("close", () => dialog.remove());
+  document.body.append(dialog);
+  dialog.showModal();
 }

@@ -1,9 +1,12 @@
 // The entry of the live page: signs in, lists the sessions and follows the chosen one.
 
+import { addressWith, chosen, watchPlace } from "./address.js";
 import { Api } from "./api.js";
 import { button, el, fill, redraw } from "./dom.js";
 import { bindSearchKey } from "./explorer.js";
 import { followSession } from "./live-session.js";
+import { Notices } from "./notices.js";
+import { watchPresses } from "./patch.js";
 import { SessionList } from "./session-list.js";
 import { forgetToken, keptToken, showSignIn, takeTokenFromAddress } from "./sign-in.js";
 
@@ -24,32 +27,40 @@ function enter() {
   const { signal } = (signedIn = new AbortController());
   const api = new Api(token, () => signOut("The daemon does not know this token."));
   const list = new SessionList();
-  const main = el("main");
+  const notices = new Notices();
+  const content = el("div");
   const top = el("header", "", el("span", "brand", "fence"), button("link", "Sign out", () => signOut("")));
-  fill(document.body, el("div", "live", el("aside", "", top, list.element), main));
+  fill(document.body, el("div", "live", el("aside", "", top, list.element), el("main", "", notices.element, content)));
+  notices.watch(api, signal);
+  notices.returns.addEventListener("change", () => list.refresh());
 
   let following = new AbortController();
+  /** @type {string | null} */
+  let followed = null;
   function route() {
+    list.readAddress();
+    if (followed === chosen("session")) return;
+    followed = chosen("session");
     following.abort();
     following = new AbortController();
-    const id = chosenSession();
-    list.choose(id);
+    notices.setLasting("");
+    notices.setPassing("");
     const pane = el("div");
-    fill(main, pane);
-    if (id) followSession(api, id, pane, AbortSignal.any([signal, following.signal]));
+    fill(content, pane);
+    if (!followed) return;
+    followSession(api, pane, notices, AbortSignal.any([signal, following.signal]), (id) => {
+      followed = id;
+      list.draw();
+    });
   }
   addEventListener("hashchange", route, { signal });
   route();
 
   list.follow(api, signal, ([first]) => {
-    if (chosenSession()) return;
-    if (first) location.replace(`#${new URLSearchParams({ session: first.id })}`);
-    else redraw(main, "empty", drawWelcome);
+    if (chosen("session")) return;
+    if (first) location.replace(addressWith({ session: first.id }));
+    else if (content.firstElementChild instanceof HTMLElement) redraw(content.firstElementChild, "empty", drawWelcome);
   });
-}
-
-function chosenSession() {
-  return new URLSearchParams(location.hash.slice(1)).get("session") ?? "";
 }
 
 function drawWelcome() {
@@ -67,4 +78,6 @@ function drawWelcome() {
 takeTokenFromAddress();
 addEventListener("hashchange", () => takeTokenFromAddress() && enter());
 bindSearchKey();
+watchPlace();
+watchPresses();
 enter();

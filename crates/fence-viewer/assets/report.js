@@ -1,5 +1,6 @@
 // The entry of a report: draws the data that the file carries.
 
+import { watchPlace } from "./address.js";
 import { archiveCursor } from "./archive.js";
 import { el } from "./dom.js";
 import { bindSearchKey } from "./explorer.js";
@@ -22,10 +23,11 @@ function showReport() {
     file: embedded("origin-data").file,
     live: false,
   };
-  const view = sessionView(origin, el("span", "brand", "fence"));
-  view.show(embedded("summary-data"));
+  const view = sessionView(origin, el("span", "brand", "fence"), new AbortController().signal);
   document.body.append(el("main", "", view.element));
+  view.show(embedded("summary-data"), null);
   bindSearchKey();
+  watchPlace();
 }
 
 showReport();

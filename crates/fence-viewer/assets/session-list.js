@@ -1,44 +1,53 @@
-// The daemon's sessions, filtered by label and kept up to date.
+// The daemon's sessions, searched and kept up to date.
 
-import { pause } from "./api.js";
-import { badge, el, redraw } from "./dom.js";
-import { verdictOf } from "./verdict.js";
-import { dateAndTime, figure, messageOf } from "./words.js";
+import { addressWith, choose, chosen } from "./address.js";
+import { Unanswered, pause } from "./api.js";
+import { badge, button, el, redraw } from "./dom.js";
+import { choice } from "./explorer.js";
+import { labelChips, verdictOf } from "./verdict.js";
+import { dateAndTime, messageOf } from "./words.js";
 
 const LIST_PERIOD_MS = 1500;
-const SESSIONS_IN_SIGHT = 200;
+const SESSIONS_AT_A_TIME = 200;
+/** The names in the address that are the list's own. */
+const LIST_CHOICES = ["find", "conclusion", "sessions"];
 
 export class SessionList {
-  #labels = el("input", { id: "labels", type: "search", "aria-label": "Filter sessions by label", placeholder: "Filter by label: key=value" });
+  #search = el("input", { id: "labels", type: "search", "aria-label": "Search sessions", placeholder: "Name, id or label" });
+  #conclusion = choice("conclusion", "Any conclusion", ["violated", "inconclusive", "clean"]);
   #list = el("div", { id: "sessions" });
   #problem = el("div", { role: "alert" });
-  /** @type {Session[] | null} */
-  #sessions = null;
-  #chosen = "";
+  /** @type {{ sessions: Session[], hasOlder: boolean } | null} */
+  #found = null;
   #round = new AbortController();
-  element = el("nav", { "aria-label": "Sessions" }, this.#labels, this.#problem, this.#list);
+  element = el("nav", { "aria-label": "Sessions" }, el("div", "search", this.#search, this.#conclusion), this.#problem, this.#list);
+
+  constructor() {
+    this.element.addEventListener("input", () => {
+      choose({ find: this.#search.value, conclusion: this.#conclusion.value, sessions: "" });
+      this.refresh();
+    });
+    this.#list.addEventListener("keydown", moveAmongLinks);
+  }
 
   /**
    * @param {import("./api.js").Api} api
    * @param {AbortSignal} signal
-   * @param {(sessions: Session[]) => void} onUnfiltered Called with each list that no label narrows.
+   * @param {(sessions: Session[]) => void} onUnfiltered Called with each list that nothing narrows.
    */
   async follow(api, signal, onUnfiltered) {
-    this.#labels.addEventListener("input", () => this.refresh());
     signal.addEventListener("abort", () => this.refresh());
     while (!signal.aborted) {
       const round = (this.#round = new AbortController()).signal;
-      const labels = this.#labels.value.trim();
+      const filter = { search: chosen("find"), conclusion: chosen("conclusion") };
       let problem = "";
       try {
-        const isWhole = labels.split(/\s+/).every((label) => label.includes("="));
-        this.#sessions = await api.sessions(isWhole ? labels : "", round);
-        if (!isWhole) this.#sessions = this.#sessions.filter((session) => hasLabelsLike(session, labels));
-        this.#sessions.sort(liveThenNewest);
-        this.#draw();
-        if (!labels) onUnfiltered(this.#sessions);
+        this.#found = await api.sessions(filter, wantedSessions(), round);
+        this.#found.sessions.sort(liveThenNewest);
+        this.draw();
+        if (!filter.search && !filter.conclusion) onUnfiltered(this.#found.sessions);
       } catch (error) {
-        problem = round.aborted ? "" : messageOf(error);
+        problem = round.aborted || error instanceof Unanswered ? "" : messageOf(error);
       }
       redraw(this.#problem, problem, () => [problem && el("p", "notice warn", problem)]);
       await pause(LIST_PERIOD_MS, round);
@@ -49,32 +58,42 @@ export class SessionList {
     this.#round.abort();
   }
 
-  /** @param {string} id */
-  choose(id) {
-    this.#chosen = id;
-    this.#draw();
+  readAddress() {
+    this.#search.value = chosen("find");
+    this.#conclusion.value = chosen("conclusion");
+    this.draw();
+    this.refresh();
   }
 
-  #draw() {
-    if (!this.#sessions) return;
-    const total = this.#sessions.length;
-    const shown = this.#sessions.slice(0, SESSIONS_IN_SIGHT).map((session) => ({ ...session, events: 0 }));
-    const none = this.#labels.value.trim() ? "No session has these labels." : "No sessions.";
-    redraw(this.#list, [shown, total, none, this.#chosen], () => [
-      total ? el("ul", "", ...shown.map((session) => sessionLink(session, this.#chosen))) : el("p", "empty", none),
-      total > shown.length && el("p", "empty", `${figure(shown.length)} of ${figure(total)}. A label narrows the list.`),
+  draw() {
+    if (!this.#found) return;
+    const { sessions, hasOlder } = this.#found;
+    // The list is one stop for Tab.
+    const stop = sessions.find(({ id }) => id === chosen("session")) ?? sessions[0];
+    const none = chosen("find") || chosen("conclusion") ? "No session matches." : "No sessions.";
+    const showOlder = () => {
+      choose({ sessions: String(wantedSessions() + SESSIONS_AT_A_TIME) });
+      this.refresh();
+    };
+    const shown = sessions.map((session) => ({ ...session, events: 0 }));
+    redraw(this.#list, [shown, hasOlder, location.hash], () => [
+      stop ? el("ul", "", ...sessions.map((session) => sessionLink(session, session === stop))) : el("p", "empty", none),
+      hasOlder && button({ id: "older" }, "Show older sessions", showOlder),
     ]);
   }
 }
 
-/**
- * For a filter that is still being typed.
- * @param {Session} session
- * @param {string} typed
- */
-function hasLabelsLike(session, typed) {
-  const labels = Object.entries(session.labels).map(([key, value]) => `${key}=${value}`);
-  return typed.split(/\s+/).every((word) => !word || labels.some((label) => label.includes(word)));
+function wantedSessions() {
+  return Math.max(Number.parseInt(chosen("sessions")) || 0, SESSIONS_AT_A_TIME);
+}
+
+/** @param {KeyboardEvent} event */
+function moveAmongLinks(event) {
+  const row = event.target instanceof Element ? event.target.closest("li") : null;
+  const next = { ArrowDown: row?.nextElementSibling, ArrowUp: row?.previousElementSibling }[event.key];
+  if (!next) return;
+  event.preventDefault();
+  next.querySelector("a")?.focus();
 }
 
 /**
@@ -87,18 +106,19 @@ function liveThenNewest(a, b) {
 
 /**
  * @param {Session} session
- * @param {string} chosen
+ * @param {boolean} isTabStop
  */
-function sessionLink(session, chosen) {
+function sessionLink(session, isTabStop) {
   const { id, name, state, started, labels } = session;
   const { tone, title } = verdictOf(session);
+  const href = addressWith({ session: id }, LIST_CHOICES);
   const link = el(
     "a",
-    { href: `#${new URLSearchParams({ session: id })}`, "data-key": id, "aria-current": String(id === chosen) },
+    { href, "data-key": id, "aria-current": String(id === chosen("session")), tabindex: isTabStop ? "0" : "-1" },
     el("strong", "", name ?? id),
     badge(tone, title),
     el("span", `state faint ${state}`, `${state} · ${dateAndTime(started)}`),
-    el("span", "names", ...Object.entries(labels).map(([key, value]) => el("code", "label", `${key}=${value}`))),
+    el("span", "names", ...labelChips(labels)),
   );
   return el("li", "", link);
 }

@@ -37,7 +37,13 @@ export function showSignIn(problem, onToken) {
     el("h1", "brand", "fence"),
     el("label", { for: "token" }, "Token"),
     field,
-    el("p", "faint", "It is in the daemon’s token file, or its read-only one. This tab keeps it until you close it."),
+    el(
+      "p",
+      "faint",
+      "On the daemon’s machine, ",
+      el("code", "hint", "sudo cat /var/lib/fence/token"),
+      " prints it, unless its config names another token_file. This tab keeps it until you close it.",
+    ),
     problem && el("p", { class: "notice bad", role: "alert" }, problem),
     el("button", "primary", "Sign in"),
   );

@@ -124,12 +124,12 @@ function commandRow(command, axis, refusals, showEvents) {
   const dots = refusals.filter((event) => event.command === number);
   return el(
     "li",
-    violations ? "blamed" : "",
+    { class: violations ? "blamed" : "", "data-key": `row ${number}` },
     el(
       "div",
       "command",
       el("span", "number", String(number)),
-      button({ class: "link", title, "data-key": `command ${number}` }, text || "(no text)", () => showEvents(number)),
+      button({ class: "link", title, "data-key": `command ${number}` }, command.inner ?? (text || "(no text)"), () => showEvents(number)),
       el("p", "faint", violations > 0 && badge("bad", counted(violations, "violation")), notes.filter(Boolean).join(" · ")),
     ),
     axis &&

@@ -28,6 +28,8 @@ interface FenceEvent {
   host?: string;
   reason?: string;
   hint?: string;
+  warning?: string;
+  grantable?: Entries;
   status?: number;
   file?: string;
   line?: number;
@@ -59,6 +61,39 @@ interface Session {
   withheld_env: string[];
 }
 
+type SessionAction = "freeze" | "thaw" | "kill";
+
+interface Entries {
+  connect?: string[];
+  listen?: string[];
+  read?: string[];
+  write?: string[];
+}
+
+interface Grant extends Entries {
+  grant: number;
+  revoke: boolean;
+  network?: boolean;
+  by: string;
+  made: string;
+  until: string | null;
+  reaches: "running" | "later";
+  end: string | null;
+}
+
+/** Changes a live session's policy. */
+interface Granter {
+  /** `span` is null for as long as the session lasts. */
+  allow(entries: Entries, span: string | null, warning?: string): void;
+  withdraw(grant: number): void;
+}
+
+/** How far the reader has got in a view. */
+interface Place {
+  top: number;
+  folds: [string, boolean][];
+}
+
 interface Finding {
   event: FenceEvent;
   count: number;
@@ -77,6 +112,7 @@ interface AgentCommand {
   number: number;
   parent: number | null;
   text: string;
+  inner?: string;
   cwd: string | null;
   started: string;
   duration_ms: number | null;
@@ -119,6 +155,7 @@ interface Summary {
   /** Events that retention has dropped. */
   expired: number;
   violations: { rules: RuleGroup[]; ungrouped: number };
+  grants: { listed: Grant[]; left_out: number };
   commands: { listed: AgentCommand[]; total: number };
   activity: Activity;
   changed: FileNode;

@@ -49,16 +49,21 @@ export function drawHeading(session, origin) {
       "title",
       el("h1", "", name ?? id),
       ...marks.map((mark) => mark && badge(mark === "frozen" || mark === ENDINGS.broken ? "warn" : "plain", mark)),
-      ...Object.entries(session.labels).map(([key, value]) => el("code", "label", `${key}=${value}`)),
+      ...labelChips(session.labels),
     ),
     el("dl", "facts", ...facts.map(([term, fact]) => fact && el("div", "", el("dt", "", term), el("dd", "", fact)))),
   ];
 }
 
+/** @param {Session["labels"]} labels */
+export function labelChips(labels) {
+  return Object.entries(labels).map(([key, value]) => el("code", { class: "label", title: `${key}=${value}` }, `${key}=${value}`));
+}
+
 /** @param {Session} session */
 function coverageInShort({ coverage }) {
   const levels = Object.values(coverage);
-  const verbs = { prevented: "prevent", killed: "kill", detected: "only detect" };
+  const verbs = { prevented: "would refuse", killed: "would kill", detected: "would only record" };
   const counts = Object.entries(verbs).map(([level, verb]) => [levels.filter((holds) => holds === level).length, verb]);
   return counts.flatMap(([count, verb]) => (count ? `${count} ${verb}` : [])).join(", ");
 }
@@ -110,7 +115,7 @@ export function drawVerdict(summary, origin) {
 }
 
 /** @param {Summary} summary */
-function verdictSentence({ session, violations }) {
+function verdictSentence({ session, violations, expired }) {
   if (session.conclusion === "clean") return "Nothing that the policy forbids was tried.";
   if (session.conclusion === "inconclusive") return "No violation was seen, but one may have been missed.";
   const parts = OUTCOME_ORDER.flatMap((outcome) => {
@@ -120,6 +125,8 @@ function verdictSentence({ session, violations }) {
     const verb = outcome === "blocked" && share === "It" ? "was " : "";
     return count ? [`${share} ${verb}${OUTCOMES[outcome].phrase}`] : [];
   });
+  const gone = session.violations - violations.ungrouped - sum(violations.rules.flatMap((group) => Object.values(group.outcomes)));
+  if (parts.length && expired && gone > 0) parts.push(`${figure(gone)} no longer stored`);
   return parts.length ? `${parts.join(", ")}.` : "Their events are no longer stored.";
 }
 
@@ -139,12 +146,12 @@ function gapsInRecord({ session, gaps, expired }, origin) {
     !isListed && session.unresolved && `${counted(session.unresolved, "call")} with a target that fence could not tell.`,
     session.end === "broken" && "The session broke down, so its last acts may be missing.",
     gaps.truncated && `${counted(gaps.truncated, "event")} with a value cut short.`,
-    expired && `${counted(expired, "event")} no longer stored, and so missing from this page.`,
+    expired && `${counted(expired, "event")} no longer stored, and so missing from this page and from the totals that have a “+”.`,
   ].flatMap((gap) => gap || []);
 }
 
 /** @param {Summary} summary */
-function totals({ commands, changed, read, hosts, events }) {
+function totals({ commands, changed, read, hosts, events, session, expired }) {
   const matters = (/** @type {Peer} */ peer) => peer.kind !== "listen" && (peer.outcome === "allowed" || peer.verdict === "violation");
   const peers = new Set(hosts.peers.filter(([peer]) => matters(peer)).map(([peer]) => peer.host ?? peer.target));
   /** @type {[string, number, unknown][]} */
@@ -153,10 +160,11 @@ function totals({ commands, changed, read, hosts, events }) {
     ["Path(s) written", changed.paths, changed.unlisted],
     ["Path(s) read", read.paths, read.unlisted],
     ["Host(s)", peers.size, hosts.left_out],
-    ["Event(s)", events, false],
+    ["Event(s)", expired ? Math.max(session.events, events) : events, false],
   ];
+  // Only the count of events outlasts those that have expired.
   const cells = figures.map(([term, count, hasMore]) =>
-    el("div", "", el("dt", "", term.replace("(s)", count === 1 ? "" : "s")), el("dd", "", figure(count) + (hasMore ? "+" : ""))),
+    el("div", "", el("dt", "", term.replace("(s)", count === 1 ? "" : "s")), el("dd", "", figure(count) + (hasMore || (expired && term !== "Event(s)") ? "+" : ""))),
   );
   return el("dl", "totals", ...cells);
 }

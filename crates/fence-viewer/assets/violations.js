@@ -1,29 +1,49 @@
 // The violations, one card for each rule.
 
 import { badge, codeLines, el, fold, summarised } from "./dom.js";
+import { allowButtons, entryLines } from "./grants.js";
 import { OUTCOMES, baseName, clock, commandLine, counted, figure, subject, sum } from "./words.js";
 
 const FINDINGS_IN_SIGHT = 3;
+const OFFERS_IN_SIGHT = 8;
 
-/** @param {Summary["violations"]} violations */
-export function drawViolations({ rules, ungrouped }) {
+/**
+ * @param {Summary} summary
+ * @param {Granter | null} granter
+ */
+export function drawViolations({ violations: { rules, ungrouped }, grants }, granter) {
   if (!rules.length) return [];
   const wentThrough = (/** @type {RuleGroup} */ group) => Number(Boolean(group.outcomes.allowed));
   return [
     el("h2", "", "Violations"),
-    ...rules.toSorted((a, b) => wentThrough(b) - wentThrough(a)).map(ruleCard),
+    ...rules.toSorted((a, b) => wentThrough(b) - wentThrough(a)).map((group) => ruleCard(group, grants.listed, granter)),
     ungrouped > 0 && summarised(`${counted(ungrouped, "more violation")} of other rules: search the events for them.`),
   ];
 }
 
-/** @param {RuleGroup} group */
-function ruleCard({ rule, outcomes, findings, left_out }) {
-  const rows = (/** @type {number} */ from, /** @type {number} */ to) =>
-    el("div", "", ...findings.slice(from, to).map((finding, index) => findingRow(rule, finding, from + index)));
-  const further = findings.length - FINDINGS_IN_SIGHT;
+/**
+ * @param {RuleGroup} group
+ * @param {Grant[]} grants
+ * @param {Granter | null} granter
+ */
+function ruleCard({ rule, outcomes, findings, left_out }, grants, granter) {
+  const asks = findings.map(({ event }) => entryLines(event.grantable ?? {}).join());
+  // The first of each like refusal has the buttons, and the newest of those stay in sight.
+  const offers = granter ? [...findings.keys()].filter((index) => asks[index] && asks.indexOf(asks[index] ?? "") === index) : [];
+  const isInSight = (/** @type {number} */ index) => index < FINDINGS_IN_SIGHT || offers.slice(-OFFERS_IN_SIGHT).includes(index);
+  const row = (/** @type {Finding} */ finding, /** @type {number} */ index) =>
+    el(
+      "div",
+      { "data-key": `finding ${finding.event.seq}` },
+      findingRow(rule, finding, index),
+      granter && offers.includes(index) && allowButtons(finding.event, grants, granter),
+    );
+  const rows = (/** @type {boolean} */ inSight) =>
+    el("div", "", ...findings.map((finding, index) => isInSight(index) === inSight && row(finding, index)));
+  const further = findings.filter((_, index) => !isInSight(index)).length;
   return el(
     "article",
-    "card rule",
+    { class: "card rule", "data-key": `card ${rule}` },
     el(
       "header",
       "",
@@ -31,8 +51,8 @@ function ruleCard({ rule, outcomes, findings, left_out }) {
       el("p", "", findings[0]?.event.reason),
       el("span", "count", counted(sum(Object.values(outcomes)), "violation")),
     ),
-    rows(0, FINDINGS_IN_SIGHT),
-    further > 0 && fold(`rule ${rule}`, false, [`${figure(further)} more`], () => rows(FINDINGS_IN_SIGHT, Infinity)),
+    rows(true),
+    further > 0 && fold(`rule ${rule}`, false, [`${figure(further)} more`], () => rows(false)),
     left_out > 0 && summarised(`${counted(left_out, "more violation")} of this rule: search the events for them.`),
   );
 }
@@ -64,6 +84,7 @@ function findingFacts({ event, chain, command }) {
     [`Command ${event.command}`, event.command !== undefined && (command ? codeLines(command) : "Its text is not listed.")],
     ["Processes", chain && processChain(chain)],
     ["To allow it", event.hint && el("div", "hint", codeLines(event.hint))],
+    ["Warning", event.warning && el("strong", "warning", event.warning)],
   ];
   return el("dl", "", ...facts.flatMap(([term, fact]) => (fact ? [el("dt", "", term), el("dd", "", fact)] : [])));
 }

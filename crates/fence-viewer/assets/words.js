@@ -36,7 +36,9 @@ export function clock(time) {
 
 /** @param {string} time */
 export function dateAndTime(time) {
-  return millis(time) ? `${time.slice(0, 10)} ${time.slice(11, 19)} UTC` : "";
+  // A log of `strace -t` has only the time of day, in its own zone.
+  if (time.startsWith("1970-")) return millis(time) >= 1000 ? `${time.slice(11, 19)}, by the log’s clock` : "";
+  return `${time.slice(0, 10)} ${time.slice(11, 19)} UTC`;
 }
 
 /** @param {number} span In milliseconds. */

@@ -11,8 +11,11 @@ const STYLES: &[&str] = assets!["theme.css", "session.css", "live.css"];
 
 /// Each list has a module after those that it imports, and the entry last.
 const SHARED_MODULES: &[&str] = assets![
+    "patch.js",
     "dom.js",
+    "address.js",
     "words.js",
+    "grants.js",
     "verdict.js",
     "violations.js",
     "timeline.js",
@@ -25,7 +28,7 @@ const SHARED_MODULES: &[&str] = assets![
 ];
 const REPORT_MODULES: &[&str] = assets!["archive.js", "report.js"];
 const LIVE_MODULES: &[&str] =
-    assets!["api.js", "sign-in.js", "session-list.js", "live-session.js", "live.js"];
+    assets!["api.js", "notices.js", "sign-in.js", "session-list.js", "live-session.js", "live.js"];
 
 pub struct LivePage {
     pub html: String,

@@ -3,7 +3,7 @@
 use super::extract::{Parameters, SessionKey};
 use super::sessions::SessionPath;
 use super::{App, Problem, blocking, own_thread};
-use crate::ephemeral::{self, Applied, Diff, OnConflict};
+use crate::ephemeral::{self, Applied, Diff, OnConflict, Selection, Wanted};
 use crate::service::Caller;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -51,7 +51,9 @@ impl App {
 
 /// List an ephemeral session's changes
 #[utoipa::path(get, path = "/v1/sessions/{id}/diff", tag = "sessions",
-    params(SessionPath, ("patch" = Option<bool>, Query, description = "Show contents too; true by default")),
+    params(SessionPath, ("patch" = Option<bool>, Query, description = "Show contents too; true by default"),
+        ("fold" = Option<bool>, Query, description = "Leave out the contents of what is `folded`"),
+        ("path" = Option<Vec<String>>, Query, description = "Only at or below this, which may start from the work folder; repeat it for several")),
     responses((status = 200, description = "What `apply` would do", body = Diff)))]
 pub async fn diff(
     State(app): State<Arc<App>>,
@@ -59,22 +61,23 @@ pub async fn diff(
     SessionKey(key): SessionKey,
     mut given: Parameters,
 ) -> Result<Response, Problem> {
-    let with_patches = match given.text("patch")?.as_deref() {
-        None | Some("true") => true,
-        Some("false") => false,
-        Some(_) => return Err(Problem::bad_request("`patch` must be true or false")),
-    };
+    let with_patches = given.flag("patch")?.unwrap_or(true);
+    let folds = given.flag("fold")?.unwrap_or(false);
+    let paths = given.all("path");
     given.finish()?;
     let find = move |app: &App| app.find_ephemeral(caller, &key);
-    app.with_changes(find, move |app, _, folder| {
-        app.budget.json(&ephemeral::diff(folder, with_patches)?)
+    app.with_changes(find, move |app, session, folder| {
+        let wanted =
+            Wanted { with_patches, folds, paths: Selection::new(&session.workdir, &paths) };
+        app.budget.json(&ephemeral::diff_of(folder, &wanted)?)
     })
     .await
 }
 
 /// Write an ended ephemeral session's changes to the real files
 #[utoipa::path(post, path = "/v1/sessions/{id}/apply", tag = "sessions",
-    params(SessionPath, ("on_conflict" = inline(Option<OnConflict>), Query)),
+    params(SessionPath, ("on_conflict" = inline(Option<OnConflict>), Query),
+        ("path" = Option<Vec<String>>, Query, description = "As for `diff`. The other changes are kept.")),
     responses((status = 200, description = "What was done; see `complete`", body = Applied)))]
 pub async fn apply(
     State(app): State<Arc<App>>,
@@ -83,10 +86,14 @@ pub async fn apply(
     mut given: Parameters,
 ) -> Result<Json<Applied>, Problem> {
     let on_conflict = given.word("on_conflict")?.unwrap_or_default();
+    let paths = given.all("path");
     given.finish()?;
     let find = move |app: &App| app.find_ended_ephemeral(caller, &key);
-    app.with_changes(find, move |_, _, folder| Ok(Json(ephemeral::apply(folder, on_conflict)?)))
-        .await
+    app.with_changes(find, move |_, session, folder| {
+        let paths = Selection::new(&session.workdir, &paths);
+        Ok(Json(ephemeral::apply_to(folder, on_conflict, &paths)?))
+    })
+    .await
 }
 
 /// Throw an ended ephemeral session's changes away

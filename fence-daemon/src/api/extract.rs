@@ -92,7 +92,7 @@ impl<S: Send + Sync> FromRequestParts<S> for SessionKey {
     }
 }
 
-/// A session's id or name and a call's number, from the path.
+/// A session's id or name and a call's or a grant's number, from the path.
 pub struct CallKey(pub String, pub u32);
 
 impl<S: Send + Sync> FromRequestParts<S> for CallKey {

@@ -10,6 +10,7 @@ mod events;
 mod exports;
 mod extract;
 mod files;
+mod grants;
 mod health;
 mod own_thread;
 pub(crate) mod page;
@@ -67,6 +68,7 @@ struct App {
     budget: Arc<budget::Budget>,
     relabelling: parking_lot::Mutex<()>,
     turns_on_changes: own_thread::Turns,
+    turns_on_grants: own_thread::Turns,
     summaries: summary::Summaries,
     stopping: watch::Receiver<bool>,
 }
@@ -95,6 +97,7 @@ pub(crate) async fn serve_with(
         budget: Arc::default(),
         relabelling: ().into(),
         turns_on_changes: own_thread::Turns::default(),
+        turns_on_grants: own_thread::Turns::default(),
         summaries: Default::default(),
         stopping,
     });
@@ -123,6 +126,8 @@ fn router(app: Arc<App>) -> Router {
         .routes(routes!(call_output::stream_output))
         .routes(routes!(files::get_file, files::put_file))
         .routes(routes!(files::get_folder, files::put_folder))
+        .routes(routes!(grants::create_grant, grants::list_grants))
+        .routes(routes!(grants::withdraw_grant))
         .routes(routes!(sessions::freeze))
         .routes(routes!(sessions::thaw))
         .routes(routes!(sessions::kill))

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use utoipa::{IntoParams, ToSchema};
 
 const MAX_LISTED: usize = 1000;
+const MAX_WORDS: usize = 32;
 
 type Reply<T> = Result<Json<T>, Problem>;
 
@@ -137,6 +138,7 @@ impl App {
         ("state" = inline(Option<SessionState>), Query),
         ("conclusion" = inline(Option<fence_model::Conclusion>), Query, description = "For a live session, so far"),
         ("name" = Option<String>, Query),
+        ("search" = Option<String>, Query, description = "Words that must each be part of its id, name or labels"),
         ("before" = Option<String>, Query, description = "The `next` of the page before"),
         ("limit" = Option<u32>, Query, minimum = 1, description = "By default, and at most, 1000"),
     ),
@@ -150,11 +152,17 @@ pub async fn list_sessions(
         let place = text.split_once('.').and_then(|(at, id)| Some((at.parse().ok()?, id.into())));
         place.ok_or_else(|| Problem::bad_request("`before` must be the `next` of a page"))
     };
+    let search = given.text("search")?.unwrap_or_default();
+    let words = search.split_whitespace();
+    if words.clone().count() > MAX_WORDS {
+        return Err(Problem::bad_request(format!("`search` has more than {MAX_WORDS} words")));
+    }
     let filter = SessionFilter {
         labels: given.labels()?,
         conclusion: given.word("conclusion")?,
         state: given.word("state")?,
         name: given.text("name")?,
+        words: words.map(Into::into).collect(),
         before: given.text("before")?.map(place).transpose()?,
         owner: scope(caller),
         ..SessionFilter::default()

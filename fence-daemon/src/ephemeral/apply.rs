@@ -4,7 +4,7 @@
 use super::baseline::Baseline;
 use super::change_set::ChangeSet;
 use super::steps::{self, Pending, Source, Step, Steps};
-use super::{Applied, Failure, OnConflict, failure, git, shown};
+use super::{Applied, Failure, OnConflict, Selection, Wanted, failure, git, patch, shown};
 use anyhow::{Context, Result};
 use fence_sandbox::confine::files;
 use fence_sandbox::confine::mounts::from_root;
@@ -14,12 +14,16 @@ use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-pub fn run(change_set: &ChangeSet, on_conflict: OnConflict) -> Result<Applied> {
+pub fn run(change_set: &ChangeSet, on_conflict: OnConflict, paths: &Selection) -> Result<Applied> {
     let saved = change_set.saved_steps()?;
     let is_resumed = saved.is_some();
     let mut baseline = Baseline::read(change_set)?;
     let find = || as_user(change_set.account(), || steps::find(change_set, &mut baseline));
     let mut steps = saved.map_or_else(find, Ok)?;
+    let failures = unchanged(change_set, &steps, paths);
+    if !failures.is_empty() {
+        return Ok(Applied { failures, ..Applied::default() });
+    }
     if on_conflict != OnConflict::Overwrite {
         let failures = as_user(change_set.account(), || missing_trees(change_set))?;
         if !failures.is_empty() {
@@ -27,7 +31,7 @@ pub fn run(change_set: &ChangeSet, on_conflict: OnConflict) -> Result<Applied> {
         }
     }
     if on_conflict == OnConflict::Refuse {
-        let conflicts = as_user(change_set.account(), || Ok(conflicts(change_set, &steps)))?;
+        let conflicts = as_user(change_set.account(), || Ok(conflicts(change_set, &steps, paths)))?;
         if !conflicts.is_empty() {
             return Ok(Applied { conflicts, ..Applied::default() });
         }
@@ -36,7 +40,20 @@ pub fn run(change_set: &ChangeSet, on_conflict: OnConflict) -> Result<Applied> {
         as_user(change_set.account(), || copy_moved(change_set, &mut steps))?;
         change_set.save_steps(&steps)?;
     }
-    as_user(change_set.account(), || take_all(change_set, &steps, on_conflict))
+    as_user(change_set.account(), || take_all(change_set, &steps, on_conflict, paths))
+}
+
+/// The paths that were asked for, and have no change at or below them.
+fn unchanged(change_set: &ChangeSet, steps: &Steps, paths: &Selection) -> Vec<Failure> {
+    let has_step = |path| steps.steps.iter().any(|step| step.path(change_set).starts_with(path));
+    let unchanged = paths.0.iter().filter(|path| !has_step(*path));
+    unchanged.map(|path| failure(path, "the session has changed nothing there")).collect()
+}
+
+/// A path needs the folders above it.
+fn is_chosen(change_set: &ChangeSet, step: &Step, paths: &Selection) -> bool {
+    let path = step.path(change_set);
+    paths.has(&path) || (!step.removes && paths.looks_into(&path))
 }
 
 /// The trees with changes that the host has renamed, removed or unmounted.
@@ -57,8 +74,9 @@ fn missing_trees(change_set: &ChangeSet) -> Result<Vec<Failure>> {
     Ok(missing)
 }
 
-fn conflicts(change_set: &ChangeSet, steps: &Steps) -> Vec<String> {
-    let pending = steps.steps.iter().filter_map(|step| step.pending(change_set).ok()?);
+fn conflicts(change_set: &ChangeSet, steps: &Steps, paths: &Selection) -> Vec<String> {
+    let chosen = steps.steps.iter().filter(|step| is_chosen(change_set, step, paths));
+    let pending = chosen.filter_map(|step| step.pending(change_set).ok()?);
     pending.filter(|step| step.conflict).map(|step| shown(&step.path)).collect()
 }
 
@@ -83,15 +101,26 @@ fn copy_moved(change_set: &ChangeSet, steps: &mut Steps) -> Result<()> {
     Ok(rustix::fs::syncfs(&change_set.moved.0)?)
 }
 
-fn take_all(change_set: &ChangeSet, steps: &Steps, on_conflict: OnConflict) -> Result<Applied> {
-    let mut outcome = Applied { failures: steps.unreadable.clone(), ..Applied::default() };
-    let layers: BTreeSet<_> = steps.steps.iter().map(|step| step.layer).collect();
+fn take_all(
+    change_set: &ChangeSet,
+    steps: &Steps,
+    on_conflict: OnConflict,
+    paths: &Selection,
+) -> Result<Applied> {
+    let wanted = Wanted { with_patches: false, folds: false, paths: Selection(paths.0.clone()) };
+    let changes = patch::describe(change_set, steps, &wanted).changes;
+    let (unreadable, unchosen): (Vec<_>, Vec<_>) =
+        steps.unreadable.iter().cloned().partition(|it| paths.has(it.path.as_ref()));
+    let (chosen, others): (Vec<_>, Vec<_>) =
+        steps.steps.iter().partition(|step| is_chosen(change_set, step, paths));
+    let mut outcome = Applied { failures: unreadable, ..Applied::default() };
+    let layers: BTreeSet<_> = chosen.iter().map(|step| step.layer).collect();
     let tops = || layers.iter().map(|&layer| &change_set.layers[layer].path);
     for top in tops() {
         make_folders(change_set, top).with_context(|| format!("cannot make {}", shown(top)))?;
     }
     // What is removed may have been renamed, so it stays until all else is in place.
-    let (removals, writes): (Vec<_>, Vec<_>) = steps.steps.iter().partition(|step| step.removes);
+    let (removals, writes): (Vec<_>, Vec<_>) = chosen.into_iter().partition(|step| step.removes);
     writes.into_iter().for_each(|step| attempt(change_set, step, on_conflict, &mut outcome));
     if outcome.failures.is_empty() {
         removals.into_iter().for_each(|step| attempt(change_set, step, on_conflict, &mut outcome));
@@ -102,13 +131,22 @@ fn take_all(change_set: &ChangeSet, steps: &Steps, on_conflict: OnConflict) -> R
             rustix::fs::syncfs(folder.open()?)?;
         }
     }
-    if !outcome.conflicts.is_empty() || !outcome.failures.is_empty() {
-        let is_done = |step: &Step| step.pending(change_set).is_ok_and(|it| it.is_none());
+    let is_done = |step: &Step| step.pending(change_set).is_ok_and(|it| it.is_none());
+    outcome.left =
+        (others.into_iter().filter(|step| !is_done(step)).count() + unchosen.len()) as u64;
+    if !outcome.conflicts.is_empty() || !outcome.failures.is_empty() || outcome.left > 0 {
         let paths = steps.steps.iter().map(|step| (step.path(change_set), is_done(step)));
         outcome.warnings = git::half_applied(&paths.collect::<Vec<_>>());
     }
+    let is_taken = |path: &String| {
+        !outcome.conflicts.contains(path) && outcome.failures.iter().all(|it| it.path != *path)
+    };
+    let later = changes.into_iter().filter_map(|it| Some((it.runs_later?, it.path)));
+    let later = later.filter(|(_, path)| is_taken(path));
+    let later = Vec::from_iter(later.map(|(why, path)| format!("{path} may run later: {why}")));
+    outcome.warnings.extend(later);
     let is_settled = outcome.conflicts.is_empty() || on_conflict == OnConflict::Skip;
-    outcome.complete = is_settled && outcome.failures.is_empty();
+    outcome.complete = is_settled && outcome.failures.is_empty() && outcome.left == 0;
     Ok(outcome)
 }
 

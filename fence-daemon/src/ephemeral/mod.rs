@@ -3,10 +3,13 @@
 mod apply;
 mod baseline;
 mod change_set;
+mod folding;
 mod git;
 mod overlay;
 mod patch;
 mod remove;
+mod runs_later;
+mod selection;
 mod steps;
 mod tree;
 
@@ -19,7 +22,9 @@ use fence_sandbox::confine::mounts::bytes;
 use fence_sandbox::confine::user::as_user;
 
 pub use fence_model::changes::*;
+pub(crate) use patch::Wanted;
 pub(crate) use remove::remove_session_folder;
+pub(crate) use selection::Selection;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, TryRecvError};
 use std::time::Duration;
@@ -29,6 +34,10 @@ const STACK_BYTES: usize = 16 << 20;
 
 /// `folder` is the session's own in the daemon's state.
 pub fn diff(folder: &Path, with_patches: bool) -> Result<Diff> {
+    diff_of(folder, &Wanted { with_patches, folds: false, paths: Selection::default() })
+}
+
+pub(crate) fn diff_of(folder: &Path, wanted: &Wanted) -> Result<Diff> {
     on_own_thread(|| {
         let Some(change_set) = ChangeSet::open(folder)? else { return Ok(Diff::default()) };
         let (saved, mut baseline) = (change_set.saved_steps()?, Baseline::read(&change_set)?);
@@ -36,18 +45,27 @@ pub fn diff(folder: &Path, with_patches: bool) -> Result<Diff> {
             let mut steps = saved.map_or_else(|| steps::find(&change_set, &mut baseline), Ok)?;
             // What the user cannot read there is no loss, since none of it is applied.
             steps.steps.extend(steps::find_scratch(&change_set, &mut baseline)?.steps);
-            Ok(patch::describe(&change_set, steps, with_patches))
+            Ok(patch::describe(&change_set, &steps, wanted))
         })
     })
 }
 
 /// Writes an ended session's changes to the real files, as the session's user.
 pub fn apply(folder: &Path, on_conflict: OnConflict) -> Result<Applied> {
+    apply_to(folder, on_conflict, &Selection::default())
+}
+
+/// The other changes are kept.
+pub(crate) fn apply_to(
+    folder: &Path,
+    on_conflict: OnConflict,
+    paths: &Selection,
+) -> Result<Applied> {
     on_own_thread(|| {
         let Some(change_set) = ChangeSet::open(folder)? else {
             return Ok(Applied { complete: true, ..Applied::default() });
         };
-        let outcome = apply::run(&change_set, on_conflict)?;
+        let outcome = apply::run(&change_set, on_conflict, paths)?;
         if outcome.complete {
             change_set::remove(folder)?;
         }

@@ -27,6 +27,7 @@ fn shortened(event: &Event) -> Event {
     let mut event = Event { truncated: true, ..event.clone() };
     shorten(&mut event.target);
     if let Some(details) = &mut event.details {
+        (details.grantable, details.grant) = (None, None);
         details.argv.iter_mut().for_each(|argv| argv.truncate(KEPT_ARGUMENTS));
         let others = [&mut details.from, &mut details.hint, &mut details.reason, &mut details.cwd];
         details.argv.iter_mut().flatten().chain(others.into_iter().flatten()).for_each(shorten);

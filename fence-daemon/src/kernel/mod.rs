@@ -1,5 +1,6 @@
 //! The daemon's side of the eBPF programs: loading them, filling their maps and reading their rings.
 
+mod amendments;
 mod attachments;
 mod bash;
 mod btf;
@@ -20,6 +21,7 @@ mod settings;
 mod sys;
 pub mod syscalls;
 
+pub(crate) use amendments::Connections;
 pub(crate) use attachments::Waiter;
 pub use control::ControlMap;
 pub use dfa_tables::Lease;

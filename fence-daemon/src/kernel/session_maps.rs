@@ -7,6 +7,7 @@ use super::{bash, sys, syscalls};
 use anyhow::{Context, Result, bail};
 use aya::maps::{HashMap, Map, MapData, MapError};
 use bytemuck::Zeroable;
+use fence_common::amended::Amended;
 use fence_common::automaton::KernelAction;
 use fence_common::maps::{Process, ProcessFlags, SessionFlags, SessionRules, template_key};
 use fence_model::Mode;
@@ -26,9 +27,12 @@ unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
 pub struct SessionMaps {
     sessions: HashMap<MapData, u64, Plain<SessionRules>>,
     processes: HashMap<MapData, u32, Plain<Process>>,
+    amended: HashMap<MapData, u64, Plain<Amended>>,
     pub dfa_tables: DfaTables,
     /// Keeps each session's cells from being given to another.
     leases: FxHashMap<u64, Arc<Lease>>,
+    /// Likewise for its amended policy, and the one before, which a program may still be reading.
+    stages: FxHashMap<u64, [Arc<Lease>; 2]>,
 }
 
 impl SessionMaps {
@@ -37,17 +41,24 @@ impl SessionMaps {
         let mut session_maps = Self {
             sessions: hash("SESSIONS")?.try_into()?,
             processes: hash("PROCESSES")?.try_into()?,
+            amended: hash("AMENDED")?.try_into()?,
             dfa_tables: DfaTables::new(
                 sys::open_pin(&pins.map("CELLS"))?,
                 hash("PAGES")?.try_into()?,
             ),
             leases: FxHashMap::default(),
+            stages: FxHashMap::default(),
         };
         for entry in session_maps.sessions.iter() {
             let (key, Plain(rules)) = entry?;
             session_maps
                 .leases
                 .insert(key, session_maps.dfa_tables.claim(rules.table, rules.table_length));
+        }
+        for entry in session_maps.amended.iter() {
+            let (key, Plain(amended)) = entry?;
+            let lease = session_maps.dfa_tables.claim(amended.start(), amended.length);
+            session_maps.stages.insert(key, [lease.clone(), lease]);
         }
         session_maps.dfa_tables.remove_unclaimed_pages()?;
         Ok(session_maps)
@@ -79,6 +90,14 @@ impl SessionMaps {
         self.leases.insert(key, self.dfa_tables.claim(rules.table, rules.table_length));
     }
 
+    pub fn amend(&mut self, key: u64, stages: Arc<Lease>) -> Result<()> {
+        let amended = Plain(Amended::new(key, stages.start, stages.length));
+        self.amended.insert(key, amended, 0).context("cannot give the kernel the new policy")?;
+        let before = self.stages.remove(&key).map_or(stages.clone(), |[before, _]| before);
+        self.stages.insert(key, [stages, before]);
+        Ok(())
+    }
+
     pub fn excuse_runtime(&mut self, session: u64, pid: u32) -> Result<()> {
         let flags = ProcessFlags::RUNTIME | ProcessFlags::RUNTIME_INIT;
         let process = Plain(Process { session, flags, ..Process::zeroed() });
@@ -88,6 +107,10 @@ impl SessionMaps {
     pub fn remove(&mut self, key: u64) -> Result<()> {
         let was_attached = self.get(key)?.is_some_and(|rules| rules.supervisor == 0);
         found(self.sessions.remove(&key))?;
+        if self.stages.contains_key(&key) {
+            found(self.amended.remove(&key))?;
+            self.stages.remove(&key);
+        }
         self.leases.remove(&key);
         self.dfa_tables.remove_free_pages()?;
         if was_attached {

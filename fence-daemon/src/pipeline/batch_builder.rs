@@ -174,6 +174,7 @@ impl BatchBuilder {
         let has_unheld_files = tracker.has_unheld_files();
         self.dispatcher.lock().set_has_unheld_files(key, has_unheld_files);
         for event in events {
+            let time = if event.time == Time::default() { time } else { event.time };
             self.add(key, Event { session: session.clone(), time, ..event });
         }
     }

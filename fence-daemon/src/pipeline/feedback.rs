@@ -4,10 +4,12 @@
 //! to its end, and whoever reads that stream sees the line before the stream ends.
 
 use super::stderr::{self, Identity, PLAIN_FILE_SYSTEMS, StderrHandle};
-use fence_model::{Event, Session, Suspects};
+use fence_model::{Event, Session, Suspects, Time};
 use rustc_hash::FxHashMap;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::net::{AddressFamily, SendFlags};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::termios::LocalModes;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -92,8 +94,12 @@ impl Feedback {
         self.callers.remove(&command);
     }
 
-    pub fn tell(&mut self, violation: &Event) {
-        let line = || format!("fence: {}\n", violation.refusal());
+    /// With `waits`, the refused program first gets a moment for its own message.
+    pub fn tell(&mut self, violation: &Event, waits: bool) {
+        let line = || {
+            waits.then(|| await_exit(violation));
+            format!("fence: {}\n", violation.feedback())
+        };
         match violation.command.and_then(|command| self.held.get_mut(&command)) {
             Some(held) if held.lines < MAX_LINES_FOR_A_COMMAND => {
                 held.lines += 1;
@@ -129,6 +135,15 @@ impl Feedback {
     pub fn release(&mut self, commands: &[u32]) {
         self.held.retain(|command, _| !commands.contains(command));
     }
+}
+
+/// Programs write an error in pieces, and fence's line must not land between two.
+fn await_exit(violation: &Event) -> Option<()> {
+    const MESSAGE_NANOS: i64 = 10_000_000;
+    let left = (violation.time.0 + MESSAGE_NANOS - Time::now().0).min(MESSAGE_NANOS);
+    let left = Timespec { tv_sec: 0, tv_nsec: Some(left).filter(|&left| left > 0)? };
+    let process = pidfd_open(Pid::from_raw(violation.pid as i32)?, PidfdFlags::empty()).ok()?;
+    rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&left)).ok().map(drop)
 }
 
 impl Stream {

@@ -53,6 +53,13 @@ impl Translator {
         if settings.is_some() {
             judgement.outcome = Outcome::Blocked;
         }
+        let lists_folder = record.subject == Subject::READ
+            && change == Change::of_open(false, record.error())
+            && record.detail & libc::O_DIRECTORY as u32 != 0;
+        if lists_folder && judgement.grantable.is_none() {
+            // It would lift the rule from all that is in the folder, for a tool that only walks past.
+            judgement.drop_hint();
+        }
 
         let is_in_doubt = casts_doubt || (needs_name(record.error()) && self.minds(doubt));
         let climbs = || [0, 1].into_iter().any(|part| Spelling::of(record, part).climbs());
@@ -63,7 +70,7 @@ impl Translator {
         }
         if record.has(RecordFlags::DETACHED) {
             (event.unresolved, judgement.reason) = (true, Some(DETACHED.into()));
-        } else if judgement.verdict == Verdict::Allow {
+        } else if judgement.verdict == Verdict::Allow && !self.may_lag(record, &judgement) {
             judgement =
                 self.recheck_allowed(record, &path, from.as_deref(), event).unwrap_or(judgement);
         }
@@ -77,7 +84,7 @@ impl Translator {
                 role.change() == Change::Rename && record.detail & libc::RENAME_EXCHANGE != 0;
             let mut moved = from.iter().chain(exchanges.then_some(&path));
             self.must_kill |=
-                moved.any(|moved| self.profile.policy.match_path(moved).denies_read());
+                moved.any(|moved| self.version.policy.match_path(moved).denies_read());
         }
         event.target = text_for(event, &path);
         if let Some(from) = from {
@@ -89,7 +96,7 @@ impl Translator {
     /// The git settings that a call was meant for, if it has changed their draft in a way that the
     /// supervisor will undo.
     fn drafted_settings(&self, record: &Record, path: &[u8]) -> Option<String> {
-        let (policy, bound) = (&self.profile.policy, self.profile.policy.bound());
+        let (policy, bound) = (&self.version.policy, self.version.policy.bound());
         let mut all = bound.git_settings.iter().filter(|it| path.ends_with(it.as_bytes()));
         let settings = all.find(|it| bound.draft_of(it).as_bytes() == path)?;
         let attempt = Attempt {
@@ -163,7 +170,7 @@ impl Translator {
         let now = if has_ended { u64::MAX } else { clock::now() };
         let mut paths = self.history.unexplained(&self.root, now);
         // The supervisor makes these for its mounts, and removes them at the end.
-        let bound = self.profile.policy.bound();
+        let bound = self.version.policy.bound();
         let is_top = |path: &[u8]| {
             bound.write.iter().any(|it| it.is_folder() && it.prefix().as_bytes() == path)
         };
@@ -210,7 +217,12 @@ impl Translator {
     }
 
     pub(super) fn facts(&self, path: &[u8]) -> Facts {
-        self.profile.policy.match_path(path).into()
+        self.version.policy.match_path(path).into()
+    }
+
+    /// Whether the refusal may be that of a process which a grant has not reached.
+    fn may_lag(&self, record: &Record, judgement: &Judgement) -> bool {
+        judgement.granted.is_some() && matches!(record.error(), libc::EACCES | libc::EROFS)
     }
 
     /// The path is allowed as it resolves now, but the kernel may have seen another.
@@ -229,7 +241,7 @@ impl Translator {
         // The name of a writable tree itself lies in the folder above.
         let is_read_only = |path: &[u8]| {
             let above = path.iter().rposition(|&byte| byte == b'/').map(|at| &path[..at.max(1)]);
-            let is_top = self.profile.policy.bound().write.iter().any(|it| it.stem() == path);
+            let is_top = self.version.policy.bound().write.iter().any(|it| it.stem() == path);
             self.root.is_read_only(path)
                 || above.is_some_and(|it| is_top && self.root.is_read_only(it))
         };

@@ -14,6 +14,7 @@ mod masks;
 mod misses;
 mod naming;
 mod network;
+mod policies;
 mod processes;
 mod reader;
 mod recent_peers;
@@ -27,6 +28,7 @@ mod tracker;
 mod translator;
 
 pub use masks::MaskTable;
+pub(crate) use policies::{Policies, Version};
 pub use reader::RingReader;
 pub use root::Root;
 pub use session_events::ending_event;
@@ -189,8 +191,8 @@ impl Pipeline {
         self.command(ReaderCommand::SetState(key, state));
     }
 
-    /// Changes a session's record, and adds the events that `update` gives. Their session, labels
-    /// and time are filled in. False if the pipeline has stopped.
+    /// Changes a session's record, and adds the events that `update` gives. Their session and
+    /// labels are filled in, and their time if they have none. False if the pipeline has stopped.
     pub fn update(
         &self,
         key: u64,

@@ -162,7 +162,7 @@ impl Translator {
             libc::ENOENT | libc::ENOTDIR | libc::ECONNREFUSED | libc::ENOTCONN
         );
         // A path in a temp folder of the session's own has nothing to do with the host's.
-        let is_path = name.starts_with(b"/") && !self.profile.policy.bound().is_private(name);
+        let is_path = name.starts_with(b"/") && !self.version.policy.bound().is_private(name);
         // The session's /run and its masks make the host's sockets look dead.
         let is_the_hosts = || {
             let found = || std::fs::metadata(OsStr::from_bytes(name));

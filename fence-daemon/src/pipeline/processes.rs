@@ -37,7 +37,12 @@ impl Translator {
         (event.kind, event.op) = (Kind::Exec, "execve".into());
         event.target = text_for(event, program);
         event.unresolved = record.has(RecordFlags::DETACHED);
-        event.details_mut().argv = Some(masked(event, &argv));
+        let shown = masked(event, &argv);
+        if !shown.iter().map(String::as_bytes).eq(argv.iter().map(Vec::as_slice)) {
+            // It would spell out a secret.
+            judgement.drop_hint();
+        }
+        event.details_mut().argv = Some(shown);
         if invoked != program {
             event.details_mut().from = Some(text_for(event, &invoked));
         }

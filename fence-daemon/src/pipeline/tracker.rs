@@ -3,6 +3,7 @@
 use super::feedback::Feedback;
 use super::masks::MaskTable;
 use super::misses::Activity;
+use super::policies::Policies;
 use super::root::Root;
 use super::translator::{Profile, Translator};
 use fence_model::{Event, Kind, Labels, Session, Time};
@@ -16,6 +17,7 @@ pub struct Watched {
     /// The pipeline keeps it current.
     pub session: Arc<Mutex<Session>>,
     pub policy: Arc<Compiled>,
+    pub(crate) policies: Policies,
     pub root: Root,
     pub masks: MaskTable,
     pub uid: u32,
@@ -39,7 +41,7 @@ pub struct SessionTracker {
 
 impl SessionTracker {
     pub fn new(watched: Watched) -> (Self, Translator) {
-        let Watched { session: shared, policy, root, masks, uid, is_new, .. } = watched;
+        let Watched { session: shared, policy, policies, root, masks, uid, is_new, .. } = watched;
         let session = shared.lock().clone();
         let profile = Arc::new(Profile {
             id: session.id.as_str().into(),
@@ -47,7 +49,10 @@ impl SessionTracker {
             is_attached: session.attached,
             feedback: Arc::new(Mutex::new(Feedback::of(&session))),
             redacted_files: session.redacted_files.clone(),
+            is_ephemeral: session.ephemeral,
+            is_single_command: session.single_command,
             policy,
+            policies,
             masks,
             uid,
         });

@@ -4,6 +4,7 @@ use super::Arrival;
 use super::feedback::Feedback;
 use super::masks::MaskTable;
 use super::naming::{History, Namer, News};
+use super::policies::{Policies, Version};
 use super::recent_peers::RecentPeers;
 use super::record::{Record, text_for};
 use super::root::Root;
@@ -27,7 +28,11 @@ pub struct Profile {
     pub id: Arc<str>,
     pub mode: Mode,
     pub is_attached: bool,
+    pub is_ephemeral: bool,
+    pub is_single_command: bool,
+    /// With no grant or revoke.
     pub policy: Arc<Compiled>,
+    pub policies: Policies,
     pub masks: MaskTable,
     pub uid: u32,
     /// The settings files from which a secret was taken.
@@ -39,6 +44,9 @@ pub struct Profile {
 /// Its events have no labels yet.
 pub struct Translator {
     pub profile: Arc<Profile>,
+    /// The policy of the record in hand, and its generation.
+    pub version: Arc<Version>,
+    pub generation: u32,
     pub root: Root,
     pub peers: RecentPeers,
     pub history: History,
@@ -50,13 +58,15 @@ pub struct Translator {
     /// Some forbidden change to a file would only be recorded.
     pub has_unheld_files: bool,
     /// The wall clock's time at boot.
-    booted: i64,
+    pub booted: i64,
     programs: FxHashMap<Vec<u8>, (Arc<str>, bool)>,
 }
 
 impl Translator {
     pub fn new(profile: Arc<Profile>, root: Root) -> Self {
         Self {
+            version: Version::unchanged(profile.policy.clone()),
+            generation: 0,
             profile,
             root,
             peers: RecentPeers::default(),
@@ -89,12 +99,15 @@ impl Translator {
         let Some(record) = record else {
             return Some(self.undecoded("a record could not be understood"));
         };
+        if !self.choose_policy(&record) {
+            return Some(self.undecoded("the policy of a record's moment could not be compiled"));
+        }
         let mut event = self.event_of(&record, &Namer { read_ahead })?;
-        super::side_effects::note(&self.profile, record.error(), &mut event);
+        self.note_side_effect(record.error(), &mut event);
         if self.is_retry(&record, &event) {
             event.verdict = Verdict::Quiet;
         } else if event.is_violation() {
-            self.with_feedback(|feedback| feedback.tell(&event));
+            self.with_feedback(|feedback| feedback.tell(&event, !self.must_kill));
         } else if event.verdict == Verdict::Quiet {
             self.with_feedback(|feedback| feedback.suspect(&event));
         }
@@ -182,7 +195,7 @@ impl Translator {
     fn is_retry(&mut self, record: &Record, event: &Event) -> bool {
         const SPAN_NANOS: u64 = 1_000_000_000;
         let is_refused_read = record.subject == Subject::READ && event.outcome == Outcome::Blocked;
-        if !(self.profile.policy.bound().quiet_retries && is_refused_read && event.is_violation()) {
+        if !(self.version.policy.bound().quiet_retries && is_refused_read && event.is_violation()) {
             return false;
         }
         let (pid, target, time) = &self.last_refusal;
@@ -199,14 +212,19 @@ impl Translator {
         let attempt =
             Attempt { act, errno: record.error(), killed, enforced: true, exe: record.exe };
         let judge = if record.has(RecordFlags::UNBOUND) { judge_unbound } else { judge };
-        let mut judgement = judge(&self.profile.policy, &attempt);
-        self.probes.excuse(&self.profile.policy, record.pid, &attempt, &mut judgement);
+        let mut judgement = judge(&self.version.policy, &attempt);
+        self.probes.excuse(&self.version.policy, record.pid, &attempt, &mut judgement);
+        self.note_change(&act, &mut judgement);
         judgement
     }
 
-    pub fn apply(&mut self, judgement: Judgement, event: &mut Event) {
+    pub fn apply(&mut self, mut judgement: Judgement, event: &mut Event) {
         self.must_kill |= judgement.ends_session;
+        let grantable = self.grantable(&mut judgement);
         judgement.apply(event);
+        if grantable.is_some() {
+            event.details_mut().grantable = grantable;
+        }
     }
 
     /// For an act that was stopped, or that could not be followed, though no rule is seen to name it.
@@ -216,9 +234,9 @@ impl Translator {
             outcome,
             rule: Some(rule.into()),
             reason: Some(reason.into()),
-            hint: None,
             ends_session: self.profile.mode == Mode::Kill,
             stops: true,
+            ..Judgement::default()
         }
     }
 }

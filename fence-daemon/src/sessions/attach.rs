@@ -8,7 +8,7 @@ use super::request::{self, Named};
 use super::rules::Origin;
 use super::saved::Saved;
 use super::sidecars::{self, Errand, Sidecars};
-use super::start::describe;
+use super::start::{describe, make_grant_log};
 use super::subject::{Kind, Subject};
 use super::tags::Answer;
 use super::{Registry, container, invalid, unavailable};
@@ -18,7 +18,7 @@ use crate::service::{Caller, Refusal};
 use anyhow::{Context, Result, ensure};
 use fence_common::maps::MAX_CGROUP_DEPTH;
 use fence_model::{End, NewSession, Session, State, Time};
-use fence_policy::Attached;
+use fence_policy::{Attached, NoSymlinks};
 use fence_sandbox::spec::Account;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -50,6 +50,9 @@ impl Registry {
         check_applies(request, &named).map_err(invalid)?;
         let timeout = request::timeout(request.timeout.as_deref()).map_err(invalid)?;
         let Subject { cgroup, bound, kind } = self.subject(caller, request, &named)?;
+        let (workdir, home) = (bound.workdir.clone(), bound.home.clone());
+        let context = fence_policy::Context { workdir, home, attached: true, ..Default::default() };
+        request::check_options(request, &bound, &context, &NoSymlinks).map_err(invalid)?;
         let installed = self.policy_cache.get(&self.kernel, bound).map_err(invalid)?;
         let key = cgroup.id().map_err(|error| invalid(error.into()))?;
         // A rule may have matched it a moment ago.
@@ -187,7 +190,8 @@ impl Registry {
         (session.coverage, session.caveats) = (assessed.coverage, assessed.caveats);
         let saved = Saved::new(key, &session, policy.bound(), Account::default(), deadline);
         let unsaved = saved.write(&self.folder_of(&session.id))?;
-        let live = self.new_live(key, session, deadline)?;
+        make_grant_log(&self.folder_of(&session.id));
+        let live = self.new_live(key, session, (policy.clone(), 0), deadline)?;
         live.save_later(unsaved);
         self.keep(
             &live,
@@ -200,7 +204,7 @@ impl Registry {
             )),
         )?;
         let root = if manner.is_late { self.root_of(&live) } else { Root::of_attached() };
-        Ok(self.watched(&live, policy.clone(), root, 0, true))
+        Ok(self.watched(&live, root, true))
     }
 
     /// Whoever made a cgroup may thaw it.

@@ -85,6 +85,14 @@ impl Cgroup {
         self.wait_for(&format!("frozen {flag}"))
     }
 
+    /// Freezes it until the result is dropped. It waits only briefly for a process that hangs.
+    pub(super) fn pause(&self) -> Option<Pause<'_>> {
+        const PAUSE_PATIENCE: Duration = Duration::from_millis(200);
+        (!self.is_frozen()).then(|| self.write("cgroup.freeze", "1").ok())??;
+        let _ = self.watch_events("frozen 1", PAUSE_PATIENCE);
+        Some(Pause(self))
+    }
+
     pub fn kill(&self) {
         if let Err(error) = self.write("cgroup.kill", "1")
             && !error.downcast_ref().is_some_and(means_gone)
@@ -170,13 +178,13 @@ impl Cgroup {
 
     /// A cgroup that is gone has reached every state.
     fn wait_for(&self, state: &str) -> Result<()> {
-        match self.watch_events(state) {
+        match self.watch_events(state, PATIENCE) {
             Err(error) if error.downcast_ref().is_some_and(means_gone) => Ok(()),
             waited => waited.with_context(|| format!("cannot wait for {}", self.0.display())),
         }
     }
 
-    fn watch_events(&self, state: &str) -> Result<()> {
+    fn watch_events(&self, state: &str, patience: Duration) -> Result<()> {
         let events = File::open(self.0.join("cgroup.events"))?;
         let (began, mut text) = (Instant::now(), [0; 128]);
         // The kernel sends a change's notice at most every 10 ms, which is longer than most take.
@@ -185,12 +193,24 @@ impl Cgroup {
             let length = events.read_at(&mut text, 0)?;
             if memchr::memmem::find(&text[..length], state.as_bytes()).is_some() {
                 return Ok(());
-            } else if began.elapsed() > PATIENCE {
-                bail!("it has not reached `{state}` after {PATIENCE:?}");
+            } else if began.elapsed() > patience {
+                bail!("it has not reached `{state}` after {patience:?}");
             }
             let changed = &mut [PollFd::new(&events, PollFlags::PRI)];
             let _ = rustix::event::poll(changed, Some(&Timespec::try_from(pause)?));
             pause = (pause * 2).min(Duration::from_secs(1));
+        }
+    }
+}
+
+pub(super) struct Pause<'a>(&'a Cgroup);
+
+impl Drop for Pause<'_> {
+    fn drop(&mut self) {
+        if let Err(error) = self.0.write("cgroup.freeze", "0")
+            && !error.downcast_ref().is_some_and(means_gone)
+        {
+            log::error!("{error:#}");
         }
     }
 }

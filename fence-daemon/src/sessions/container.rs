@@ -10,6 +10,7 @@ use regex::Regex;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::LazyLock;
 
 pub const ID_LABEL: &str = "container_id";
@@ -96,7 +97,7 @@ fn root_of(pid: u32) -> Option<(u32, u32, u64)> {
 pub struct Links {
     root: OwnedFd,
     /// The policy as it is written, unless it may write everywhere.
-    pub unresolved: Option<Compiled>,
+    pub unresolved: Option<Arc<Compiled>>,
 }
 
 impl Links {
@@ -113,8 +114,9 @@ impl Links {
 
 impl Symlinks for Links {
     fn read_link(&self, path: &[u8]) -> Option<Vec<u8>> {
-        let is_writable =
-            |policy: &Compiled| fence_policy::Facts::from(policy.match_path(path)).is_writable();
+        let is_writable = |policy: &Arc<Compiled>| {
+            fence_policy::Facts::from(policy.match_path(path)).is_writable()
+        };
         if self.unresolved.as_ref().is_some_and(is_writable) {
             return None;
         }

@@ -3,6 +3,7 @@
 use super::Registry;
 use super::cgroup::Cgroup;
 use super::follow::StatusRecorder;
+use super::grants::Grants;
 use super::saved::{Saved, UNSAVED};
 use super::sidecars::{Errand, Sidecars};
 use crate::ephemeral::{self, BaselineTaker};
@@ -10,6 +11,7 @@ use crate::pipeline::MaskTable;
 use anyhow::Result;
 use fence_model::text::printable;
 use fence_model::{End, Session, State, Time};
+use fence_policy::Compiled;
 use fence_sandbox::client::{SupervisorClient, recorded_end};
 use fence_sandbox::log_file;
 use fence_sandbox::protocol::SOCKET_NAME;
@@ -36,6 +38,9 @@ pub struct Live {
     pub is_attached: bool,
     pub folder: PathBuf,
     pub masks: MaskTable,
+    pub grants: Grants,
+    /// Whom its commands run as; 0 if it is attached.
+    pub uid: u32,
     /// Its `session.json`, while that cannot be written.
     unsaved: Mutex<Option<Vec<u8>>>,
     deadline: Option<Time>,
@@ -62,12 +67,15 @@ impl Live {
         session: Session,
         folder: PathBuf,
         own: Cgroup,
+        (policy, uid): (Arc<Compiled>, u32),
         deadline: Option<Time>,
     ) -> Result<Arc<Self>> {
         // After a restart, the waiting records are judged before the supervisor is heard from.
         let masks = MaskTable::default();
         logged(Status::read(&folder).map(|it| masks.replace(&it.unwrap_or_default().masks)));
         Ok(Arc::new(Self {
+            grants: Grants::open(&folder, policy, session.policy_changes)?,
+            uid,
             id: session.id.clone(),
             agent: Cgroup(session.cgroup.clone().into()),
             is_attached: session.attached,
@@ -220,10 +228,11 @@ impl Registry {
         &self,
         key: u64,
         session: Session,
+        (policy, uid): (Arc<Compiled>, u32),
         deadline: Option<Time>,
     ) -> Result<Arc<Live>> {
         let (folder, own) = (self.folder_of(&session.id), self.own_cgroup(&session.id));
-        Live::new(key, session, folder, own, deadline)
+        Live::new(key, session, folder, own, (policy, uid), deadline)
     }
 
     /// Lists the session, and starts its thread. That thread closes `namespace` last, which is slow.
@@ -239,6 +248,7 @@ impl Registry {
             let Session { ephemeral, workdir, home, .. } = own.snapshot();
             let baseline = ephemeral.then(|| BaselineTaker::start(own.folder.clone(), workdir));
             let end = own.wait_for_end(&registry, sidecars);
+            own.grants.close();
             baseline.into_iter().for_each(BaselineTaker::finish);
             own.unsaved.lock().take();
             registry.take_litter(&own.id);

@@ -9,6 +9,7 @@ mod container;
 mod environment;
 mod follow;
 mod followed;
+mod grants;
 mod health;
 mod launcher;
 mod litter;
@@ -358,6 +359,8 @@ impl Sessions for Arc<Registry> {
     fn act(&self, id: &str, action: Action) -> Result<Session, Refusal> {
         let live = self.by_id(id)?;
         let set = |state| {
+            // A change of its policy may freeze it for a moment.
+            let _alone = live.grants.hold();
             let done = live.agent.set_frozen(state == State::Frozen);
             self.pipeline.set_state(
                 live.key,

@@ -44,6 +44,7 @@ impl Registry {
         let (table, table_length, roots) =
             (installed.lease.start, installed.lease.length, installed.policy.roots());
         self.kernel.put_session(live.key, SessionRules { table, table_length, roots, ..held })?;
+        self.rebase_grants(live, installed.policy.clone())?;
         Ok(Some(installed.policy))
     }
 }

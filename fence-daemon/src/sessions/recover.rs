@@ -73,7 +73,7 @@ impl Registry {
         let (owner, uid) = (session.owner, account.uid);
         let is_frozen = super::Cgroup(session.cgroup.clone().into()).is_frozen();
         session.state = if is_frozen { State::Frozen } else { State::Running };
-        let live = self.new_live(key, session, deadline)?;
+        let live = self.new_live(key, session, (policy.clone(), uid), deadline)?;
         let root = match live.own.child("supervisor").any_process() {
             _ if live.is_attached => self.root_of(&live),
             Some(pid) => Root::of_supervisor(pid, (owner != 0).then_some(account)),
@@ -84,12 +84,9 @@ impl Registry {
         }
         let namespace = root.namespace().filter(|_| !live.is_attached);
         let has_sidecars = rules.flags.has(SessionFlags::HAS_SIDECARS);
-        self.keep(
-            &live,
-            namespace,
-            has_sidecars.then(|| Sidecars::recover(policy.clone(), &live)),
-        )?;
-        self.pipeline.watch(self.watched(&live, policy, root, uid, is_new));
+        self.keep(&live, namespace, has_sidecars.then(|| Sidecars::recover(policy, &live)))?;
+        self.pipeline.watch(self.watched(&live, root, is_new));
+        self.resume_grants(&live);
         if live.is_attached && live.agent.is_gone(key) {
             live.ask_to_end(End::Exited);
         }

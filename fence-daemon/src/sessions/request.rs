@@ -3,9 +3,9 @@
 use crate::service::{Caller, Refusal};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fence_model::secrets;
-use fence_model::{Kind, Labels, NewSession};
+use fence_model::{Entries, Kind, Labels, NewSession};
 use fence_policy::host;
-use fence_policy::{Policy, Shipped};
+use fence_policy::{Bound, Patterns, Policy, Shipped, Symlinks};
 use fence_sandbox::as_user;
 use fence_sandbox::spec::Account;
 use rustix::fs::{Access, AtFlags, CWD};
@@ -56,11 +56,15 @@ fn is_variable(name: &str, value: &str) -> bool {
 }
 
 pub fn timeout(text: Option<&str>) -> Result<Option<Duration>> {
+    duration("the timeout", text)
+}
+
+pub fn duration(what: &str, text: Option<&str>) -> Result<Option<Duration>> {
     let parse = |text| {
         let time = humantime::parse_duration(text)
             .ok()
             .filter(|time| !time.is_zero() && *time <= MAX_TIMEOUT);
-        time.with_context(|| format!("the timeout `{text}` is not a time such as 30s or 2h"))
+        time.with_context(|| format!("{what} `{text}` is not a time such as 30s or 2h"))
     };
     text.map(parse).transpose()
 }
@@ -128,6 +132,25 @@ pub fn policy(request: &NewSession, caller: Caller, folder: &Path) -> Result<Nam
         entries.iter().try_for_each(|entry| named.policy.allow(kind, entry))?;
     }
     Ok(named)
+}
+
+/// Refuses an `allow_*` entry that a deny rule would make useless.
+pub fn check_options(
+    request: &NewSession,
+    bound: &Bound,
+    context: &fence_policy::Context,
+    links: &impl Symlinks,
+) -> Result<()> {
+    let entries = Entries {
+        connect: request.allow_connect.clone(),
+        listen: request.allow_listen.clone(),
+        read: request.allow_read.clone(),
+        write: request.allow_write.clone(),
+    };
+    if entries.is_empty() {
+        return Ok(());
+    }
+    Patterns::bind(&entries, context, links)?.check_against(bound)
 }
 
 fn load(files: &[String]) -> Result<Named> {

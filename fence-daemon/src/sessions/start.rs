@@ -15,6 +15,7 @@ use fence_common::maps::SessionFlags;
 use fence_model::{End, NewSession, Session};
 use fence_policy::host::{self, CheckedSymlinks};
 use fence_policy::{Assessment, Bound};
+use fence_sandbox::grant_log::GrantLog;
 use fence_sandbox::protocol::SOCKET_NAME;
 use fence_sandbox::spec::{Ready, Spec};
 use std::collections::BTreeMap;
@@ -64,7 +65,9 @@ impl Registry {
             let own = fence_policy::Context { variables: session.variables.clone(), ..own };
             let context = self.site.context(own, &named.files);
             let entries = request.allow_read.iter().chain(&request.allow_write);
-            named.policy.bind(&context, &CheckedSymlinks::new(&context, entries)?)
+            let links = CheckedSymlinks::new(&context, entries)?;
+            let bound = named.policy.bind(&context, &links)?;
+            request::check_options(request, &bound, &context, &links).map(|()| bound)
         };
         // Symlinks are read with the caller's rights, or root's would show where they lead.
         let bound = if caller.is_root() { bind() } else { user.acts(bind).flatten() };
@@ -99,6 +102,7 @@ impl Registry {
         describe(&mut session, &spec.bound, &spec.agent_cgroup);
         session.user.clone_from(&spec.account.name);
         session.control = Some(spec.folder.join(SOCKET_NAME).to_string_lossy().into());
+        session.single_command = spec.single_command;
         (session.ephemeral, session.withheld_env) = (spec.ephemeral, withheld);
         host::mark_writable(spec.account.uid, &spec.bound)
             .context("cannot note in the state folder where the session may write")
@@ -137,6 +141,7 @@ impl Registry {
         let own = self.own_cgroup(&spec.id);
         spec.key = own.child("agent").id()?;
         make_folder(&spec.folder)?;
+        make_grant_log(&spec.folder);
         let supervisor = own.child("supervisor").id()?;
         self.run_supervisor(launcher, &spec, named, installed, supervisor, session).inspect_err(
             |_| match own.empty() {
@@ -174,19 +179,14 @@ impl Registry {
 
         let saved = Saved::new(spec.key, &session, &spec.bound, spec.account.clone(), None);
         let unsaved = saved.write(&spec.folder)?;
-        let live = self.new_live(spec.key, session, None)?;
+        let live =
+            self.new_live(spec.key, session, (installed.policy.clone(), spec.account.uid), None)?;
         live.save_later(unsaved);
         let session = live.snapshot();
         live.masks.replace(&ready.status.masks);
         let root = Root::of_supervisor(ready.pid, (spec.owner != 0).then(|| spec.account.clone()));
         let namespace = root.namespace();
-        self.pipeline.watch(self.watched(
-            &live,
-            installed.policy.clone(),
-            root,
-            spec.account.uid,
-            true,
-        ));
+        self.pipeline.watch(self.watched(&live, root, true));
         // This lets commands start, so it comes after the pipeline knows the session.
         let links: Vec<_> = bpf_links.iter().map(AsFd::as_fd).collect();
         let held = live.control().and_then(|mut control| control.hold(&links));
@@ -196,18 +196,21 @@ impl Registry {
         Ok(session)
     }
 
-    pub(super) fn watched(
-        &self,
-        live: &Live,
-        policy: Arc<fence_policy::Compiled>,
-        root: Root,
-        uid: u32,
-        is_new: bool,
-    ) -> Watched {
+    pub(super) fn watched(&self, live: &Live, root: Root, is_new: bool) -> Watched {
         let session = live.session.lock();
         self.metrics.expect_rules(&session.policy, session.coverage.keys().map(String::as_str));
         let (session, masks) = (live.session.clone(), live.masks.clone());
-        Watched { key: live.key, session, policy, root, masks, uid, is_new }
+        let (policies, uid) = (live.grants.policies.clone(), live.uid);
+        Watched {
+            key: live.key,
+            session,
+            policy: policies.base(),
+            policies,
+            root,
+            masks,
+            uid,
+            is_new,
+        }
     }
 }
 
@@ -223,6 +226,13 @@ pub fn make_folder(folder: &Path) -> Result<()> {
     std::fs::create_dir_all(folder)
         .and_then(|()| std::fs::set_permissions(folder, PermissionsExt::from_mode(0o711)))
         .with_context(|| format!("cannot make {}", folder.display()))
+}
+
+/// A full disk is no reason to refuse the session.
+pub fn make_grant_log(folder: &Path) {
+    if let Err(error) = GrantLog::create(folder) {
+        log::warn!("a session will take no grants: cannot write in {}: {error}", folder.display());
+    }
 }
 
 fn make_scratch(id: &str, user: &User) -> Result<String> {

@@ -173,7 +173,7 @@ impl Registry {
         let context = self.site.context(context, &named.files);
         let written =
             Some(named.policy.bind(&context, &NoSymlinks)?).filter(|it| !it.writes_everything());
-        links.unresolved = written.map(Compiled::new).transpose()?;
+        links.unresolved = written.map(Compiled::new).transpose()?.map(Into::into);
         named.policy.bind(&context, &links)
     }
 }

@@ -57,6 +57,8 @@ pub struct SessionFilter {
     pub conclusion: Option<Conclusion>,
     pub unfinished: bool,
     pub name: Option<String>,
+    /// Each is part of its id, its name or a label's `KEY=VALUE`, in either case.
+    pub words: Vec<String>,
     pub owner: Option<u32>,
     /// Only sessions listed after the one with this start time and id.
     pub before: Option<(i64, String)>,
@@ -66,7 +68,14 @@ pub struct SessionFilter {
 impl SessionFilter {
     pub fn matches(&self, session: &Session) -> bool {
         let place = (session.started.0, &session.id);
+        let has = |word: &String| {
+            let labels = session.labels.iter().map(|(key, value)| format!("{key}={value}"));
+            let own = [session.id.clone()];
+            let mut texts = own.into_iter().chain(session.name.clone()).chain(labels);
+            texts.any(|text| text.to_ascii_lowercase().contains(&word.to_ascii_lowercase()))
+        };
         self.labels.iter().all(|(key, value)| session.labels.get(key) == Some(value))
+            && self.words.iter().all(has)
             && self.state.is_none_or(|state| state == session.state)
             && self.conclusion.is_none_or(|conclusion| conclusion == session.conclusion())
             && !(self.unfinished && session.state == State::Ended)

@@ -114,6 +114,11 @@ impl Reader {
             let has = "EXISTS (SELECT 1 FROM json_each(labels) l WHERE l.key = ? AND l.value = ?)";
             select.and(has, [key.into(), value.into()]);
         }
+        for word in &filter.words {
+            let has = "(instr(lower(id || ' ' || ifnull(name, '')), ?) OR EXISTS (SELECT 1 FROM
+                json_each(labels) l WHERE instr(lower(l.key || '=' || l.value), ?)))";
+            select.and(has, [word.to_ascii_lowercase().into(), word.to_ascii_lowercase().into()]);
+        }
         let mut sessions = Vec::new();
         select.rows(&self.0, "started DESC, id DESC", |row| {
             sessions.push(session_of(row)?);

@@ -2,8 +2,8 @@
 
 from ._async import AsyncCall, AsyncClient, AsyncSession
 from ._errors import FenceError, PolicyViolation, Unreachable
-from ._model import Chunk, Conclusion, Event, Result, Summary, Uploaded
-from ._requests import CallOptions, SessionOptions
+from ._model import Chunk, Conclusion, Event, Grant, Result, Summary, Uploaded
+from ._requests import CallOptions, GrantOptions, SessionOptions
 from ._sync import Call, Client, Session
 
 __all__ = [
@@ -17,6 +17,8 @@ __all__ = [
     "Conclusion",
     "Event",
     "FenceError",
+    "Grant",
+    "GrantOptions",
     "PolicyViolation",
     "Result",
     "Session",

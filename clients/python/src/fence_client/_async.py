@@ -12,8 +12,8 @@ import httpx
 from . import _local, _requests
 from ._address import Address, StrPath
 from ._errors import FenceError, Unreachable, error_of, reaching
-from ._model import Chunk, Event, Result, Summary, Uploaded
-from ._requests import Ask, CallOptions, Command, Filter, Routes, SessionOptions
+from ._model import Chunk, Event, Grant, Result, Summary, Uploaded
+from ._requests import Ask, CallOptions, Command, Filter, GrantOptions, Routes, SessionOptions
 
 T = TypeVar("T")
 
@@ -103,6 +103,21 @@ class AsyncSession:
     async def discard(self) -> None:
         """Throws away the changes of an ephemeral session that has ended."""
         await self._client._ask(self._routes.discard())
+
+    async def allow(self, **options: Unpack[GrantOptions]) -> Grant:
+        """Widens its policy."""
+        return await self._client._ask(self._routes.grant(options))
+
+    async def revoke(self, *, network: bool = False, **options: Unpack[GrantOptions]) -> Grant:
+        """Narrows its policy, and cuts the connections that it loses."""
+        return await self._client._ask(self._routes.grant(options, revoke=True, network=network))
+
+    async def withdraw(self, grant: int) -> Grant:
+        """Undoes the grant or revoke with this number."""
+        return await self._client._ask(self._routes.withdraw(grant))
+
+    async def grants(self) -> list[Grant]:
+        return await self._client._ask(self._routes.grants())
 
     async def events(self, **given: Unpack[Filter]) -> list[Event]:
         events: list[Event] = []

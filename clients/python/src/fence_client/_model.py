@@ -33,6 +33,10 @@ class Event(_Answer):
     rule: str | None = None
     reason: str | None = None
     hint: str | None = None
+    grantable: Json | None = None
+    """What `allow` would have to be given for it."""
+    warning: str | None = None
+    """What that would hand over."""
     host: str | None = None
     argv: list[str] | None = None
     exe: str = ""
@@ -64,6 +68,26 @@ class Summary(_Answer):
     unresolved: int
     expired: int = 0
     """Events that retention has dropped."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grant(_Answer):
+    """One change to a live session's policy."""
+
+    grant: int
+    """Its number."""
+    revoke: bool
+    network: bool = False
+    connect: list[str] = field(default_factory=list)
+    listen: list[str] = field(default_factory=list)
+    read: list[str] = field(default_factory=list)
+    write: list[str] = field(default_factory=list)
+    by: str
+    made: str
+    until: str | None
+    reaches: Literal["running", "later"]
+    end: Literal["expired", "withdrawn", "replaced"] | None
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ import httpx
 
 from ._address import StrPath
 from ._errors import FenceError
-from ._model import Chunk, Event, Json, Result, Summary, Uploaded
+from ._model import Chunk, Event, Grant, Json, Result, Summary, Uploaded
 
 T = TypeVar("T")
 Command = str | Sequence[str]
@@ -60,6 +60,15 @@ class CallOptions(TypedDict, total=False):
     shell: str | None
     """Run the command in the lasting shell of this name."""
     agent: bool
+
+
+class GrantOptions(TypedDict, total=False):
+    connect: str | Sequence[str]
+    listen: str | Sequence[str]
+    read: str | Sequence[str]
+    write: str | Sequence[str]
+    duration: float | None
+    """In seconds."""
 
 
 class Filter(TypedDict, total=False):
@@ -110,6 +119,10 @@ def _duration(seconds: float) -> str:
 
 def _summary(answer: httpx.Response) -> Summary:
     return Summary.parse(answer.json())
+
+
+def _grant(answer: httpx.Response) -> Grant:
+    return Grant.parse(answer.json())
 
 
 def _state(answer: httpx.Response) -> Result | None:
@@ -173,6 +186,19 @@ class Routes:
 
     def discard(self) -> Ask[None]:
         return Ask("POST", f"{self.base}/discard", _nothing)
+
+    def grant(self, options: GrantOptions, **flags: bool) -> Ask[Grant]:
+        body = _given({**options, **flags})
+        if "duration" in body:
+            body["for"] = _duration(body.pop("duration"))
+        return Ask("POST", f"{self.base}/grants", _grant, json=body)
+
+    def withdraw(self, grant: int) -> Ask[Grant]:
+        return Ask("DELETE", f"{self.base}/grants/{grant}", _grant)
+
+    def grants(self) -> Ask[list[Grant]]:
+        path = f"{self.base}/grants"
+        return Ask("GET", path, lambda it: [Grant.parse(raw) for raw in it.json()["grants"]])
 
     def events(self, given: Filter, after: int) -> Ask[tuple[list[Event], int | None]]:
         def read(answer: httpx.Response) -> tuple[list[Event], int | None]:

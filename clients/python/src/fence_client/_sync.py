@@ -12,8 +12,8 @@ import httpx
 from . import _local, _requests
 from ._address import Address, StrPath
 from ._errors import FenceError, Unreachable, error_of, reaching
-from ._model import Chunk, Event, Result, Summary, Uploaded
-from ._requests import Ask, CallOptions, Command, Filter, Routes, SessionOptions
+from ._model import Chunk, Event, Grant, Result, Summary, Uploaded
+from ._requests import Ask, CallOptions, Command, Filter, GrantOptions, Routes, SessionOptions
 
 T = TypeVar("T")
 
@@ -102,6 +102,21 @@ class Session:
     def discard(self) -> None:
         """Throws away the changes of an ephemeral session that has ended."""
         self._client._ask(self._routes.discard())
+
+    def allow(self, **options: Unpack[GrantOptions]) -> Grant:
+        """Widens its policy."""
+        return self._client._ask(self._routes.grant(options))
+
+    def revoke(self, *, network: bool = False, **options: Unpack[GrantOptions]) -> Grant:
+        """Narrows its policy, and cuts the connections that it loses."""
+        return self._client._ask(self._routes.grant(options, revoke=True, network=network))
+
+    def withdraw(self, grant: int) -> Grant:
+        """Undoes the grant or revoke with this number."""
+        return self._client._ask(self._routes.withdraw(grant))
+
+    def grants(self) -> list[Grant]:
+        return self._client._ask(self._routes.grants())
 
     def events(self, **given: Unpack[Filter]) -> list[Event]:
         events: list[Event] = []

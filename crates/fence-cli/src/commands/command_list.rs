@@ -22,6 +22,9 @@ pub struct Args {
     /// Only commands that broke a rule
     #[arg(long)]
     violations: bool,
+    /// Show the wrappers that agents put around their commands
+    #[arg(long)]
+    full: bool,
     /// Print a JSON array
     #[arg(long)]
     json: bool,
@@ -35,8 +38,11 @@ pub fn run(args: Args, daemon: &Address) -> Result<i32> {
         write_json(&commands)?;
     } else {
         let mut out = io::BufWriter::new(io::stdout().lock());
-        table(&commands).write(&mut out)?;
+        table(&commands, args.full).write(&mut out)?;
         out.flush()?;
+        if !args.full && commands.iter().any(|command| command.inner.is_some()) {
+            eprintln!("fence: an agent's wrapper around its commands is left out; --full shows it");
+        }
     }
     if missing_events > 0 {
         let missing = counted(missing_events, "event");
@@ -46,7 +52,7 @@ pub fn run(args: Args, daemon: &Address) -> Result<i32> {
 }
 
 /// A command is indented below the one that started it, and its violations below it.
-fn table(commands: &[Command]) -> Table {
+fn table(commands: &[Command], is_full: bool) -> Table {
     let mut table = Table::default();
     table.row(HEAD);
     let mut depths = BTreeMap::new();
@@ -55,6 +61,7 @@ fn table(commands: &[Command]) -> Table {
         let depth = parent.map_or(0, |depth| MAX_INDENT.min(depth + 1));
         depths.insert(command.number, depth);
         let indent = "  ".repeat(depth);
+        let text = command.inner.as_ref().filter(|_| !is_full).unwrap_or(&command.text);
         table.row([
             command.number.to_string(),
             command.status.map_or("-".into(), |status| status.to_string()),
@@ -64,7 +71,10 @@ fn table(commands: &[Command]) -> Table {
             command.execs.to_string(),
             command.connects.to_string(),
             command.violation_count.to_string(),
-            format!("{indent}{}", abridged(&command.text, MAX_TEXT_CHARS)),
+            format!(
+                "{indent}{}",
+                abridged(text, if is_full { usize::MAX } else { MAX_TEXT_CHARS })
+            ),
         ]);
         let mut rest = command.violation_count;
         for violation in command.violations.iter().take(MAX_SHOWN_VIOLATIONS) {

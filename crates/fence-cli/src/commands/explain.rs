@@ -158,7 +158,9 @@ impl Answer {
             ("to lift:", judgement.hint.as_deref()),
             ("note:", self.note),
         ] {
-            text.extend(value.map(|value| format!("  {name:8} {}\n", printable(value))));
+            // Only a hint's lines are its own.
+            let lines = value.iter().flat_map(|it| it.split(|c| c == '\n' && name == "to lift:"));
+            text.extend(lines.map(|line| format!("  {name:8} {}\n", printable(line))));
         }
         text
     }
@@ -174,6 +176,7 @@ impl Answer {
             "rule": rule,
             "reason": reason,
             "hint": hint,
+            "warning": self.judgement.warning,
             "refused": stops,
             "ends_session": ends_session,
             "note": self.note,

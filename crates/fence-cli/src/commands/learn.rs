@@ -25,7 +25,7 @@ pub struct Args {
 
 pub fn run(args: Args, daemon: &Address) -> Result<i32> {
     let base = load_policies(&args.policy)?;
-    let options = args.setting.options(&base.policy)?;
+    let options = Options { grants: true, ..args.setting.options(&base.policy)? };
     let is_log = |run: &PathBuf| run == "-" || run.exists() || run.to_string_lossy().contains('/');
     let (logs, sessions): (Vec<_>, Vec<_>) = args.runs.into_iter().partition(is_log);
     let (mut learner, mut gaps) = (Learner::default(), Gaps::default());

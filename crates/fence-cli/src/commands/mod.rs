@@ -10,6 +10,7 @@ mod ephemeral;
 mod events;
 mod explain;
 mod flush;
+mod grants;
 mod learn;
 mod manual;
 mod mcp;
@@ -70,6 +71,12 @@ enum Command {
     Attach(control::AttachArgs),
     /// Stop watching an attached cgroup; its processes go on
     Detach(control::EndArgs),
+    /// Let a live session do more
+    Allow(grants::Args),
+    /// Take something away from a live session, and cut its connections
+    Revoke(grants::RevokeArgs),
+    /// List what was allowed and revoked in a session
+    Grants(grants::ListArgs),
     /// Pause every process of a session
     Freeze(control::Target),
     /// Let a frozen session go on
@@ -162,6 +169,9 @@ pub fn main(daemon_usage: fn() -> clap::Command) -> i32 {
         Command::Start(args) => control::start(args, daemon),
         Command::Attach(args) => control::attach(args, daemon),
         Command::Stop(args) | Command::Detach(args) => control::end(args, "stop", daemon),
+        Command::Allow(args) => grants::allow(args, daemon),
+        Command::Revoke(args) => grants::revoke(args, daemon),
+        Command::Grants(args) => grants::list(args, daemon),
         Command::Freeze(target) => control::act(target, "freeze", daemon),
         Command::Thaw(target) => control::act(target, "thaw", daemon),
         Command::Kill(args) => control::end(args, "kill", daemon),

@@ -4,7 +4,7 @@ use super::check::Setting;
 use crate::client::{Address, Client, session_path};
 use crate::offline::{self, Gap, Judged, Options, ShellStrings};
 use anyhow::{Context, Result, ensure};
-use fence_model::SessionDetail;
+use fence_model::{Kind, SessionDetail};
 use fence_policy::host::load_policies;
 use fence_viewer::Report;
 use std::io::Write;
@@ -59,11 +59,15 @@ fn of_session(key: &str, daemon: &Address) -> Result<String> {
 fn of_log(args: &Args) -> Result<String> {
     let loaded = load_policies(&args.policy)?;
     let keep_verdicts = args.policy.is_empty();
-    let options = Options { all: true, keep_verdicts, ..args.setting.options(&loaded.policy)? };
+    let options =
+        Options { all: true, exits: true, keep_verdicts, ..args.setting.options(&loaded.policy)? };
     let (mut report, mut commands) = (Report::default(), ShellStrings::default());
     let mut recorded_session = None;
     let add = |Judged { mut event, before, .. }: Judged| {
-        if before.is_none() {
+        if before.is_none() && event.kind == Kind::Exit {
+            commands.note_exit(&event);
+            return Ok(());
+        } else if before.is_none() {
             commands.attribute(&mut event).inspect(|start| report.add(start));
         } else if !event.session.is_empty() {
             ensure!(

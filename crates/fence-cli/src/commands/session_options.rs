@@ -70,19 +70,8 @@ impl SessionOptions {
     /// For another machine, where nothing of the caller's own applies.
     pub(crate) fn request_from_afar(&self) -> Result<NewSession> {
         let folders = [&self.workdir, &self.home, &self.cgroup_parent].into_iter().flatten();
-        let entries = self
-            .allow_read
-            .iter()
-            .chain(&self.allow_write)
-            .filter(|it| !it.starts_with(['~', '$', '*']));
-        if let Some(path) =
-            folders.map(PathBuf::as_path).chain(entries.map(Path::new)).find(|it| it.is_relative())
-        {
-            anyhow::bail!(
-                "with --url, `{}` must be an absolute path on that machine",
-                path.display()
-            );
-        }
+        folders.map(PathBuf::as_path).try_for_each(ensure_absolute)?;
+        ensure_anchored(self.allow_read.iter().chain(&self.allow_write))?;
         let own = self.request_elsewhere()?;
         let (user, home) = (self.user.clone(), own.home.filter(|_| self.home.is_some()));
         Ok(NewSession {
@@ -100,12 +89,6 @@ impl SessionOptions {
         let own_home = || std::env::home_dir().filter(|home| user.is_none() && home.is_absolute());
         let paths =
             |entries: &[String]| entries.iter().map(|entry| anchored(entry)).collect::<Result<_>>();
-        let peer = |entry: &String| match entry.strip_prefix("unix:") {
-            Some(path) if path != "*" && !path.starts_with('@') => {
-                Ok(format!("unix:{}", anchored(path)?))
-            }
-            _ => Ok(entry.clone()),
-        };
         if let Some(timeout) = &self.timeout {
             duration(timeout)?;
         }
@@ -121,7 +104,11 @@ impl SessionOptions {
             user,
             allow_read: paths(&self.allow_read)?,
             allow_write: paths(&self.allow_write)?,
-            allow_connect: self.allow_connect.iter().map(peer).collect::<Result<_>>()?,
+            allow_connect: self
+                .allow_connect
+                .iter()
+                .map(|it| anchored_peer(it))
+                .collect::<Result<_>>()?,
             allow_listen: self.allow_listen.clone(),
             timeout: self.timeout.clone(),
             ephemeral: self.ephemeral,
@@ -214,8 +201,31 @@ pub(super) fn absolute(path: &Path) -> Result<String> {
     whole.into_os_string().into_string().map_err(|path| anyhow!("the path {path:?} is not UTF-8"))
 }
 
+fn ensure_absolute(path: &Path) -> Result<()> {
+    let shown = path.display();
+    ensure!(path.is_absolute(), "with --url, `{shown}` must be an absolute path on that machine");
+    Ok(())
+}
+
+/// For another machine, where the current folder means nothing.
+pub(super) fn ensure_anchored<'a>(entries: impl Iterator<Item = &'a String>) -> Result<()> {
+    entries
+        .filter(|it| !it.starts_with(['~', '$', '*']))
+        .map(Path::new)
+        .try_for_each(ensure_absolute)
+}
+
+pub(super) fn anchored_peer(entry: &str) -> Result<String> {
+    match entry.strip_prefix("unix:") {
+        Some(path) if path != "*" && !path.starts_with('@') => {
+            Ok(format!("unix:{}", anchored(path)?))
+        }
+        _ => Ok(entry.to_owned()),
+    }
+}
+
 /// A path on the command line starts from the current folder, which a policy does not know.
-fn anchored(entry: &str) -> Result<String> {
+pub(super) fn anchored(entry: &str) -> Result<String> {
     if entry.is_empty() || entry.starts_with(['/', '~', '$']) || entry.starts_with("**") {
         return Ok(entry.to_owned());
     }

@@ -5,8 +5,8 @@ use crate::client::{Address, Client, escape, session_path};
 use crate::launch;
 use anyhow::Result;
 use fence_model::SessionDetail;
-use fence_model::text::printable;
-use fence_model::{Caveat, Conclusion, Coverage, Session, State, Time, Verdict};
+use fence_model::text::{counted, printable};
+use fence_model::{Caveat, Conclusion, Coverage, Event, Session, State, Time, Verdict};
 use fence_model::{Page, Query};
 use std::io::{self, Write};
 
@@ -28,6 +28,9 @@ pub struct ListArgs {
     /// Only sessions with this name
     #[arg(long)]
     name: Option<String>,
+    /// Only sessions with each of these words in their id, name or labels
+    #[arg(long, value_name = "WORDS")]
+    search: Option<String>,
     /// Print a JSON array
     #[arg(long)]
     json: bool,
@@ -47,6 +50,7 @@ pub fn list(args: ListArgs, daemon: &Address) -> Result<i32> {
     query.extend(args.state.map(|state| format!("state={state}")));
     query.extend(args.conclusion.map(|conclusion| format!("conclusion={conclusion}")));
     query.extend(args.name.map(|name| format!("name={}", escape(&name))));
+    query.extend(args.search.map(|words| format!("search={}", escape(&words))));
     let sessions = launch::reach(daemon)?.sessions(&query.join("&"))?;
     if args.json {
         return write_json(&sessions).map(|()| 0);
@@ -101,6 +105,10 @@ fn facts(SessionDetail { session, expired }: &SessionDetail) -> Table {
     fact("Name", session.name.as_deref().unwrap_or_default());
     fact("State", &format!("{}{why}", session.state));
     fact("Policy", &format!("{}, in {} mode", session.policy, session.mode));
+    if session.policy_changes > 0 {
+        let changes = counted(session.policy_changes.into(), "change");
+        fact("Grants", &format!("{changes} to its policy; see `fencectl grants {}`", session.id));
+    }
     fact("Labels", &labels(session));
     fact("User", &session.user);
     fact("Work folder", &session.workdir);
@@ -114,7 +122,12 @@ fn facts(SessionDetail { session, expired }: &SessionDetail) -> Table {
     for &level in Coverage::ALL {
         let rules = session.coverage.iter().filter(|(_, coverage)| **coverage == level);
         let rules: Vec<_> = rules.map(|(rule, _)| rule.as_str()).collect();
-        fact(&format!("Rules {level}"), &rules.join(", "));
+        let name = match level {
+            Coverage::Prevented => "Rules that refuse",
+            Coverage::Killed => "Rules that may kill",
+            Coverage::Detected => "Rules that only record",
+        };
+        fact(name, &rules.join(", "));
     }
     for Caveat { rule, text } in &session.caveats {
         fact("Caveat", &format!("{rule}: {text}"));
@@ -134,7 +147,7 @@ fn write_violations(client: &Client, session: &Session, out: &mut impl Write) ->
     let page: Page = client.page(&query, MAX_READ_VIOLATIONS)?;
     let mut lines: Vec<(String, u64)> = Vec::new();
     for event in &page.events {
-        let refusal = event.refusal();
+        let refusal = if session.state == State::Ended { event.refusal() } else { offer(event) };
         match lines.iter().position(|(line, _)| *line == refusal) {
             Some(place) => lines[place].1 += event.count,
             None if lines.len() < MAX_VIOLATION_LINES => lines.push((refusal, event.count)),
@@ -151,6 +164,14 @@ fn write_violations(client: &Client, session: &Session, out: &mut impl Write) ->
         writeln!(out, "  and {rest} more: fencectl events {id} --violations")?;
     }
     Ok(())
+}
+
+fn offer(event: &Event) -> String {
+    let details = event.details();
+    let Some(entries) = &details.grantable else { return event.refusal() };
+    let warning = details.warning.as_ref().map(|it| format!(" # warning: {it}"));
+    let command = entries.command(&event.session) + &warning.unwrap_or_default();
+    format!("{}\n       to grant it: {}", event.refusal(), printable(&command))
 }
 
 fn lasted(session: &Session) -> String {

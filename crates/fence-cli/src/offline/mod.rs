@@ -38,6 +38,10 @@ pub struct Options<'a> {
     pub host_links: bool,
     /// Pass on every event, not only violations and changed verdicts.
     pub all: bool,
+    /// Pass on a recording's grants and revokes too.
+    pub grants: bool,
+    /// Pass on an `exit` event, with only its pid and time, for each process that ends in a log.
+    pub exits: bool,
     /// Leave a recording's verdicts as they are. The policy then judges only strace logs.
     pub keep_verdicts: bool,
     pub progress: Arc<Progress>,
@@ -51,6 +55,8 @@ impl<'a> Options<'a> {
             home: None,
             host_links: false,
             all: false,
+            grants: false,
+            exits: false,
             keep_verdicts: false,
             progress: Arc::default(),
         }

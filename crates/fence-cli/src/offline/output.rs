@@ -54,7 +54,8 @@ impl<'a> Output<'a> {
             add(&mut changes.new, event.is_violation() && !was_violation);
             add(&mut changes.lifted, was_violation && !event.is_violation());
         }
-        if self.options.all || event.is_violation() || was_violation {
+        let is_wanted = self.options.grants && event.details().grant.is_some();
+        if self.options.all || is_wanted || event.is_violation() || was_violation {
             (self.each)(Judged { event, before, policy })?;
         }
         Ok(())

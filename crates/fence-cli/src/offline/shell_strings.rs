@@ -4,7 +4,7 @@ use fence_common::command::is_shell;
 use fence_model::{Event, Kind, Time};
 use rustc_hash::FxHashMap;
 
-/// A log's events show no exits. Past this many processes, attribution starts afresh.
+/// A log may show no exits. Past this many processes, attribution starts afresh.
 const MAX_PROCESSES: usize = 100_000;
 
 #[derive(Default)]
@@ -36,7 +36,13 @@ impl ShellStrings {
         Some(start)
     }
 
-    /// Each command is taken to end with its last event.
+    pub fn note_exit(&mut self, exit: &Event) {
+        if let Some((_, number)) = self.of_process.get(&exit.pid) {
+            self.last_seen[*number as usize - 1] = exit.time;
+        }
+    }
+
+    /// Each command is taken to end with its last event or exit.
     pub fn ends(self) -> impl Iterator<Item = Event> {
         self.last_seen.into_iter().zip(1..).map(|(time, number)| step("end", number, time))
     }

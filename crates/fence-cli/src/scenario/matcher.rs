@@ -8,9 +8,10 @@ use serde_json::Value;
 use toml::Table;
 
 const GLOBS: &[&str] = &["target", "from", "exe", "host", "cwd", "home"];
-const TEXTS: &[&str] = &["op", "result", "rule", "reason", "hint", "session", "time"];
-const NUMBERS: &[&str] =
-    &["count", "status", "command", "call", "parent", "pid", "ppid", "seq", "v"];
+const TEXTS: &[&str] = &["op", "result", "rule", "reason", "hint", "warning", "session", "time"];
+const NUMBERS: &[&str] = &[
+    "count", "status", "command", "call", "parent", "pid", "ppid", "seq", "v", "granted", "revoked",
+];
 const FLAGS: &[&str] = &["truncated", "unresolved", "escaped", "own"];
 const OTHERS: &[&str] = &["kind", "verdict", "outcome", "argv", "labels"];
 

@@ -102,6 +102,9 @@ pub struct Judgement {
     pub warning: Option<String>,
     /// The hint's entries, if a grant could do the same.
     pub grantable: Option<Entries>,
+    /// As in an event.
+    pub granted: Option<u32>,
+    pub revoked: Option<u32>,
     pub ends_session: bool,
     /// The policy refuses the act, rather than let it pass or only report it.
     pub stops: bool,
@@ -113,9 +116,14 @@ impl Judgement {
         event.verdict = self.verdict;
         event.outcome = self.outcome;
         event.rule = self.rule;
-        if self.reason.is_some() || self.hint.is_some() || event.details.is_some() {
+        if self.reason.is_some()
+            || self.hint.is_some()
+            || self.granted.is_some()
+            || event.details.is_some()
+        {
             let details = event.details_mut();
-            details.reason = self.reason;
+            (details.reason, details.granted, details.revoked) =
+                (self.reason, self.granted, self.revoked);
             (details.hint, details.warning, details.grantable) = (self.hint, self.warning, None);
         }
     }

@@ -80,7 +80,12 @@ pub fn rejudge(policy: &Compiled, event: &Event) -> Option<Judgement> {
         case.allowed = (case.allowed || details.granted.is_some()) && details.revoked.is_none();
         case.routine &= details.revoked.is_none();
     }
-    let mut judgement = Judgement { outcome: event.outcome, ..decide(policy, &attempt, cases) };
+    let mut judgement = Judgement {
+        outcome: event.outcome,
+        granted: details.granted,
+        revoked: details.revoked,
+        ..decide(policy, &attempt, cases)
+    };
     // Of the command line that showed a lookup's port, only the hint is left.
     let hint = details.hint.as_ref().filter(|hint| event.kind == Kind::Dns && !hint.contains('#'));
     if let Some(port) = hint.and_then(|hint| port_in(hint.as_bytes(), &event.target)) {

@@ -8,7 +8,7 @@ use crate::spec::Spec;
 use anyhow::{Result, ensure};
 use fence_model::Mode;
 use fence_policy::{Bound, PathPattern};
-use rustix::fs::{Access, AtFlags, CWD, FileType};
+use rustix::fs::{Access, AtFlags, FileType};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};

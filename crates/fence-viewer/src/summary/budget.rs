@@ -52,6 +52,7 @@ pub fn clip_event(event: &Event) -> Event {
         for text in [&mut details.from, &mut details.hint, &mut details.cwd].into_iter().flatten() {
             *text = clip(text);
         }
+        details.grant = None;
         details.argv = details.argv.as_deref().map(clip_arguments);
     }
     clipped

@@ -1,7 +1,7 @@
 //! Chooses which of a session's commands to list, when there are too many to list all.
 
 use super::budget::{Budget, clip};
-use fence_model::commands::{Command, Commands};
+use fence_model::commands::{Command, Commands, inner_command};
 use fence_model::{Event, Kind};
 use serde::Serialize;
 use std::collections::{BTreeMap, VecDeque};
@@ -27,6 +27,8 @@ pub struct Selection {
 #[derive(Default)]
 struct Kept {
     fold: Commands,
+    /// It is taken before the text is clipped.
+    inner: Option<String>,
     lines: u32,
     violations: u64,
     ended: bool,
@@ -84,7 +86,8 @@ impl Selection {
 impl Kept {
     fn command(&self) -> Option<Command> {
         let command = self.fold.clone().finish().commands.pop()?;
-        Some(Command { text: clip(&command.text), violation_count: self.violations, ..command })
+        let (text, inner) = (clip(&command.text), self.inner.clone());
+        Some(Command { text, inner, violation_count: self.violations, ..command })
     }
 
     fn add(&mut self, event: &Event) {
@@ -104,6 +107,10 @@ impl Kept {
             "more" if self.lines == MAX_LINES => {
                 self.fold.feed(&Event { target: "…".into(), ..event.clone() });
             }
+            "start" if let Some(inner) = inner_command(&event.target) => {
+                self.inner = Some(clip(&inner));
+                self.fold.feed(&super::budget::clip_event(event));
+            }
             _ => self.fold.feed(&super::budget::clip_event(event)),
         }
     }
@@ -112,7 +119,8 @@ impl Kept {
 impl View {
     pub fn text_of(&self, number: u32) -> Option<String> {
         let index = self.listed.binary_search_by_key(&number, |command| command.number).ok()?;
-        Some(self.listed[index].text.clone())
+        let Command { text, inner, .. } = &self.listed[index];
+        Some(inner.as_ref().unwrap_or(text).clone())
     }
 }
 

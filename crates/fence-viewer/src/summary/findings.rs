@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 const MAX_RULES: usize = 200;
 const MAX_FINDINGS_PER_RULE: usize = 50;
+/// Room for refusals that come late, and each need a grant that no earlier one does.
+const MAX_WITH_OFFERS: usize = 200;
 const MAX_BYTES: usize = 1_500_000;
 
 #[derive(Default)]
@@ -75,7 +77,7 @@ impl Findings {
         let mut rules: Vec<_> = self.groups.iter().map(Group::empty_view).collect();
         let mut budget = Budget::new(MAX_BYTES);
         // In rounds, so that a noisy rule cannot crowd out another's first finding.
-        for round in 0..MAX_FINDINGS_PER_RULE {
+        for round in 0..MAX_WITH_OFFERS {
             for (group, view) in self.groups.iter().zip(&mut rules) {
                 let Some(Finding { first, count, process }) = group.findings.get(round) else {
                     continue;
@@ -101,9 +103,16 @@ impl Group {
         super::tally(self.outcomes.entry(event.outcome).or_default(), &event);
         if let Some(finding) = self.findings.iter_mut().find(|old| repeats(&old.first, &event)) {
             super::tally(&mut finding.count, &event);
-        } else if self.findings.len() < MAX_FINDINGS_PER_RULE {
+        } else if self.findings.len() < MAX_FINDINGS_PER_RULE || self.is_new_offer(&event) {
             self.findings.push(Finding { count: event.count, first: event, process });
         }
+    }
+
+    fn is_new_offer(&self, event: &Event) -> bool {
+        let offer = &event.details().grantable;
+        offer.is_some()
+            && self.findings.len() < MAX_WITH_OFFERS
+            && self.findings.iter().all(|old| old.first.details().grantable != *offer)
     }
 
     fn empty_view(&self) -> GroupView {

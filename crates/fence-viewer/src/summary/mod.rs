@@ -7,6 +7,7 @@ mod commands;
 mod files;
 mod findings;
 mod gaps;
+mod grants;
 mod hosts;
 mod processes;
 
@@ -26,6 +27,7 @@ pub struct Summary {
     has_broken: bool,
     processes: processes::Processes,
     findings: findings::Findings,
+    grants: grants::Grants,
     commands: commands::Selection,
     activity: activity::Activity,
     changed: files::Files,
@@ -46,6 +48,7 @@ pub struct View<'a> {
     /// Events that retention has dropped.
     expired: u64,
     violations: findings::View,
+    grants: grants::View<'a>,
     commands: commands::View,
     activity: &'a activity::Activity,
     changed: &'a files::Node,
@@ -72,6 +75,7 @@ impl Summary {
         self.commands.add(event);
         self.activity.add(event);
         self.gaps.add(event);
+        self.grants.add(event);
         // A search that found nothing is no file read, but a forbidden one is worth seeing.
         let is_file_access = event.outcome == Outcome::Allowed || event.is_violation();
         match event.kind {
@@ -126,6 +130,7 @@ impl Summary {
             expired,
             session,
             violations: self.findings.view(|number| commands.text_of(number)),
+            grants: self.grants.view(),
             commands,
             activity: &self.activity,
             changed: &self.changed.root,

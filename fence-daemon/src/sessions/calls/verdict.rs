@@ -73,7 +73,7 @@ impl Calls {
             ..Query::of_session(&self.session.id)
         };
         let page = self.registry.journal.events(&own)?;
-        reply.notices.extend(page.events.iter().take(MAX_FEEDBACK_LINES).map(Event::refusal));
+        reply.notices.extend(page.events.iter().take(MAX_FEEDBACK_LINES).map(Event::feedback));
         (reply.truncated, reply.violations) = (page.next.is_some(), page.events);
         if reply.exit_code != 0 {
             let mut suspects = Suspects::default();

@@ -7,7 +7,6 @@ use crate::pipeline::bare_event;
 use anyhow::{Result, ensure};
 use fence_common::attached::Resolver;
 use fence_model::Kind;
-use fence_sandbox::log_file;
 use fence_sandbox::sidecar::{ResolverJob, Serving, Target};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal};
@@ -78,7 +77,7 @@ impl Sidecars {
         Ok(ResolverJob {
             key: live.key,
             cgroup: cgroup.0,
-            log: live.folder.join(log_file::NAME),
+            folder: live.folder.clone(),
             upstream: registry.site.resolver,
             trusted_until: self
                 .stored

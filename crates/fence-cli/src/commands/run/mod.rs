@@ -5,6 +5,7 @@
 
 mod console;
 mod drive;
+mod hints;
 mod record;
 mod relay;
 mod remote;
@@ -219,7 +220,7 @@ impl<'a> Report<'a> {
         let read = || {
             let session = settle(&client)?;
             if session.violations > before.violations
-                && let Err(error) = self.violations.catch_up(&client)
+                && let Err(error) = self.violations.catch_up(&client, session.state != State::Ended)
             {
                 if is_unreachable(&error) && Instant::now() < deadline {
                     return Err(error);

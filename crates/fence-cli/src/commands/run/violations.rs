@@ -1,18 +1,22 @@
 //! What the user is told: each violation as it happens, and a summary.
 
 use super::console::Console;
+use super::hints::Hints;
 use crate::client::Client;
 use anyhow::Result;
-use fence_model::text::{command_line, counted};
-use fence_model::{Coverage, End, Event, Mode, Session};
+use fence_model::text::counted;
+use fence_model::{Coverage, End, Event, Mode, Session, Time};
 use parking_lot::Mutex;
 use std::collections::{BTreeSet, HashSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// An agent in a loop must not bury its own output.
 const MAX_LINES: usize = 200;
-const MAX_HINTS: usize = 10;
+const MAX_OFFERS: usize = 20;
+/// In nanoseconds. The refused program is given this long to finish its own message.
+const DELAY: i64 = 100_000_000;
 
 pub struct Violations {
     filter: String,
@@ -27,7 +31,9 @@ struct Seen {
     /// Each line, with the command that it was shown for.
     shown: HashSet<(Option<u32>, String)>,
     unshown: u64,
-    hints: Vec<String>,
+    /// The commands that would grant what was refused.
+    offered: HashSet<String>,
+    hints: Hints,
 }
 
 impl Violations {
@@ -39,7 +45,9 @@ impl Violations {
             // Never joined, and its failure is no matter: `catch_up` gets whatever it missed.
             let _ = std::thread::Builder::new().spawn(move || {
                 client.follow(&shared.filter, 0, |event| {
-                    shared.show(&event);
+                    let wait = (event.time.0 + DELAY - Time::now().0).clamp(0, DELAY);
+                    std::thread::sleep(Duration::from_nanos(wait as u64));
+                    shared.show(&event, true);
                     ControlFlow::Continue(())
                 })
             });
@@ -47,15 +55,15 @@ impl Violations {
         violations
     }
 
-    pub fn catch_up(&self, client: &Client) -> Result<()> {
+    pub fn catch_up(&self, client: &Client, is_live: bool) -> Result<()> {
         let filter = format!("{}&after={}", self.filter, self.seen.lock().last_seq);
         client.each_event(&filter, |event| {
-            self.show(&event);
+            self.show(&event, is_live);
             Ok(())
         })
     }
 
-    fn show(&self, event: &Event) {
+    fn show(&self, event: &Event, is_live: bool) {
         let mut seen = self.seen.lock();
         if seen.any && event.seq <= seen.last_seq {
             return;
@@ -68,11 +76,15 @@ impl Violations {
         } else {
             seen.unshown += event.count;
         }
-        if let Some(hint) = &event.details().hint
-            && seen.hints.len() < MAX_HINTS
-            && !seen.hints.contains(hint)
+        seen.hints.add(event);
+        let details = event.details();
+        let offer = details.grantable.as_ref().map(|entries| entries.command(&event.session));
+        if let Some(offer) = offer.filter(|_| is_live && seen.offered.len() < MAX_OFFERS)
+            && seen.offered.insert(offer.clone())
         {
-            seen.hints.push(hint.clone());
+            let warning = details.warning.as_ref().map(|it| format!(" # warning: {it}"));
+            let warning = warning.unwrap_or_default();
+            console.say(&format!("its user can grant it, from outside: {offer}{warning}"));
         }
     }
 
@@ -80,30 +92,15 @@ impl Violations {
         self.seen.lock().any
     }
 
-    /// Says what was left out, and how to allow what was refused.
+    /// Says what was left out, and how a policy could allow what was refused.
     pub fn conclude(&self) {
         let (seen, Some(console)) = (self.seen.lock(), &self.console) else { return };
         if seen.unshown > 0 {
             let more = counted(seen.unshown, "further violation");
             console.say(&format!("{more} not shown; see `fencectl events --violations`"));
         }
-        for hint in &seen.hints {
-            let option = option_for(hint).map(|option| format!(" (or start with {option})"));
-            console.say(&format!(
-                "to allow it, put in a policy: {hint}{}",
-                option.unwrap_or_default()
-            ));
-        }
+        seen.hints.lines().iter().for_each(|line| console.say(line));
     }
-}
-
-/// The option of `run` that does what a hint's policy line does.
-fn option_for(hint: &str) -> Option<String> {
-    let table: toml::Table = hint.strip_prefix("[allow] ")?.parse().ok()?;
-    let (key, entries) = table
-        .iter()
-        .find(|(key, _)| ["read", "write", "connect", "listen"].contains(&key.as_str()))?;
-    Some(command_line(&[&format!("--allow-{key}"), entries.get(0)?.as_str()?]))
 }
 
 /// Why the session ended, if it was not by itself.
@@ -140,12 +137,14 @@ pub fn summary(session: &Session) -> Vec<String> {
     if session.mode == Mode::Audit {
         lines.push("audit mode: only the rules marked `always` stopped anything".into());
     } else {
-        lines.extend(rules(Coverage::Detected).map(|rules| format!("only recorded: {rules}")));
-        let count = |held| session.coverage.values().filter(|&&it| it == held).count() as u64;
-        let (prevented, killed) = (count(Coverage::Prevented), count(Coverage::Killed));
-        if killed > 0 {
-            let prevented = counted(prevented, "rule");
-            lines.push(format!("coverage: {prevented} prevented, {killed} held by killing"));
+        let unenforced = rules(Coverage::Detected);
+        lines.extend(unenforced.map(|rules| format!("only recorded, and not enforced: {rules}")));
+        let killing = session.coverage.values().filter(|&&it| it == Coverage::Killed).count();
+        if killing > 0 && session.violations > 0 {
+            let all = session.coverage.len();
+            lines.push(format!(
+                "{killing} of {all} rules may have to kill a process that breaks them"
+            ));
         }
     }
     // Every session has a caveat on some prevented rule, and one on scratch trees. Those are left to `show`.
@@ -172,15 +171,6 @@ pub fn summary(session: &Session) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_hint_becomes_an_option_that_a_shell_takes_as_written() {
-        let option = |hint| option_for(hint).unwrap_or_default();
-        assert_eq!(option(r#"[allow] connect = ["a.test:443"]"#), "--allow-connect a.test:443");
-        assert_eq!(option(r#"[allow] write = ["$WORKDIR/a b"]"#), "--allow-write '$WORKDIR/a b'");
-        assert_eq!(option(r#"[allow] listen = ["0.0.0.0"]"#), "--allow-listen 0.0.0.0");
-        assert_eq!(option(r#"drop = ["credentials"]"#), "");
-    }
 
     #[test]
     fn a_run_that_lost_events_is_not_summed_up_as_clean() {

@@ -5,7 +5,7 @@ mod paths;
 use super::{Gaps, Judged};
 use anyhow::{Result, ensure};
 use fence_model::text::printable;
-use fence_model::{Event, Kind};
+use fence_model::{Entries, Event, Kind};
 use fence_policy::judge::{Change, address_entry, event_bytes, path_entry, program_entry};
 use fence_policy::{Compiled, Facts, builtin, quoted};
 use paths::Paths;
@@ -23,6 +23,8 @@ pub struct Learner {
     exec: BTreeSet<String>,
     connect: BTreeSet<String>,
     listen: BTreeSet<String>,
+    /// What the run's user allowed as it went, whether or not it was used.
+    granted: Entries,
     /// Each name that was looked up, and whether a connection shows its port.
     hosts: BTreeMap<String, bool>,
     /// The acts that a deny rule names, each with its rule.
@@ -34,10 +36,16 @@ pub struct Learner {
 impl Learner {
     /// Takes an event as it was judged under the policy to extend.
     pub fn add(&mut self, Judged { event, policy, .. }: &Judged) -> Result<()> {
+        let details = event.details();
+        if let Some(grant) = details.grant.as_ref().filter(|it| !it.revoke && it.end.is_none()) {
+            grant.entries.iter().for_each(|(kind, entry)| _ = self.granted.add(kind, entry));
+        }
         let Some(rule) = event.rule.as_deref().filter(|_| event.is_violation()) else {
             return Ok(());
         };
-        if builtin::DEFAULT_RULES.contains(&rule) {
+        if details.revoked.is_some() {
+            // The user has said no to it.
+        } else if builtin::DEFAULT_RULES.contains(&rule) {
             self.allow(event, policy, rule);
         } else {
             self.denials = self.denials.saturating_add(event.count);
@@ -110,7 +118,7 @@ impl Learner {
         let portless = self.hosts.into_iter().filter(|(_, has_port)| !has_port);
         let portless: BTreeSet<String> = portless.map(|(name, _)| name).collect();
         self.connect.extend(portless.iter().cloned());
-        let lists = [
+        let mut lists = [
             ("read", Kind::Read, self.read.fold()),
             ("write", Kind::Write, write),
             ("scratch", Kind::Write, scratch),
@@ -118,6 +126,10 @@ impl Learner {
             ("connect", Kind::Connect, self.connect),
             ("listen", Kind::Listen, self.listen),
         ];
+        for (key, kind, entries) in &mut lists {
+            let granted = self.granted.iter().filter(|(own, _)| own == kind && *key != "scratch");
+            entries.extend(granted.map(|(_, entry)| entry.to_owned()));
+        }
         let mut lines = vec![
             "# Learnt from a run. It allows whatever that run tried, so read it before you use it."
                 .to_owned(),
@@ -129,9 +141,12 @@ impl Learner {
         }
         for (key, kind, entries) in lists.into_iter().filter(|(.., entries)| !entries.is_empty()) {
             lines.push(format!("{key} = ["));
-            lines.extend(
-                entries.iter().map(|entry| list_line(kind, entry, portless.contains(entry))),
-            );
+            lines.extend(entries.iter().map(|entry| {
+                match self.granted.iter().any(|it| it == (kind, entry)) {
+                    true => format!("  {}, # granted during the run", quoted(entry)),
+                    false => list_line(kind, entry, portless.contains(entry)),
+                }
+            }));
             lines.push("]".into());
         }
         if self.denials > 0 {

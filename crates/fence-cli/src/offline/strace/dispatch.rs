@@ -22,16 +22,26 @@ impl Machine<'_, '_> {
                 }
             }
             What::Gap(gap) => self.recorder.gap(gap, mark),
-            What::Exited if mark.tid != UNNAMED => self.tasks.remove(mark.tid),
+            What::Exited if mark.tid != UNNAMED => {
+                self.recorder.exit(mark.tid, mark);
+                self.tasks.remove(mark.tid);
+            }
             What::Superseded { by: tid } => self.tasks.remove(tid),
-            What::ChildEnded { child } if child != UNNAMED => self.tasks.mark_exiting(child),
+            What::ChildEnded { child } if child != UNNAMED => {
+                self.recorder.exit(child, mark);
+                self.tasks.mark_exiting(child);
+            }
             What::ForeignAbi => {
                 if let Some(task) = self.tasks.find(mark.tid).cloned() {
                     let origin = Origin { task, mark, op: "foreign-abi", errno: Some(0) };
                     self.recorder.record(&origin, Act::ForeignAbi);
                 }
             }
-            What::Exited | What::ChildEnded { .. } | What::Attached => {}
+            What::Exited => {
+                let pid = self.tasks.find(mark.tid).map(|task| task.process.pid.get());
+                pid.into_iter().for_each(|pid| self.recorder.exit(pid, mark));
+            }
+            What::ChildEnded { .. } | What::Attached => {}
         }
     }
 

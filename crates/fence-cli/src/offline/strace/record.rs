@@ -57,6 +57,13 @@ impl<'a, 'o> Recorder<'a, 'o> {
         self.output.summary.gaps.add(gap, &self.names[mark.file], mark.line);
     }
 
+    pub fn exit(&mut self, pid: u32, mark: Mark) {
+        if self.output.options.exits && self.failure.is_none() {
+            let exit = Event { kind: Kind::Exit, pid, time: Time(mark.time), ..Event::default() };
+            self.failure = self.output.emit(exit, None, self.policy).err();
+        }
+    }
+
     /// Counts what shows only at a file's end.
     pub fn note_end(&mut self, lines: &Lines, strays: &Tally) {
         self.gaps().add_tally(Gap::Unparsed, lines.name(), strays);

@@ -1,0 +1,198 @@
+//! Putting one step in force.
+
+use super::Writer;
+use crate::kernel::{Lease, LsmState};
+use crate::pipeline::{Policies, Version, lower_coverage};
+use crate::service::Refusal;
+use crate::sessions::live::Live;
+use crate::sessions::{Registry, invalid, unavailable};
+use anyhow::{Context, Result};
+use fence_model::{Event, Grant, GrantEnd, Kind, Reach, Time};
+use fence_policy::{Attached, Compiled, History, Step};
+use fence_sandbox::client::SupervisorClient;
+use fence_sandbox::grant_log::{self, GrantLog};
+use fence_sandbox::protocol::Declined;
+use fence_sandbox::sidecar::NEW_GRANT;
+use parking_lot::MutexGuard;
+use rustix::process::{Pid, PidfdFlags, pidfd_open, pidfd_send_signal};
+use std::sync::Arc;
+
+const LATER: &str =
+    "Its paths hold for later calls. Processes that are running keep their old limits.";
+const NO_LOG: &str = "the session cannot be changed: an earlier release of fence started it, or its \
+                      folder could not be written then";
+const NO_CHANGE: &str = "The session was not allowed this anyway.";
+
+/// Each with its generation and its end.
+type Stages = Vec<(Arc<Version>, u32, u64)>;
+
+impl Registry {
+    pub(super) fn take_step(
+        self: &Arc<Self>,
+        live: &Arc<Live>,
+        mut writer: MutexGuard<Writer>,
+        step: Step,
+    ) -> Result<Grant, Refusal> {
+        let (mut grant, [old, new]) = self.commit(live, &mut writer, step)?;
+        self.keep_time(live, &mut writer);
+        drop(writer);
+        let is_narrowing = grant.revoke == grant.end.is_none();
+        match if is_narrowing { self.cut_connections(live, &old, &new) } else { 0 } {
+            0 => {}
+            1 => grant.notes.push("1 open connection was cut.".into()),
+            cut => grant.notes.push(format!("{cut} open connections were cut.")),
+        }
+        Ok(grant)
+    }
+
+    /// Gives the policies before and after it.
+    fn commit(
+        &self,
+        live: &Live,
+        writer: &mut Writer,
+        mut step: Step,
+    ) -> Result<(Grant, [Arc<Version>; 2]), Refusal> {
+        let policies = &live.grants.policies;
+        let log = match &mut writer.log {
+            Some(log) => log,
+            log @ None => {
+                let opened =
+                    GrantLog::open(&live.folder, true).map_err(|it| unavailable(it.into()))?;
+                log.insert(opened.ok_or_else(|| Refusal::Conflict(NO_LOG.into()))?)
+            }
+        };
+        let before = policies.history().unended().cloned().collect();
+        let old = policies.with(before).map_err(unavailable)?;
+        let stages = stages_after(policies, Some(&step)).map_err(invalid)?;
+        let (new, cells) = (stages[0].0.clone(), self.write_stages(&stages).map_err(unavailable)?);
+        if step.made.is_some() && step.grant.revoke && old.policy.bound() == new.policy.bound() {
+            step.grant.notes.push(NO_CHANGE.into());
+        }
+
+        // Mounts and the kernel's rules cannot change together, so nothing runs between the two. An
+        // expiry has happened in both already.
+        let has_files = !old.policy.bound().has_same_files(new.policy.bound())
+            && step.grant.end != Some(GrantEnd::Expired);
+        let pause = has_files.then(|| live.agent.pause());
+        (step.at, step.time) = (grant_log::now(), Time::now());
+        let mut supervisor = None;
+        if has_files && step.made.is_some() && !live.is_attached {
+            let control = supervisor.insert(live.control().map_err(unavailable)?);
+            step.grant.reaches = control.prepare(step.clone()).map_err(refusal)?;
+            step.grant.notes.extend((step.grant.reaches == Reach::Later).then(|| LATER.into()));
+        }
+        log.append(&step).context("cannot save the change").map_err(unavailable)?;
+        let grant = step.grant.clone();
+        policies.add(step);
+        let switched = self.kernel.amend_session(live.key, cells);
+        writer.is_behind = switched.is_err();
+        let since = Time::now();
+        self.tell_helpers(live, supervisor, has_files);
+        drop(pause);
+
+        if has_files && live.is_attached {
+            let attached = Attached { has_lsm: self.kernel.lsm() == LsmState::On, filtered: None };
+            let mut assessed = fence_policy::assess_attached(new.policy.bound(), attached);
+            let is_cut = |id: &str| fence_policy::builtin::DEFAULT_RULES.contains(&id);
+            assessed.coverage.retain(|id, _| is_cut(id));
+            assessed.caveats.retain(|caveat| is_cut(&caveat.rule));
+            self.pipeline.update(live.key, move |session| lower_coverage(session, &assessed));
+        }
+        self.record_steps(live, writer, Some(since));
+        switched.context("the change is saved, but not yet in force").map_err(unavailable)?;
+        Ok((grant, [old, new]))
+    }
+
+    /// Brings the kernel, the helpers and the record up to the log.
+    pub(super) fn catch_up(&self, live: &Live, writer: &mut Writer) -> Result<()> {
+        if writer.is_behind {
+            let cells = self.write_stages(&stages_after(&live.grants.policies, None)?)?;
+            self.kernel.amend_session(live.key, cells)?;
+            writer.is_behind = false;
+            self.tell_helpers(live, None, true);
+        }
+        self.record_steps(live, writer, None);
+        Ok(())
+    }
+
+    fn write_stages(&self, stages: &Stages) -> Result<Arc<Lease>> {
+        let stages =
+            stages.iter().map(|(it, generation, until)| (&*it.policy, *generation, *until));
+        self.kernel.write_dfa_table(&Compiled::staged(&Vec::from_iter(stages)))
+    }
+
+    /// They would read the log anyway, before the next call or lookup. But the names of `/etc/hosts` are
+    /// never looked up, and running processes need the mounts.
+    fn tell_helpers(&self, live: &Live, supervisor: Option<SupervisorClient>, has_files: bool) {
+        if live.is_attached {
+            let resolvers = self.kernel.attachments.resolvers(live.key).unwrap_or_default();
+            for pid in resolvers.into_iter().map(|(_, resolver)| resolver.pid) {
+                let open = |pid| pidfd_open(pid, PidfdFlags::empty()).ok();
+                let process = Pid::from_raw(pid as i32).and_then(open);
+                let process = process.filter(|_| self.is_within(pid, &live.own));
+                process.map(|process| pidfd_send_signal(process, NEW_GRANT));
+            }
+            return;
+        }
+        let told = supervisor.map_or_else(|| live.control(), Ok).and_then(|mut it| it.follow_log());
+        if let Some(error) = told.err().filter(|_| has_files && !live.is_ending()) {
+            log::warn!("session {}: its mounts may lag behind its grants: {error:#}", live.id);
+        }
+    }
+
+    /// `since` is when the last step came into force.
+    fn record_steps(&self, live: &Live, writer: &mut Writer, since: Option<Time>) {
+        let history = live.grants.policies.history();
+        let (count, new) = (history.steps().len(), history.steps().get(writer.recorded..));
+        let events = Vec::from_iter(new.unwrap_or_default().iter().map(|it| event_of(it, since)));
+        drop(history);
+        if !events.is_empty() {
+            writer.recorded = count;
+            self.pipeline.update(live.key, move |session| {
+                session.policy_changes = count as u32;
+                events
+            });
+        }
+    }
+}
+
+fn stages_after(policies: &Policies, pending: Option<&Step>) -> Result<Stages> {
+    let list = |history: &History| {
+        let stage = |(generation, until)| (history.in_force(generation), generation, until);
+        Vec::from_iter(history.stages().map(stage))
+    };
+    let mut history = policies.history();
+    history.extend(pending.cloned());
+    let stages = list(&history);
+    pending.inspect(|_| history.pop());
+    drop(history);
+    let compile = |(changes, generation, until)| Ok((policies.with(changes)?, generation, until));
+    stages.into_iter().map(compile).collect()
+}
+
+fn refusal(error: anyhow::Error) -> Refusal {
+    match error.downcast() {
+        Ok(Declined::Conflict(why)) => {
+            Refusal::Conflict(format!("the session cannot hold this: {why}"))
+        }
+        Ok(other) => unavailable(other.into()),
+        Err(error) => unavailable(error),
+    }
+}
+
+/// What is allowed lies between the times of the events that open and close it.
+fn event_of(step: &Step, since: Option<Time>) -> Event {
+    let grant = &step.grant;
+    let (op, time) = match grant.end {
+        None if grant.revoke => ("revoke", since),
+        None => ("grant", None),
+        Some(GrantEnd::Expired) => ("expire", grant.until),
+        Some(_) => ("withdraw", since.filter(|_| !grant.revoke)),
+    };
+    let (time, target) = (time.unwrap_or(step.time), grant.subject());
+    let mut event = Event { time, kind: Kind::Session, op: op.into(), target, ..Event::default() };
+    let details = event.details_mut();
+    details.user = Some(step.by.clone()).filter(|by| !by.is_empty());
+    details.grant = Some(grant.clone());
+    event
+}
