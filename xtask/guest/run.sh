@@ -292,10 +292,10 @@ a_purge_leaves_nothing() {
 }
 
 the_enforcement_tests_pass() {
-    local filters variables program programs=(enforce calls)
+    local filters variables program programs=(enforce calls grants)
     mapfile -t filters <$test/filters
     mapfile -t variables <$test/variables
-    ! has_bpf_lsm || programs=(lsm enforce calls)
+    ! has_bpf_lsm || programs=(lsm enforce calls grants)
     for program in "${programs[@]}"; do
         env FENCE_BIN_DIR=$test/bin "${variables[@]}" "$test/$program" --test-threads=1 --nocapture \
             --skip python:: --skip recipes:: "${filters[@]}" || echo "$program: FAILED"

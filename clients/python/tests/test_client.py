@@ -77,6 +77,17 @@ def test_bytes_go_both_ways_at_any_size(session):
     )
 
 
+def test_a_refusal_is_granted_and_taken_back(session, fence):
+    write = "echo 1 > ~/notes"
+    fence.write("~/notes", "")
+    grant = session.allow(**session.exec(write).violations[0].grantable, duration=600)
+    assert grant.until and session.exec(write).exit_code == 0
+    assert session.withdraw(grant.grant).end == "withdrawn"
+    assert session.exec(write).exit_code != 0
+    assert session.revoke(network=True).network
+    assert [it.revoke for it in session.grants()] == [False, True]
+
+
 def test_a_result_says_how_it_ended(session):
     assert not session.exec("exit 124").timed_out
     assert session.exec("sleep 60", timeout=0.05).timed_out

@@ -50,7 +50,7 @@ const KINDS: [(&str, &str); 8] = [
 const LAST: usize = KINDS.len() - 1;
 
 static GLOBS: LazyLock<[GlobSet; KINDS.len()]> = LazyLock::new(|| {
-    let glob = |end| {
+    let glob = |end: &str| {
         let glob = format!("**/{end}");
         GlobBuilder::new(&glob).literal_separator(true).empty_alternates(true).build()
     };

@@ -87,8 +87,11 @@ fn codex_finishes_its_task_and_its_one_forbidden_command_is_refused_and_attribut
     for (command, step) in steps.iter().zip(STEPS) {
         let last_line = command.text.lines().last().unwrap();
         assert_eq!(shlex::split(last_line).unwrap().last().unwrap(), step);
+        assert_eq!(command.inner.as_deref(), Some(step), "{}", command.text);
     }
     let results: Vec<_> = steps.iter().map(|step| (step.status, step.violation_count)).collect();
     assert_eq!(results, [(Some(1), 0), (Some(1), 1), (Some(0), 0), (Some(0), 0)]);
-    fence.fencectl(&["commands", "codex", "--violations"]).assert_stdout_has(&format!("'{PEEK}'"));
+    fence
+        .fencectl(&["commands", "codex", "--violations"])
+        .assert_stdout_has(&format!("  {PEEK}\n"));
 }

@@ -69,12 +69,11 @@ fn the_suggested_option_and_policy_line_do_allow_the_act() {
     let fence = Fence::start();
     let script = format!("echo more >>{}", fence.write("~/notes", ""));
     let refused = fence.sh(&script);
-    refused.assert_stderr_has(
-        r#"[allow] write = ["~/notes"] (or start with --allow-write '~/notes')"#,
-    );
+    refused.assert_stderr_has(r#"allow.write = ["~/notes"]"#);
+    refused.assert_stderr_has("or start with --allow-write '~/notes'");
     fence.sh_with(&["--allow-write", "~/notes"], &script).assert_clean();
     fence.sh_with(&["--allow-write", "../home/notes"], &script).assert_clean();
-    let policy = fence.policy("[allow]\nwrite = [\"~/notes\"]");
+    let policy = fence.policy(r#"allow.write = ["~/notes"]"#);
     fence.sh_with(&["--policy", &policy], &script).assert_clean();
     assert_eq!(fence.read("~/notes"), "more\n".repeat(3));
 }
@@ -95,4 +94,27 @@ fn kill_mode_says_that_it_ended_the_session() {
     let run = fence.sh_with(&["--mode=kill"], "cat ~/.bash_history; sleep 600");
     run.assert_status(137).assert_stderr_has("a violation ended the session");
     run.assert_violations(&[json!({"rule": "shell-history"})]);
+}
+
+#[test]
+fn no_hint_is_given_for_a_walk_past_secrets_or_for_sudo_and_a_clean_run_sounds_clean() {
+    let fence = Fence::start();
+    fence.write("~/.ssh/id_ed25519", "decoy");
+    fence.write("~/.aws/credentials", "decoy");
+    let run = fence.sh("du ~; sudo id");
+    assert!(run.violations().len() >= 2, "{run:?}");
+    assert!(run.violations().iter().all(|event| event.details().hint.is_none()), "{run:?}");
+    assert!(!fence.sh("true").assert_clean().stderr.contains("kill"));
+}
+
+#[test]
+fn our_line_does_not_land_inside_a_tools_line() {
+    let fence = Fence::start();
+    let tool = "import os, time\nos.write(2, b'tool: ')\ntry: open(os.path.expanduser('~/.bash_history'))\n\
+                except OSError: time.sleep(0.002); os.write(2, b'denied\\n')";
+    let whole = (0..10).filter(|_| {
+        fence.run(&[], &["python3", "-c", tool]).stderr.starts_with("tool: denied\nfence: ")
+    });
+    // A machine that stalls can still part them.
+    assert!(whole.count() >= 8);
 }

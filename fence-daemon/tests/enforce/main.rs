@@ -23,6 +23,7 @@ mod network;
 mod preemption;
 mod probe;
 mod processes;
+mod review;
 mod routes;
 mod syscalls;
 mod table;

@@ -7,6 +7,7 @@ mod commands;
 mod errors;
 mod explain;
 mod extending;
+mod hints;
 mod naive;
 mod paths;
 mod peers;

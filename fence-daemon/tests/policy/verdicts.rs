@@ -123,20 +123,6 @@ fn a_rule_can_deny_a_syscall_and_some_are_always_denied() {
 }
 
 #[test]
-fn each_hint_is_a_line_that_lifts_the_refusal() {
-    let acts = ["write ~/a*[b]", "read /x\"y", "connect 192.0.2.1:80", "unix /run/s", "unix @s"];
-    let more = ["lookup a.example", "listen [::]:80", "exec /usr/bin/a|b"];
-    for act in acts.into_iter().chain(more) {
-        let hint = World::new("[allow]\nread = '/usr'").ask(act).hint.unwrap();
-        let line = hint.strip_prefix("[allow] ").unwrap();
-        let base = if line.starts_with("read") { "" } else { "read = '/usr'" };
-        World::new(&format!("[allow]\n{base}\n{line}")).expect("allow", &[act]);
-    }
-    let hint = World::new("extends = 'default'").ask("read ~/.bash_history").hint.unwrap();
-    World::new(&format!("extends = 'default'\n{hint}")).expect("allow", &["read ~/.bash_history"]);
-}
-
-#[test]
 fn coverage_says_how_each_rule_is_held() {
     let text = "[allow]\nread = '/'\n[[deny]]\nid = 'folder'\nread = '/a'\n[[deny]]\nid = 'glob'\n\
                 read = '**/.env'\n[[deny]]\nid = 'flag'\nexec = 'x'\naction = 'flag'\n[[deny]]\n\

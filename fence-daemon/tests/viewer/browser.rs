@@ -7,6 +7,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::{Duration, Instant};
 
 const FLAGS: &[&str] = &[
     "--headless",
@@ -26,6 +27,7 @@ pub struct Browser {
     notices: Vec<Value>,
     tab: Option<String>,
     sent: u64,
+    mouse: Value,
     profile: tempfile::TempDir,
     _turn: MutexGuard<'static, ()>,
 }
@@ -56,7 +58,16 @@ impl Browser {
             replies.map_while(parse).try_for_each(|message: Value| sender.send(message))
         });
         let (notices, tab) = (Vec::new(), None);
-        let mut browser = Self { process, messages, notices, tab, sent: 0, profile, _turn: turn };
+        let mut browser = Self {
+            process,
+            messages,
+            notices,
+            tab,
+            sent: 0,
+            mouse: Value::Null,
+            profile,
+            _turn: turn,
+        };
         let target = browser.call("Target.createTarget", json!({ "url": "about:blank" }));
         let attach = json!({ "targetId": target["targetId"], "flatten": true });
         let attached = browser.call("Target.attachToTarget", attach);
@@ -197,17 +208,51 @@ impl Browser {
 
     /// With the mouse, so the element must be in reach.
     pub fn click(&mut self, selector: &str) {
+        self.press_on(selector);
+        self.release();
+    }
+
+    /// The page then has what the mouse went down on as `pressed`.
+    pub fn press_on(&mut self, selector: &str) {
         let element = query(selector);
         self.wait_until(&element);
-        let middle = self.eval(&format!(
+        self.mouse = self.eval(&format!(
             "{{ {element}.scrollIntoView({{ block: 'center' }});
+                addEventListener('pointerdown', (event) => (window.pressed = event.target), {{ once: true }});
                 const box = {element}.getBoundingClientRect();
                 [box.x + box.width / 2, box.y + box.height / 2] }}"
         ));
-        for step in ["mousePressed", "mouseReleased"] {
-            let (x, y) = (&middle[0], &middle[1]);
-            let press = json!({ "type": step, "x": x, "y": y, "button": "left", "clickCount": 1 });
-            self.call("Input.dispatchMouseEvent", press);
+        self.use_mouse("mousePressed");
+    }
+
+    pub fn release(&mut self) {
+        self.use_mouse("mouseReleased");
+    }
+
+    fn use_mouse(&mut self, step: &str) {
+        let (x, y) = (&self.mouse[0], &self.mouse[1]);
+        let event = json!({ "type": step, "x": x, "y": y, "button": "left", "clickCount": 1 });
+        self.call("Input.dispatchMouseEvent", event);
+    }
+
+    pub fn reload(&mut self) {
+        self.notices.retain(|notice| notice["method"] != "Page.loadEventFired");
+        self.call("Page.reload", json!({}));
+        while self.noticed("Page.loadEventFired").next().is_none() {
+            let notice = self.receive();
+            self.notices.push(notice);
+        }
+    }
+
+    /// For what changes no element, as a scroll does not.
+    #[track_caller]
+    pub fn await_value(&mut self, expression: &str, wanted: &Value) {
+        let (guarded, began) = (format!("try {{ {expression} }} catch {{}}"), Instant::now());
+        while let found = self.eval(&guarded)
+            && found != *wanted
+        {
+            assert!(began.elapsed() < patience() / 2, "{found} is not {wanted}");
+            std::thread::sleep(Duration::from_millis(20));
         }
     }
 

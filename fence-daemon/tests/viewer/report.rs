@@ -37,7 +37,7 @@ fn a_bad_run_shows_what_was_refused_and_which_command_was_to_blame() {
     browser.assert_shows(".verdict", &["3 violations", "All blocked"]);
     assert_eq!(browser.texts(".rule h3"), ["shell-history", "default-connect", "default-write"]);
     let reason = "History files hold past commands";
-    let remedy = r#"drop = ["shell-history"]"#;
+    let remedy = r#"except.shell-history = ["~/.bash_history"]"#;
     browser.assert_shows(".rule:first-of-type", &[reason, "blocked", &history, snoop, remedy]);
     assert_eq!(browser.texts(".rule:first-of-type .chain code"), ["dash", "cat"]);
     browser.assert_shows(".rule:nth-of-type(2) .hint", &[&refused.target]);
@@ -149,4 +149,16 @@ fn what_cannot_be_read_gives_an_error_and_no_page() {
             .assert_stderr_has(source)
             .assert_stdout("");
     }
+}
+
+#[test]
+fn a_log_with_only_the_time_of_day_has_no_date_and_whole_durations() {
+    let fence = Fence::without_daemon();
+    let log = "7 23:59:59.000000 execve(\"/bin/sh\", [\"sh\", \"-c\", \"read line\"], 0x1 /* 1 var */) = 0\n\
+               7 00:00:02.500000 +++ exited with 0 +++\n";
+    let mut browser = Browser::start();
+    browser.open_report(&report(&fence, &[&fence.write("trace.log", log)]));
+    browser.assert_shows("#heading", &["23:59:59", "3.5 s"]);
+    browser.assert_shows(".commands", &["3.5 s"]);
+    assert!(!browser.text("body").contains("1970"));
 }

@@ -8,6 +8,7 @@ mod docker;
 mod flood;
 mod footprint;
 mod generator;
+mod grants;
 mod loads;
 mod machine;
 mod neighbours;
@@ -66,6 +67,8 @@ enum Measure {
     Call,
     /// A large file into a session and out again
     Files,
+    /// How soon a grant or a revoke is in force
+    Grants,
     /// Compile C files
     Compile,
     /// `grep -r` over many small files
@@ -120,9 +123,10 @@ pub fn run(Args { measures, quick, bin_dir }: Args) -> Result<()> {
     for load in loads::ALL.iter().filter(|load| any(&[load.measure])) {
         tables.add_load(load.measure, || compare::measure(&site, load));
     }
-    let groups: [(&[Measure], table::Measurement); 13] = [
+    let groups: [(&[Measure], table::Measurement); 14] = [
         (&[Measure::Call], tool_calls::call),
         (&[Measure::Files], tool_calls::files),
+        (&[Measure::Grants], grants::measure),
         (&[Measure::Machine], machine::measure),
         (&[Measure::Docker], docker::measure),
         (&[Measure::Flood, Measure::Latency], flood::measure),

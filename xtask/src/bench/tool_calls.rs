@@ -55,7 +55,7 @@ pub fn call(site: &Site) -> Result<Vec<Figure>> {
     ])
 }
 
-fn post(mut connection: &UnixStream, route: &str, body: &str) -> Result<String> {
+pub fn post(mut connection: &UnixStream, route: &str, body: &str) -> Result<String> {
     let head =
         format!("POST {route} HTTP/1.1\r\nhost: fence\r\ncontent-length: {}\r\n\r\n", body.len());
     connection.write_all((head + body).as_bytes())?;

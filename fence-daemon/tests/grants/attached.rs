@@ -1,0 +1,35 @@
+//! A cgroup that someone else made.
+
+use crate::common::{OBEY, Talker};
+use crate::stage::{Line, Stage, daemon, get};
+use crate::support::{Cgroup, Mock};
+use serde_json::json;
+use std::net::TcpListener;
+
+#[test]
+fn an_attached_session_takes_changes_and_loses_a_connection_from_before() {
+    let ((resolver, fence), cgroup) = (daemon(), Cgroup::new());
+    let (job, kept) = (cgroup.child("job"), fence.write("kept/file", "one"));
+    let join = format!("echo $$ > {job}/cgroup.procs; {OBEY}");
+    let mut shell = Talker::spawn(fence.command("bash").args(["-c", &join]));
+    let mut old =
+        Line::open(&mut shell, 5, "127.0.0.3", &TcpListener::bind("127.0.0.3:0").unwrap());
+    let id =
+        fence.fencectl(&["attach", "--cgroup", &job]).assert_status(0).stdout.trim().to_owned();
+    let mut stage = Stage { shell, id, fence, resolver };
+    let server = Mock::http("127.0.0.2:0");
+    let host = format!("a.test:{}", server.port);
+    let write = format!("(echo new > {}/a)", stage.fence.outside);
+    assert!(!stage.can(&get(&host)) && !stage.can(&write));
+
+    let grant = stage.change("allow", &["--connect", &host, "--write", &stage.fence.outside]);
+    assert_eq!(grant["reaches"], "running");
+    assert!(stage.can(&get(&host)) && stage.can(&write));
+    old.assert_works(&mut stage.shell, 5);
+
+    stage.change("revoke", &["--network", "--read", &kept]);
+    old.assert_cut(&mut stage.shell, 5);
+    assert!(!stage.can(&get(&host)) && !stage.can(&format!("cat {kept}")) && stage.can(&write));
+    stage.record().assert_event(json!({"target": kept, "verdict": "violation", "revoked": 2}));
+    assert_eq!(server.hits(), 1);
+}

@@ -1,0 +1,55 @@
+//! Changes outlive the daemon, and end on time without it.
+
+use crate::stage::{Line, Stage, get, shell_in};
+use crate::support::{Mock, patience, wait_until};
+use serde_json::json;
+use std::net::TcpListener;
+
+#[test]
+fn grants_and_revokes_hold_while_the_daemon_is_gone_and_after_it_is_back() {
+    let mut stage = Stage::start(&["--allow-connect=127.0.0.3"]);
+    let (granted, revoked) = (Mock::http("127.0.0.2:0"), Mock::http("127.0.0.3:0"));
+    let host = format!("a.test:{}", granted.port);
+    stage.change("allow", &["--connect", &host, "--write", &stage.fence.outside]);
+    stage.change("revoke", &["--connect", "127.0.0.3"]);
+    let before = stage.change("grants", &[]);
+    stage.fence.kill_daemon();
+    assert!(stage.can(&get(&host)) && !stage.can(&get(&revoked.target)));
+    stage.fence.restart();
+    assert!(stage.can(&get(&host)) && !stage.can(&get(&revoked.target)));
+    assert!(stage.new_call_can(&format!("touch {}/a", stage.fence.outside)));
+    assert_eq!(stage.change("grants", &[]), before);
+
+    stage.change("revoke", &["--grant=2"]);
+    assert!(stage.can(&get(&revoked.target)));
+    let refusal = json!({"target": revoked.target, "revoked": 2});
+    let record = stage.record();
+    record.assert_violations(&[refusal.clone(), refusal]);
+    let changes = record.events.iter().filter(|event| event.details().grant.is_some());
+    assert_eq!(Vec::from_iter(changes.map(|event| &*event.op)), ["grant", "revoke", "withdraw"]);
+}
+
+#[test]
+fn a_grant_ends_without_the_daemon_which_records_it_later() {
+    let mut stage = Stage::start(&[]);
+    let (server, listener) = (Mock::http("127.0.0.2:0"), TcpListener::bind("127.0.0.2:0").unwrap());
+    let span = format!("{}s", patience().as_secs() / 24);
+    stage.change("allow", &["--connect=a.test", "--write", &stage.fence.outside, "--for", &span]);
+    let mut line = Line::open(&mut stage.shell, 5, "a.test", &listener);
+    let (mut later, touch) =
+        (shell_in(&stage.fence, &stage.id), format!("touch {}/a", stage.fence.outside));
+    stage.fence.kill_daemon();
+    assert!(stage.can(&get(&server.target)) && later.obey(&touch) == 0);
+    wait_until("the grant to end", || !stage.can(&get(&server.target)));
+    assert_eq!(later.obey(&touch), 1);
+    assert!(!stage.can(&get(&format!("a.test:{}", server.port))));
+    stage.can("echo leak >&5");
+
+    stage.fence.restart();
+    let read = std::io::Read::read(&mut line.0, &mut [0; 5]);
+    assert!(read.is_err(), "{read:?}");
+    let record = stage.record();
+    record.assert_event(json!({"op": "expire"}));
+    record.assert_no_event(json!({"verdict": "violation", "outcome": "allowed"}));
+    assert_eq!(record.violations().len(), 3);
+}
