@@ -41,18 +41,18 @@ pub fn remember(socket: *mut c_void, session: u64, stage: Stage, attempt: &Attem
     true
 }
 
+// Every field is read before the choice: the verifier takes no load from a computed offset here.
 macro_rules! address {
-    ($socket:expr, $v4:ident, $v6:ident) => {
-        match field!($socket, family) == u32::from(AF_INET6) {
-            true => [
-                field!($socket, $v6[0]),
-                field!($socket, $v6[1]),
-                field!($socket, $v6[2]),
-                field!($socket, $v6[3]),
-            ],
-            false => [0, 0, V4_MAPPED, field!($socket, $v4)],
-        }
-    };
+    ($socket:expr, $v4:ident, $v6:ident) => {{
+        let v4 = [0, 0, V4_MAPPED, field!($socket, $v4)];
+        let v6 = [
+            field!($socket, $v6[0]),
+            field!($socket, $v6[1]),
+            field!($socket, $v6[2]),
+            field!($socket, $v6[3]),
+        ];
+        if field!($socket, family) == u32::from(AF_INET6) { v6 } else { v4 }
+    }};
 }
 
 /// For an amended session: whether a socket is connected to a peer that it may no longer reach.
