@@ -47,15 +47,13 @@ fn a_thousand_changes_let_through_no_stranger_and_lose_no_event() {
     let record = stage.record();
     record.assert_no_event(json!({"kind": "lost"}));
     assert_eq!(record.events.iter().filter(|it| it.details().grant.is_some()).count(), changes);
+    let connects = record.events.iter().filter(|it| it.kind == Kind::Connect);
     for (peer, through) in peers.iter().zip([to_toggled, 0, rounds]) {
-        let connects =
-            record.events.iter().filter(|it| it.kind == Kind::Connect && it.target == peer.target);
-        let count = |wanted: fn(Verdict, Outcome) -> bool| -> u64 {
-            connects.clone().filter(|it| wanted(it.verdict, it.outcome)).map(|it| it.count).sum()
-        };
-        let refused =
-            count(|verdict, outcome| verdict == Verdict::Violation && outcome == Outcome::Blocked);
-        let allowed = count(|verdict, _| verdict == Verdict::Allow);
-        assert_eq!((allowed, refused), (through, rounds - through), "{}", peer.target);
+        let allowed =
+            connects.clone().filter(|it| it.verdict == Verdict::Allow && it.target == peer.target);
+        assert_eq!(allowed.map(|it| it.count).sum::<u64>(), through, "{}", peer.target);
     }
+    // A flood of refusals is folded whatever their targets, so only their sum is exact.
+    let refused = connects.filter(|it| it.is_violation() && it.outcome == Outcome::Blocked);
+    assert_eq!(refused.map(|it| it.count).sum::<u64>(), 2 * rounds - to_toggled);
 }

@@ -43,7 +43,6 @@ fn bad_requests_name_their_cause() {
     let bad = [
         (json!({}), "nothing to change"),
         (json!({"connect": "a b"}), "a b"),
-        (json!({"conect": "a.test"}), "conect"),
         (json!({"connect": "a.test", "for": "soon"}), "`soon` is not a time"),
         (json!({"network": true}), "goes with `revoke`"),
         (
@@ -54,6 +53,7 @@ fn bad_requests_name_their_cause() {
     for (body, cause) in bad {
         stage.fence.post(&route, body).assert_problem(400, cause);
     }
+    stage.fence.post(&route, json!({"conect": "a.test"})).assert_problem(422, "conect");
     stage.fence.http("DELETE", &format!("{route}/1"), "").assert_problem(404, "no grant 1");
     stage.ask("stop", &[]).assert_status(0);
     stage.fence.post(&route, json!({"connect": "a.test"})).assert_problem(409, "has ended");

@@ -2,6 +2,7 @@
 
 use crate::stage::{Line, Stage, get, shell_in};
 use crate::support::{Mock, patience, wait_until};
+use fence_daemon::model::Kind;
 use serde_json::json;
 use std::net::TcpListener;
 
@@ -51,5 +52,7 @@ fn a_grant_ends_without_the_daemon_which_records_it_later() {
     let record = stage.record();
     record.assert_event(json!({"op": "expire"}));
     record.assert_no_event(json!({"verdict": "violation", "outcome": "allowed"}));
-    assert_eq!(record.violations().len(), 3);
+    let mut kinds = Vec::from_iter(record.violations().iter().map(|it| it.kind));
+    kinds.dedup();
+    assert_eq!(kinds, [Kind::Connect, Kind::Write, Kind::Dns]);
 }
