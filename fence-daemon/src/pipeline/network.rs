@@ -168,7 +168,14 @@ impl Translator {
             let found = || std::fs::metadata(OsStr::from_bytes(name));
             !self.root.is_blind() && found().is_ok_and(|found| found.file_type().is_socket())
         };
-        let is_stale = || record.error() == libc::ECONNREFUSED && self.facts(name).is_writable();
+        // Before Linux 6.3 a machine's root gets past the mode of a mask, and finds it dead.
+        let is_masked = || {
+            let seen = self.root.nearest(name).and_then(|found| rustix::fs::fstat(found.0).ok());
+            seen.is_some_and(|seen| seen.st_mode == libc::S_IFSOCK)
+        };
+        let is_stale = || {
+            record.error() == libc::ECONNREFUSED && self.facts(name).is_writable() && !is_masked()
+        };
         match self.peers.own_sockets.iter().any(|own| own == name) {
             true if is_unanswered => PeerKind::Nobody,
             true => PeerKind::Own,

@@ -63,7 +63,7 @@ fn assert_passes(file: &str, count: usize) {
 
 #[test]
 fn the_clients() {
-    assert_passes("test_client.py", 24);
+    assert_passes("test_client.py", 26);
 }
 
 #[test]

@@ -35,6 +35,25 @@ fn names_are_opened_and_refused_in_the_hosts_network() {
 }
 
 #[test]
+fn a_running_container_is_granted_a_name_and_loses_one_of_its_policys() {
+    let host = Host::with_docker("");
+    let (server, _resolver) = (Mock::http("0.0.0.0:0"), Resolver::start_at("127.0.0.2:53", &NAMES));
+    watch_names(&host, "");
+    let mut shell = host.shell("docker run -i --rm --net host --dns 127.0.0.2 box");
+    let mut reached = || {
+        let get = |name| format!("wget -qO- http://{name}:{}", server.port);
+        ["good.test", "other.test"].map(|name| shell.obey(&get(name)) == 0)
+    };
+    let change = |verb, name| host.fence.fencectl(&[verb, &host.newest(), "--connect", name]);
+    assert_eq!(reached(), [true, false]);
+    change("allow", "other.test").assert_status(0);
+    assert_eq!(reached(), [true, true]);
+    change("revoke", "good.test").assert_status(0);
+    change("allow", "bad.test").assert_status(2).assert_stderr_has("`bad`");
+    assert_eq!((reached(), server.hits()), ([false, true], 4));
+}
+
+#[test]
 fn the_agent_cannot_choose_what_an_allowed_name_stands_for() {
     let host = Host::with_docker("");
     let (server, _resolver) =

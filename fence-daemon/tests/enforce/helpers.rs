@@ -77,8 +77,10 @@ fn each_helper_has_only_its_capabilities_and_a_filter() {
     assert!(!resolver.1["Uid"].split('\t').any(|uid| uid == "0"), "{resolver:?}");
     for (pid, _) in [&monitor, &resolver] {
         let mut files = open_files(pid);
-        files
-            .retain(|file| file.starts_with('/') && file != "/dev/null" && !file.ends_with(".log"));
+        let is_its_own = |file: &str| {
+            file.ends_with(".log") || (*pid == resolver.0 && file.ends_with("/grants.jsonl"))
+        };
+        files.retain(|file| file.starts_with('/') && file != "/dev/null" && !is_its_own(file));
         assert_eq!(files, [""; 0], "it holds the supervisor's folders");
     }
 

@@ -23,7 +23,7 @@ fn it_gives_the_verdict_the_rule_and_the_remedy_to_a_user_who_is_not_root() {
     finish(&mut fence.ctl_as_nobody(&["explain", "read", "~/.bash_history"]))
         .assert_status(1)
         .assert_stdout_has(&format!("denied: read {}/.bash_history\n", fence.home))
-        .assert_stdout_has("drop = [\"shell-history\"]");
+        .assert_stdout_has("except.shell-history = [\"~/.bash_history\"]");
     finish(&mut fence.ctl_as_nobody(&["explain", "write", "new/file"]))
         .assert_status(0)
         .assert_stdout(&format!("allowed: write {}/new/file\n", fence.work));
