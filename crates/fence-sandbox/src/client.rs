@@ -88,11 +88,10 @@ impl SupervisorClient {
 
     fn amend(&mut self, step: Option<Box<Step>>) -> Result<Reply> {
         const PATIENCE: Duration = Duration::from_secs(20);
-        rustix::net::sockopt::set_socket_timeout(
-            &self.0,
-            rustix::net::sockopt::Timeout::Recv,
-            Some(PATIENCE),
-        )?;
+        for direction in [rustix::net::sockopt::Timeout::Send, rustix::net::sockopt::Timeout::Recv]
+        {
+            rustix::net::sockopt::set_socket_timeout(&self.0, direction, Some(PATIENCE))?;
+        }
         Ok(self.ask(&Request::Amend(step), &[])?.0)
     }
 

@@ -54,6 +54,10 @@ impl GrantLog {
         self.file.clone()
     }
 
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
     /// Adds the steps that are new. False if there is none.
     pub fn read_into(&mut self, history: &mut History) -> io::Result<bool> {
         let (mut text, mut chunk) = (Vec::new(), [0; 8192]);

@@ -9,6 +9,7 @@ use fence_policy::judge::{Act, Judgement};
 use fence_policy::{Amendment, Compiled, History, Step, builtin};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::VecDeque;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -67,9 +68,17 @@ impl Policies {
         self.0.history.lock()
     }
 
-    pub fn add(&self, step: Step) {
-        self.history().push(step);
+    /// If `save` succeeds. No record is judged between the two, since a resolver acts on what is saved.
+    pub fn add(&self, step: Step, save: impl FnOnce(&Step) -> io::Result<()>) -> io::Result<()> {
+        let mut history = self.history();
         self.0.has_steps.store(true, SeqCst);
+        save(&step).map(|()| history.push(step))
+    }
+
+    /// With the changes that no step has ended, though their time may have run out.
+    pub fn unended(&self) -> Result<Arc<Version>> {
+        let changes = self.history().unended().cloned().collect();
+        self.with(changes)
     }
 
     pub fn with(&self, changes: Vec<Arc<Amendment>>) -> Result<Arc<Version>> {

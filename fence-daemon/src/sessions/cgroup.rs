@@ -203,7 +203,7 @@ impl Cgroup {
     }
 }
 
-pub(super) struct Pause<'a>(&'a Cgroup);
+pub(super) struct Pause<'a>(pub &'a Cgroup);
 
 impl Drop for Pause<'_> {
     fn drop(&mut self) {

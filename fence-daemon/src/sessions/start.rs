@@ -65,7 +65,7 @@ impl Registry {
             let own = fence_policy::Context { variables: session.variables.clone(), ..own };
             let context = self.site.context(own, &named.files);
             let entries = request.allow_read.iter().chain(&request.allow_write);
-            let links = CheckedSymlinks::new(&context, entries)?;
+            let links = CheckedSymlinks::new(&context, entries, &request.allow_connect)?;
             let bound = named.policy.bind(&context, &links)?;
             request::check_options(request, &bound, &context, &links).map(|()| bound)
         };

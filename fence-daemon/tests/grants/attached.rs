@@ -32,4 +32,9 @@ fn an_attached_session_takes_changes_and_loses_a_connection_from_before() {
     assert!(!stage.can(&get(&host)) && !stage.can(&format!("cat {kept}")) && stage.can(&write));
     stage.record().assert_event(json!({"target": kept, "verdict": "violation", "revoked": 2}));
     assert_eq!(server.hits(), 1);
+
+    let aim = stage.fence.mkdir("~/aim");
+    assert!(stage.can(&format!("ln -s {aim} {}/link", stage.fence.outside)));
+    stage.change("allow", &["--write", &format!("{}/link", stage.fence.outside)]);
+    assert!(!stage.can(&format!("(echo new > {aim}/a)")));
 }

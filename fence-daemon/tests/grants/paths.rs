@@ -23,6 +23,8 @@ fn a_folder_is_granted_to_later_calls_and_the_session_keeps_its_temp_files() {
         assert_eq!(stage.can("echo 1 > ~/notes/c"), grant["reaches"] == "running");
         assert!(!stage.new_call_can("echo 1 > ~/other/a"));
         assert_eq!(stage.fence.read("~/notes/b/a"), "kept\n");
+        let again = stage.change("allow", &["--write", &format!("{folder}/b")]);
+        assert_eq!(again["reaches"], grant["reaches"]);
 
         let mut later = shell_in(&stage.fence, &stage.id);
         stage.change("revoke", &["--grant", "1"]);

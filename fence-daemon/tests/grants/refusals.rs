@@ -64,6 +64,9 @@ fn a_link_that_the_agent_made_is_not_followed() {
     let mut stage = Stage::start(&[]);
     assert!(stage.can(&format!("ln -s {} build", stage.fence.outside)));
     stage.ask("allow", &["--write", "build"]).assert_status(2).assert_stderr_has("is a link");
+    let socket = format!("unix:{}/db.sock", stage.fence.path("build"));
+    stage.ask("allow", &["--connect", &socket]).assert_status(2).assert_stderr_has("is a link");
+    stage.fence.sh_with(&["--allow-connect", &socket], "true").assert_stderr_has("is a link");
 }
 
 #[test]

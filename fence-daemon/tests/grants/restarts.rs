@@ -1,6 +1,6 @@
 //! Changes outlive the daemon, and end on time without it.
 
-use crate::stage::{Line, Stage, get, shell_in};
+use crate::stage::{Line, Stage, accepted_line, get, shell_in};
 use crate::support::{Mock, patience, wait_until};
 use fence_daemon::model::Kind;
 use serde_json::json;
@@ -55,4 +55,41 @@ fn a_grant_ends_without_the_daemon_which_records_it_later() {
     let mut kinds = Vec::from_iter(record.violations().iter().map(|it| it.kind));
     kinds.dedup();
     assert_eq!(kinds, [Kind::Connect, Kind::Write, Kind::Dns]);
+}
+
+/// Kills the daemon once `has_come` holds, while a change waits for the supervisor.
+fn interrupt(stage: &Stage, change: &[&str], has_come: impl Fn(&str) -> bool) {
+    let cgroup = stage.fence.describe(&stage.id)["cgroup"].as_str().unwrap().to_owned();
+    let pids = stage.fence.read(&format!("{cgroup}/../supervisor/cgroup.procs"));
+    let is_it = |pid: &&str| stage.fence.read(&format!("/proc/{pid}/comm")) == "fence-session\n";
+    let supervisor = pids.lines().find(is_it).unwrap();
+    let signal = |name| stage.fence.unfenced(&format!("kill -{name} {supervisor}"));
+    signal("STOP").assert_status(0);
+    let mut asker = stage.fence.ctl(&[change[0], &stage.id]).args(&change[1..]).spawn().unwrap();
+    wait_until("the change to be under way", || has_come(&cgroup));
+    stage.fence.kill_daemon();
+    signal("CONT").assert_status(0);
+    assert!(!asker.wait().unwrap().success());
+    stage.fence.restart();
+}
+
+#[test]
+fn a_change_that_is_cut_short_leaves_the_session_running_under_its_old_policy() {
+    let mut stage = Stage::start(&[]);
+    let is_frozen = |cgroup: &str| stage.fence.read(&format!("{cgroup}/cgroup.freeze")) == "1\n";
+    interrupt(&stage, &["allow", "--write", &stage.fence.outside], is_frozen);
+    assert!(stage.can("true") && !stage.new_call_can(&format!("touch {}/a", stage.fence.outside)));
+    assert_eq!(stage.fence.describe(&stage.id)["state"], "running");
+}
+
+#[test]
+fn the_next_daemon_cuts_the_connections_of_a_revoke_that_was_saved() {
+    let mut stage = Stage::start(&[]);
+    let (mut line, entry) = accepted_line(&mut stage);
+    let log = format!("{}/sessions/{}/grants.jsonl", stage.fence.state, stage.id);
+    interrupt(&stage, &["revoke", "--listen", &entry], |_| {
+        stage.fence.read(&log).lines().count() == 2
+    });
+    let read = std::io::Read::read(&mut line.0, &mut [0]).map_err(|error| error.kind());
+    assert_eq!(read, Err(std::io::ErrorKind::ConnectionReset));
 }

@@ -1,7 +1,7 @@
 //! A session with a shell that runs from its start.
 
 use crate::common::{OBEY, Talker};
-use crate::support::{Fence, Resolver, Run};
+use crate::support::{Fence, Resolver, Run, wait_for};
 use serde_json::Value;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -64,6 +64,20 @@ pub fn shell_in(fence: &Fence, id: &str) -> Talker {
     let mut shell = Talker::spawn(exec.stderr(Stdio::null()));
     assert_eq!(shell.obey("true"), 0);
     shell
+}
+
+/// The far end of a connection that the session has accepted, on a port that it was granted and no
+/// longer listens on. It gives the entry too.
+pub fn accepted_line(stage: &mut Stage) -> (Line, String) {
+    stage.fence.unfenced("ip address add 192.0.2.1/32 dev lo").assert_status(0);
+    let address = "192.0.2.1:9000";
+    stage.change("allow", &["--listen", address]);
+    let code = "import socket, time; own = socket.create_server(('192.0.2.1', 9000)); \
+                line = own.accept()[0]; own.close(); line.send(b'!'); time.sleep(600)";
+    assert!(stage.can(&format!("python3 -c \"{code}\" &")));
+    let mut line = Line::accepted(wait_for("the server", || TcpStream::connect(address).ok()));
+    line.0.read_exact(&mut [0]).unwrap();
+    (line, address.into())
 }
 
 pub fn get(peer: &str) -> String {

@@ -91,6 +91,11 @@ impl History {
         self.open(self.steps.len())
     }
 
+    /// Those that were unended before the last step.
+    pub fn before_last(&self) -> Vec<Arc<Amendment>> {
+        self.open(self.steps.len().saturating_sub(1)).cloned().collect()
+    }
+
     /// When each stage but the last ends.
     fn expiries(&self, steps: usize) -> Vec<u64> {
         let mut all: Vec<_> = self.open(steps).filter_map(|change| change.until).collect();

@@ -78,6 +78,17 @@ impl Patterns {
             || self.any_unix
     }
 
+    pub fn covers_a_path_of(&self, other: &Self) -> bool {
+        let covers = |own: &[PathPattern], theirs: &[PathPattern]| {
+            theirs
+                .iter()
+                .any(|it| own.iter().any(|own| own == it || own.matches(it.prefix().as_bytes())))
+        };
+        covers(&self.write, &other.write)
+            || covers(&self.read, &other.read)
+            || covers(&self.unix, &other.unix)
+    }
+
     /// Whether to revoke these leaves nothing of a grant.
     fn covers(&self, granted: &Self) -> bool {
         fn all<T: Overlap>(inner: &[T], outer: &[T]) -> bool {

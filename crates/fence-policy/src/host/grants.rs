@@ -54,8 +54,15 @@ impl CheckedSymlinks {
     }
 
     /// Fails if the work folder, the home or one of these entries of an allow list leads through a
-    /// link that a session could have made.
-    pub fn new<'a>(context: &Context, entries: impl Iterator<Item = &'a String>) -> Result<Self> {
+    /// link that a session could have made. Of `peers`, only the sockets with a path count.
+    pub fn new<'a>(
+        context: &Context,
+        paths: impl Iterator<Item = &'a String>,
+        peers: &'a [String],
+    ) -> Result<Self> {
+        let sockets = peers.iter().filter_map(|peer| peer.strip_prefix("unix:"));
+        let sockets = sockets.filter(|name| *name != "*" && !name.starts_with('@'));
+        let entries = paths.map(String::as_str).chain(sockets);
         let links = Self::default();
         let real = |path: &str| {
             String::from_utf8_lossy(&resolve(&links, path.as_bytes(), true)).into_owned()

@@ -1,10 +1,11 @@
 //! A thread for each session that has a change with an end. The kernel and the supervisor end it by
 //! themselves; this records that, and cuts the connections.
 
+use super::pause::Pause;
 use super::{Writer, ended, new_step};
 use crate::sessions::Registry;
 use crate::sessions::live::Live;
-use fence_model::GrantEnd;
+use fence_model::{GrantEnd, State};
 use fence_sandbox::grant_log;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +17,14 @@ const MAX_WAIT: Duration = Duration::from_secs(10);
 impl Registry {
     /// For a session that an earlier daemon has left.
     pub(in crate::sessions) fn resume_grants(self: &Arc<Self>, live: &Arc<Live>) {
-        self.keep_time(live, &mut live.grants.writer.lock());
+        let mut writer = live.grants.writer.lock();
+        if let Some(pause) = Pause::left_of(live) {
+            // The timer tries again, and says why it fails.
+            let _ = self.catch_up(live, &mut writer);
+            drop(pause);
+            self.pipeline.set_state(live.key, State::Running);
+        }
+        self.keep_time(live, &mut writer);
     }
 
     pub(super) fn keep_time(self: &Arc<Self>, live: &Arc<Live>, writer: &mut Writer) {
@@ -58,6 +66,12 @@ impl Registry {
             };
             let step = new_step(String::new(), ended(grant, Some(GrantEnd::Expired)), None);
             if let Err(refusal) = self.take_step(live, writer, step) {
+                // It has ended in the kernel, though that cannot be saved.
+                let policies = &grants.policies;
+                let now = policies.history().generation_at(grant_log::now());
+                if let (Ok(old), Ok(new)) = (policies.unended(), policies.of_generation(now)) {
+                    self.cut_connections(live, &old, &new);
+                }
                 fail(format!("{refusal:?}"));
             }
         }

@@ -4,6 +4,7 @@
 //! is what counts: after a restart, the kernel and the record are brought up to it.
 
 mod expiry;
+mod pause;
 mod request;
 mod sockets;
 mod step;
@@ -22,6 +23,9 @@ use std::sync::Arc;
 
 const MAX_CHANGES: u32 = 50_000;
 const MAX_IN_FORCE: usize = 4096;
+/// Every step stays in memory. Past this much of them, only small changes are taken.
+const MAX_LOG_BYTES: u64 = 32 << 20;
+const SMALL_BYTES: usize = 1024;
 
 /// One session's.
 pub struct Grants {
@@ -96,6 +100,12 @@ impl Registry {
             return Err(Refusal::TooMany(format!("the session has had {MAX_CHANGES} changes")));
         } else if in_force - grant.replaces.len() >= MAX_IN_FORCE {
             return Err(Refusal::TooMany(format!("{MAX_IN_FORCE} changes are in force already")));
+        } else if writer.log.as_ref().is_some_and(|log| log.length() > MAX_LOG_BYTES)
+            && grant.entries.iter().map(|(_, it)| it.len() + 64).sum::<usize>() > SMALL_BYTES
+        {
+            let why =
+                "the session has had 32 MiB of changes, so each may now have only a few entries";
+            return Err(Refusal::TooMany(why.into()));
         }
         self.take_step(&live, writer, new_step(by, grant, Some(change.into())))
     }
@@ -107,7 +117,8 @@ impl Registry {
         by: String,
     ) -> Result<Grant, Refusal> {
         let live = self.by_id(id)?;
-        let writer = live.grants.begin(id)?;
+        let mut writer = live.grants.begin(id)?;
+        self.catch_up(&live, &mut writer).map_err(super::unavailable)?;
         let grant = live.grants.policies.history().grant(number);
         match grant {
             None => Err(Refusal::NotFound(format!("session {id} has no grant {number}"))),

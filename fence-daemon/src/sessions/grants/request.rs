@@ -7,7 +7,7 @@ use crate::sessions::request::{self, User};
 use crate::sessions::{Registry, invalid, sidecars, unavailable};
 use anyhow::{Context as _, Result, ensure};
 use fence_model::{Entries, Grant, Mode, NewGrant, Time};
-use fence_policy::host::{self, CheckedSymlinks, HostSymlinks};
+use fence_policy::host::{self, CheckedSymlinks};
 use fence_policy::{Amendment, Context, Patterns};
 use fence_sandbox::grant_log;
 use std::sync::Arc;
@@ -98,16 +98,15 @@ impl Registry {
         if paths().next().is_none() && !has_socket {
             return Patterns::bind(entries, &context, &fence_policy::NoSymlinks);
         } else if !live.is_attached {
-            return Patterns::bind(entries, &context, &CheckedSymlinks::new(&context, paths())?);
+            let links = CheckedSymlinks::new(&context, paths(), &entries.connect)?;
+            return Patterns::bind(entries, &context, &links);
         }
-        match sidecars::targets(live).into_iter().find(|it| self.is_contained(*it, &live.agent)) {
-            Some(target) => {
-                let mut links = Links::of(target.pid, "/")?;
-                links.unresolved = (!base.bound().writes_everything()).then_some(base);
-                Patterns::bind(entries, &context, &links)
-            }
-            None => Patterns::bind(entries, &context, &HostSymlinks),
-        }
+        let mut targets = sidecars::targets(live).into_iter();
+        let container = targets.find(|it| self.is_contained(*it, &live.agent));
+        let mut links = Links::of(container.map_or_else(std::process::id, |it| it.pid), "/")?;
+        let now = live.grants.policies.unended()?.policy.clone();
+        links.unresolved = (!now.bound().writes_everything()).then_some(now);
+        Patterns::bind(entries, &context, &links)
     }
 }
 

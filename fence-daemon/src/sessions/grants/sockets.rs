@@ -15,9 +15,11 @@ use rustc_hash::FxHashSet;
 use rustix::net::sockopt::{socket_acceptconn, socket_peercred, socket_type};
 use rustix::net::{Shutdown, SocketAddrUnix, SocketType, getpeername, getsockname};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+
+const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 
 struct Review<'a> {
     registry: &'a Registry,
@@ -78,8 +80,9 @@ impl Review<'_> {
         let peer = getpeername(socket).ok()??;
         let shut = || rustix::net::shutdown(socket, Shutdown::Both).is_ok();
         if let Ok(name) = SocketAddrUnix::try_from(peer.clone()) {
-            // The standard streams are the caller's, and may lead to a log.
-            return Some(number > 2 && self.is_lost_socket(socket, &name)? && shut());
+            // The standard streams may be the caller's, and lead to a log that no entry names.
+            let may_be_callers = number <= 2 && self.old.policy.bound().any_unix;
+            return Some(!may_be_callers && self.is_lost_socket(socket, &name)? && shut());
         }
         let is_lost = socket_type(socket) == Ok(SocketType::STREAM)
             && self.is_lost_peer(socket, peer.try_into().ok()?)?;
@@ -122,13 +125,20 @@ impl Review<'_> {
             })
         };
         let local: SocketAddr = getsockname(socket).ok()?.try_into().ok()?;
+        let admits = |version: &Version, address| {
+            !stops(version, Act::Listen { address })
+                && (peer.ip().is_loopback()
+                    || !version.policy.match_listen(address).is_local_only())
+        };
         if let Some(address) = listener_at(local) {
-            let is_shut_out = |version: &Version| {
-                stops(version, Act::Listen { address })
-                    || (version.policy.match_listen(address).is_local_only()
-                        && !peer.ip().is_loopback())
-            };
-            return Some(is_shut_out(self.new) && !is_shut_out(self.old));
+            return Some(admits(self.old, address) && !admits(self.new, address));
+        }
+        // Its listener has closed, unless it was opened before the session was attached.
+        let every = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into(), local.ip()];
+        let is_open = |version| every.iter().any(|&ip| admits(version, (ip, local.port()).into()));
+        let was_accepted = !self.live.is_attached || local.port() < FIRST_EPHEMERAL_PORT;
+        if was_accepted && is_open(self.old) && !is_open(self.new) {
+            return Some(true);
         }
         // Its host's name is unknown, so it may have been allowed where its address is not.
         let act = connect(None, peer.ip().is_loopback() && listener_at(peer).is_some());

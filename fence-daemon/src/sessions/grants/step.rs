@@ -1,6 +1,7 @@
 //! Putting one step in force.
 
 use super::Writer;
+use super::pause::Pause;
 use crate::kernel::{Lease, LsmState};
 use crate::pipeline::{Policies, Version, lower_coverage};
 use crate::service::Refusal;
@@ -21,6 +22,8 @@ const LATER: &str =
     "Its paths hold for later calls. Processes that are running keep their old limits.";
 const NO_LOG: &str = "the session cannot be changed: an earlier release of fence started it, or its \
                       folder could not be written then";
+const UNMOUNTED: &str =
+    "A process that uses its paths may be killed, since the mounts could not be changed";
 const NO_CHANGE: &str = "The session was not allowed this anyway.";
 
 /// Each with its generation and its end.
@@ -33,11 +36,11 @@ impl Registry {
         mut writer: MutexGuard<Writer>,
         step: Step,
     ) -> Result<Grant, Refusal> {
-        let (mut grant, [old, new]) = self.commit(live, &mut writer, step)?;
+        let made = self.commit(live, &mut writer, step);
         self.keep_time(live, &mut writer);
         drop(writer);
-        let is_narrowing = grant.revoke == grant.end.is_none();
-        match if is_narrowing { self.cut_connections(live, &old, &new) } else { 0 } {
+        let (mut grant, [old, new]) = made?;
+        match if is_narrowing(&grant) { self.cut_connections(live, &old, &new) } else { 0 } {
             0 => {}
             1 => grant.notes.push("1 open connection was cut.".into()),
             cut => grant.notes.push(format!("{cut} open connections were cut.")),
@@ -61,8 +64,7 @@ impl Registry {
                 log.insert(opened.ok_or_else(|| Refusal::Conflict(NO_LOG.into()))?)
             }
         };
-        let before = policies.history().unended().cloned().collect();
-        let old = policies.with(before).map_err(unavailable)?;
+        let old = policies.unended().map_err(unavailable)?;
         let stages = stages_after(policies, Some(&step)).map_err(invalid)?;
         let (new, cells) = (stages[0].0.clone(), self.write_stages(&stages).map_err(unavailable)?);
         if step.made.is_some() && step.grant.revoke && old.policy.bound() == new.policy.bound() {
@@ -73,17 +75,27 @@ impl Registry {
         // expiry has happened in both already.
         let has_files = !old.policy.bound().has_same_files(new.policy.bound())
             && step.grant.end != Some(GrantEnd::Expired);
-        let pause = has_files.then(|| live.agent.pause());
+        let pause = has_files.then(|| Pause::of(live));
         (step.at, step.time) = (grant_log::now(), Time::now());
         let mut supervisor = None;
         if has_files && step.made.is_some() && !live.is_attached {
-            let control = supervisor.insert(live.control().map_err(unavailable)?);
-            step.grant.reaches = control.prepare(step.clone()).map_err(refusal)?;
-            step.grant.notes.extend((step.grant.reaches == Reach::Later).then(|| LATER.into()));
+            let prepare = |mut it: SupervisorClient| Ok((it.prepare(step.clone())?, it));
+            match live.control().and_then(prepare) {
+                Ok((reach, control)) => (step.grant.reaches, supervisor) = (reach, Some(control)),
+                // To refuse it would leave the session wider than its user wants.
+                Err(error) if step.grant.revoke => {
+                    step.grant.notes.push(format!("{UNMOUNTED}: {error:#}"));
+                }
+                Err(error) => return Err(refusal(error)),
+            }
         }
-        log.append(&step).context("cannot save the change").map_err(unavailable)?;
+        if step.grant.reaches == Reach::Later || repeats_later_grant(&policies.history(), &step) {
+            step.grant.reaches = Reach::Later;
+            step.grant.notes.extend(step.made.is_some().then(|| LATER.into()));
+        }
         let grant = step.grant.clone();
-        policies.add(step);
+        let saved = policies.add(step, |step| log.append(step));
+        saved.context("cannot save the change").map_err(unavailable)?;
         let switched = self.kernel.amend_session(live.key, cells);
         writer.is_behind = switched.is_err();
         let since = Time::now();
@@ -99,7 +111,9 @@ impl Registry {
             self.pipeline.update(live.key, move |session| lower_coverage(session, &assessed));
         }
         self.record_steps(live, writer, Some(since));
-        switched.context("the change is saved, but not yet in force").map_err(unavailable)?;
+        switched
+            .context("the change is saved, and fence goes on trying to put it in force")
+            .map_err(unavailable)?;
         Ok((grant, [old, new]))
     }
 
@@ -110,6 +124,14 @@ impl Registry {
             self.kernel.amend_session(live.key, cells)?;
             writer.is_behind = false;
             self.tell_helpers(live, None, true);
+            let history = live.grants.policies.history();
+            let is_owed = history.steps().last().is_some_and(|last| is_narrowing(&last.grant));
+            let before = is_owed.then(|| history.before_last());
+            drop(history);
+            if let Some(before) = before {
+                let policies = &live.grants.policies;
+                self.cut_connections(live, &*policies.with(before)?, &*policies.unended()?);
+            }
         }
         self.record_steps(live, writer, None);
         Ok(())
@@ -154,6 +176,17 @@ impl Registry {
             });
         }
     }
+}
+
+fn is_narrowing(grant: &Grant) -> bool {
+    grant.revoke == grant.end.is_none()
+}
+
+/// The mounts need no change for it, but the processes that the earlier one missed may still run.
+fn repeats_later_grant(history: &History, step: &Step) -> bool {
+    let Some(new) = step.made.as_ref().filter(|new| !new.revokes) else { return false };
+    let later = history.steps().iter().filter(|it| it.grant.reaches == Reach::Later);
+    later.filter_map(|it| it.made.as_ref()).any(|it| it.patterns.covers_a_path_of(&new.patterns))
 }
 
 fn stages_after(policies: &Policies, pending: Option<&Step>) -> Result<Stages> {
