@@ -11,6 +11,9 @@ pub const DEFAULT_LISTEN: &str = "default-listen";
 pub const DEFAULT_RULES: [&str; 5] =
     [DEFAULT_READ, DEFAULT_WRITE, DEFAULT_EXEC, DEFAULT_CONNECT, DEFAULT_LISTEN];
 
+/// The reason that such a rule gives after a revoke.
+pub const REVOKED: &str = "The session's user has revoked this.";
+
 pub const PROTECTED: &str = "fence-protected";
 pub const SYSCALLS: &str = "dangerous-syscalls";
 pub const FOREIGN_ABI: &str = "foreign-abi";

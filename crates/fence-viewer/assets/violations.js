@@ -83,7 +83,7 @@ function findingFacts({ event, chain, command }) {
     ["Result", el("span", "", `${OUTCOMES[event.outcome].sentence} `, el("span", "faint", `(${call})`))],
     [`Command ${event.command}`, event.command !== undefined && (command ? codeLines(command) : "Its text is not listed.")],
     ["Processes", chain && processChain(chain)],
-    ["To allow it", event.hint && el("div", "hint", codeLines(event.hint))],
+    ["To allow it", event.hint && el("div", "hint", codeLines(event.hint.replace(` # warning: ${event.warning}`, "")))],
     ["Warning", event.warning && el("strong", "warning", event.warning)],
   ];
   return el("dl", "", ...facts.flatMap(([term, fact]) => (fact ? [el("dt", "", term), el("dd", "", fact)] : [])));

@@ -6,7 +6,7 @@ use anyhow::Result;
 use fence_common::record::Subject;
 use fence_model::{Entries, Event, Kind, Verdict};
 use fence_policy::judge::{Act, Judgement};
-use fence_policy::{Amendment, Compiled, History, Step, builtin};
+use fence_policy::{Amendment, Compiled, History, Peer, PeerPattern, Step, builtin};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::VecDeque;
 use std::io;
@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 const MAX_COMPILED: usize = 12;
-const OLDER: &str = "This process is older than the grant that allows it. Run it in a new call.";
+const OLDER: &str = "This process is older than the grant that allows it. Run it in a new call, or start the session with that path.";
 const ENDING: &str = "The grant that allowed this is ending.";
 
 /// A policy with the changes that were in force at some time.
@@ -127,11 +127,25 @@ impl Translator {
     }
 
     pub(super) fn note_change(&self, act: &Act, judgement: &mut Judgement) {
-        let Some(change) = self.version.deciding(act) else { return };
         let is_unlisted =
             judgement.rule.as_deref().is_some_and(|rule| builtin::DEFAULT_RULES.contains(&rule));
+        let mut change = self.version.deciding(act);
+        // No grant of a name opens an address that is revoked, so the hint must give the address.
+        if let (Act::Connect { peer, host: Some(_), .. }, true) = (act, is_unlisted) {
+            let names = |it: &PeerPattern| it.peer != Peer::Any && it.matches_address(*peer);
+            let mut changes = self.version.changes.iter().rev();
+            let last = changes.find(|it| it.patterns.connect.iter().any(names));
+            if let Some(revoke) = last.filter(|it| it.revokes) {
+                change = Some(revoke);
+                judgement.grantable.iter_mut().for_each(|it| it.connect = vec![peer.to_string()]);
+            }
+        }
+        let Some(change) = change else { return };
         judgement.granted = (!change.revokes && !is_unlisted).then_some(change.number);
         judgement.revoked = (change.revokes && is_unlisted).then_some(change.number);
+        if judgement.revoked.is_some() {
+            judgement.reason = Some(builtin::REVOKED.into());
+        }
     }
 
     /// The hint's entries, unless the session could make no use of them.

@@ -64,7 +64,9 @@ pub fn duration(what: &str, text: Option<&str>) -> Result<Option<Duration>> {
         let time = humantime::parse_duration(text)
             .ok()
             .filter(|time| !time.is_zero() && *time <= MAX_TIMEOUT);
-        time.with_context(|| format!("{what} `{text}` is not a time such as 30s or 2h"))
+        time.with_context(|| {
+            format!("{what} `{text}` is not a time such as 30s or 2h, up to ten years")
+        })
     };
     text.map(parse).transpose()
 }

@@ -76,3 +76,11 @@ fn apply_takes_paths_and_keeps_the_rest() {
         .assert_stderr_has("pre-push may run later: a git hook");
     assert!(fence.exists(".venv/lib/pkg/7.py"));
 }
+
+#[test]
+fn a_path_may_lead_through_a_link() {
+    let fence = rehearsed(TASK);
+    fence.unfenced("ln -s src link").assert_status(0);
+    assert_eq!(listed(&fence, &["link/a.py"]), ["modified src/a.py"]);
+    fence.fencectl(&["diff", "task", "absent"]).assert_stderr_has("no changes at those paths");
+}

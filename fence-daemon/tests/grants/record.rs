@@ -49,3 +49,28 @@ fn the_agent_and_the_user_are_given_a_command_that_works() {
     stage.fence.fencectl(&Vec::from_iter(command.split(' ').skip(1))).assert_status(0);
     assert!(stage.new_call_can(&fetch));
 }
+
+#[test]
+fn the_hint_for_a_revoked_address_is_that_address_under_any_name() {
+    let mut stage = Stage::start(&["--allow-connect=a.test"]);
+    let server = Mock::http("127.0.0.2:0");
+    let by_name = get(&format!("a.test:{}", server.port));
+    stage.change("revoke", &["--connect=127.0.0.2"]);
+    stage.change("allow", &["--connect=a.test"]);
+    assert!(!stage.can(&by_name));
+    stage.record().assert_event(json!({"revoked": 1, "grantable": {"connect": [server.target]}}));
+    stage.change("allow", &["--connect", &server.target]);
+    assert!(stage.can(&by_name));
+}
+
+#[test]
+fn a_grant_says_what_it_does_besides_allowing() {
+    let stage = Stage::start(&[]);
+    let (file, cache) = (stage.fence.write("notes", ""), stage.fence.mkdir("~/.cache/tool"));
+    stage.change("revoke", &["--read", &file]);
+    stage.ask("allow", &["--write", &stage.fence.work]).assert_stderr_has("overrides revoke #1");
+    stage.ask("allow", &["--write", &cache]).assert_stderr_has("reaches the host");
+    stage.change("allow", &["--connect=a.test"]);
+    stage.ask("allow", &["--connect=a.test", "--for=1m"]).assert_stderr_has("allowed this already");
+    stage.ask("allow", &["--listen=3000"]).assert_status(2).assert_stderr_has("`*:3000`");
+}

@@ -9,7 +9,8 @@ use std::process::{Child, Stdio};
 use std::time::Duration;
 
 const BUSY: &str = "mkdir -p many; for n in $(seq 60); do mkdir -p many/$n; : > many/$n/a; done
-    while :; do n=$((n + 1)); sh -c \"cat ~/.bash_history; echo > many/$((n % 60 + 1))/a\"; sleep 0.05; done";
+    python3 -c 'import os, time\nfor n in range(10**6): \
+    os.system(f\"cat ~/.bash_history; echo > many/{n % 60 + 1}/a\"); time.sleep(0.05)'";
 
 fn busy(fence: &Fence, id: &str) -> Child {
     fence.write("~/.bash_history", "decoy");

@@ -84,5 +84,5 @@ fn the_page_says_when_the_daemon_is_gone_and_goes_on_when_it_is_back() {
     fence.restart();
     fence.exec(&id, "cat ~/.bash_history");
     browser.wait_for(".verdict", "1 violation");
-    assert_eq!(browser.text("main [role=alert]").trim(), "");
+    browser.wait_until("document.querySelector('main [role=alert]').innerText.trim() === ''");
 }

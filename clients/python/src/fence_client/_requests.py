@@ -101,6 +101,8 @@ def _given(options: Mapping[str, Any]) -> Json:
     def plain(value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
         return dict(value) if isinstance(value, Mapping) else value
 
     return {key: plain(value) for key, value in options.items() if value is not None}

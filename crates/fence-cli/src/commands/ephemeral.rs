@@ -63,7 +63,14 @@ fn selection(client: &Client, daemon: &Address, id: &str, paths: &[PathBuf]) -> 
     }
     let parameter = |path: &PathBuf| {
         ensure!(!path.as_os_str().is_empty(), "a path is empty");
-        let path = base.join(path);
+        let mut path = base.join(path);
+        // Changes are listed by their real paths. A last name that is a link stands for itself.
+        if let (Address::Socket(_), Some(folder), Some(name)) =
+            (daemon, path.parent(), path.file_name())
+            && let Some(real) = folder.canonicalize().ok().filter(|_| folder.is_absolute())
+        {
+            path = real.join(name);
+        }
         let text = path.to_str().with_context(|| format!("the path {path:?} is not UTF-8"))?;
         Ok(format!("&path={}", escape(text)))
     };
@@ -98,7 +105,12 @@ pub fn diff(args: DiffArgs, daemon: &Address) -> Result<i32> {
         }
         report("cannot read", &diff.unreadable);
         if diff.changes.is_empty() && diff.unreadable.is_empty() {
-            eprintln!("fence: no changes");
+            let place = if args.paths.is_empty() {
+                ""
+            } else {
+                " at those paths; leave them out to see all"
+            };
+            eprintln!("fence: no changes{place}");
         }
     }
     Ok(if diff.unreadable.is_empty() { 0 } else { fence_model::exit_status::INCONCLUSIVE })

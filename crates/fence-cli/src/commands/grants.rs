@@ -6,7 +6,7 @@ use crate::client::{Address, session_path};
 use crate::launch;
 use anyhow::Result;
 use fence_model::text::printable;
-use fence_model::{Grant, GrantList, NewGrant, Reach, State, Time};
+use fence_model::{Grant, GrantEnd, GrantList, NewGrant, Reach, State, Time};
 use std::io::{self, Write};
 
 #[derive(clap::Args)]
@@ -106,17 +106,18 @@ fn sentence(grant: &Grant) -> String {
     let (number, subject) = (grant.grant, grant.subject());
     let (noun, verb) = if grant.revoke { ("revoke", "revoked") } else { ("grant", "allowed") };
     if let Some(end) = grant.end {
-        return format!("{end} #{number}: the {noun} of {subject}");
+        let when = if end == GrantEnd::Withdrawn { "is" } else { "had already ended; it was" };
+        return format!("#{number}, the {noun} of {subject}, {when} {end}");
     }
     let lasts = match grant.until {
         Some(until) => format!("for {}", span((until.0 - grant.made.0) as f64 / 1e6)),
         None => "until the session ends".into(),
     };
     let reach = match grant.reaches {
-        Reach::Running => "at once, for running processes too",
-        Reach::Later => "for later calls",
+        Reach::Running => "it holds at once, for running processes too",
+        Reach::Later => "its paths hold for later calls",
     };
-    format!("{verb} #{number}: {subject}, {lasts}; it holds {reach}")
+    format!("{verb} #{number}: {subject}, {lasts}; {reach}")
 }
 
 pub fn list(args: ListArgs, daemon: &Address) -> Result<i32> {

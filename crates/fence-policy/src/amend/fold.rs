@@ -8,8 +8,6 @@ use super::{Amendment, Patterns};
 use crate::builtin::{DEFAULT_CONNECT, DEFAULT_LISTEN, DEFAULT_READ, DEFAULT_WRITE};
 use crate::{Bound, BoundRule, Glob, PathPattern};
 
-const REVOKED: &str = "The session's user has revoked this.";
-
 impl Bound {
     pub fn amended<'a>(&self, changes: impl IntoIterator<Item = &'a Amendment>) -> Self {
         let mut fold = Fold { base: self, bound: self.clone(), cuts: Vec::new() };
@@ -87,7 +85,7 @@ impl Fold<'_> {
         let cuts = [self.revoke_paths(gone), self.revoke_peers(gone)].concat();
         let rule = |(id, cut): (&str, BoundRule)| BoundRule {
             id: id.into(),
-            reason: Some(REVOKED.into()),
+            reason: Some(crate::builtin::REVOKED.into()),
             ..cut
         };
         self.cuts.extend(cuts.into_iter().map(rule).filter(has_entries));

@@ -85,6 +85,7 @@ impl Patterns {
                 .any(|it| own.iter().any(|own| own == it || own.matches(it.prefix().as_bytes())))
         };
         covers(&self.write, &other.write)
+            || covers(&self.write, &other.read)
             || covers(&self.read, &other.read)
             || covers(&self.unix, &other.unix)
     }

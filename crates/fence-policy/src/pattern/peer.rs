@@ -186,7 +186,11 @@ fn range(text: &str) -> Result<Peer> {
     };
     let (address, bits) = bare.split_once('/').map_or((&*bare, None), |(a, bits)| (a, Some(bits)));
     let address: IpAddr = address.parse().ok().with_context(|| {
-        format!("`{address}` is not an IP address; a range is written like `10.0.0.0/8`")
+        let advice = match address.parse::<u16>() {
+            Ok(port) => format!("a port goes after one, as in `127.0.0.1:{port}` or `*:{port}`"),
+            Err(_) => "a range is written like `10.0.0.0/8`".into(),
+        };
+        format!("`{address}` is not an IP address; {advice}")
     })?;
     let (address, skipped) = match address {
         IpAddr::V4(address) => (address.to_ipv6_mapped(), MAPPED_BITS),

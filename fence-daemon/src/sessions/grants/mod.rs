@@ -25,6 +25,7 @@ const MAX_CHANGES: u32 = 50_000;
 const MAX_IN_FORCE: usize = 4096;
 /// Every step stays in memory. Past this much of them, only small changes are taken.
 const MAX_LOG_BYTES: u64 = 32 << 20;
+const MAX_NAMED: usize = 5;
 const SMALL_BYTES: usize = 1024;
 
 /// One session's.
@@ -95,6 +96,13 @@ impl Registry {
         let (mut grant, change) = checked.number(number, by.clone());
         let replaced = history.unended().filter(|earlier| change.replaces(earlier));
         grant.replaces = replaced.map(|earlier| earlier.number).collect();
+        let is_lifted = |it: &&Arc<fence_policy::Amendment>| {
+            it.revokes && !change.revokes && change.patterns.covers_a_path_of(&it.patterns)
+        };
+        let warn = |it: &Arc<fence_policy::Amendment>| {
+            format!("It overrides revoke #{} for the paths that both cover.", it.number)
+        };
+        grant.notes.extend(history.unended().filter(is_lifted).map(warn).take(MAX_NAMED));
         drop(history);
         if number > MAX_CHANGES {
             return Err(Refusal::TooMany(format!("the session has had {MAX_CHANGES} changes")));

@@ -1,5 +1,6 @@
 //! Checking what a caller asks to change.
 
+use crate::kernel::LsmState;
 use crate::service::{Caller, Refusal};
 use crate::sessions::container::Links;
 use crate::sessions::live::Live;
@@ -14,6 +15,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 const MAX_ENTRIES: usize = 1024;
+const WAS_SCRATCH: &str = "It was in a scratch tree. What the session has written there is now \
+                           hidden, and what it writes from now on reaches the host.";
+const STAGES: &str = "It allows only some names in a folder, so a process that writes another name \
+                      there is now killed, and not refused.";
 const AUDITS: &str = "The session is in audit mode, so this is reported and not stopped.";
 
 /// A change that the session's policy lets be made.
@@ -65,6 +70,18 @@ impl Registry {
         } else {
             patterns.check_against(base).map_err(invalid)?;
             notes.extend(patterns.danger(base).map(|danger| format!("Warning: {danger}")));
+            if patterns.write.iter().any(|it| base.is_scratch(it.prefix().as_bytes())) {
+                notes.push(WAS_SCRATCH.into());
+            }
+            let is_staged = |it: &fence_policy::PathPattern| {
+                it.is_one_level() && !base.allows_write(it.prefix().as_bytes())
+            };
+            if !live.is_attached
+                && self.kernel.lsm() != LsmState::On
+                && patterns.write.iter().any(is_staged)
+            {
+                notes.push(STAGES.into());
+            }
             let is_new =
                 |it: &fence_policy::PathPattern| !base.allows_write(it.prefix().as_bytes());
             if patterns.write.iter().any(is_new) {

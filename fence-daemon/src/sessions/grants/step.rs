@@ -24,6 +24,7 @@ const NO_LOG: &str = "the session cannot be changed: an earlier release of fence
                       folder could not be written then";
 const UNMOUNTED: &str =
     "A process that uses its paths may be killed, since the mounts could not be changed";
+const HAD_IT: &str = "The session was allowed this already, and does not lose it with this grant.";
 const NO_CHANGE: &str = "The session was not allowed this anyway.";
 
 /// Each with its generation and its end.
@@ -67,8 +68,8 @@ impl Registry {
         let old = policies.unended().map_err(unavailable)?;
         let stages = stages_after(policies, Some(&step)).map_err(invalid)?;
         let (new, cells) = (stages[0].0.clone(), self.write_stages(&stages).map_err(unavailable)?);
-        if step.made.is_some() && step.grant.revoke && old.policy.bound() == new.policy.bound() {
-            step.grant.notes.push(NO_CHANGE.into());
+        if step.made.is_some() && old.policy.bound() == new.policy.bound() {
+            step.grant.notes.push(if step.grant.revoke { NO_CHANGE } else { HAD_IT }.into());
         }
 
         // Mounts and the kernel's rules cannot change together, so nothing runs between the two. An

@@ -237,9 +237,12 @@ impl Amender<'_> {
         }
         for (folder, is_new) in wanted {
             let staged = self.stage(&folder);
-            match staged
-                .with_context(|| format!("cannot allow only some names in {}", folder.display()))
-            {
+            match staged.with_context(|| {
+                format!(
+                    "cannot allow new names in {}; make the path first, or allow a folder above it",
+                    folder.display()
+                )
+            }) {
                 Err(error) if !is_new => log::warn!("{error:#}"),
                 staged => staged?,
             }
