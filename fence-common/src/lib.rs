@@ -12,6 +12,7 @@ pub mod attached;
 pub mod automaton;
 pub mod calls;
 pub mod command;
+pub mod gateway;
 pub mod maps;
 pub mod message;
 pub mod offsets;

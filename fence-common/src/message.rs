@@ -29,6 +29,7 @@ pub struct SupervisorMessage {
     pub effect: Effect,
     /// For a grant; port 0 is every port.
     pub peer: Endpoint,
+    /// For a grant, or to forget one, the start of its key's padding.
     pub padding: [u8; 2],
     /// A host's, or for a call what its first process is called until it runs a program.
     pub name: Name,
@@ -52,5 +53,10 @@ codes! {
         LINE = 7,
         /// A spawner's next child is one tool call.
         SPAWN = 8,
+        /// From a gateway: it has taken the connection from `peer`, whose port is `number`.
+        ACCEPTED = 9,
+        /// From a gateway: a request of the process `number`. The name has the length of a text, and
+        /// starts with its address. The padding is not 0 for a refusal.
+        REQUEST = 10,
     }
 }

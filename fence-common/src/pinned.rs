@@ -3,6 +3,7 @@
 
 use crate::amended::Amended;
 use crate::attached::{Attachment, Mark, Network, Resolver};
+use crate::gateway::{Gate, OriginKey};
 use crate::maps::{Control, Grant, GrantKey, Overflows, Page, Process, SessionRules, Shell};
 use crate::sockets::{Attempt, Connection, SocketState};
 
@@ -16,7 +17,7 @@ const fn map<Key, Value>(name: &'static str) -> PinnedMap {
     PinnedMap { name, key_bytes: size_of::<Key>(), value_bytes: size_of::<Value>() }
 }
 
-pub const PINNED_MAPS: [PinnedMap; 22] = [
+pub const PINNED_MAPS: [PinnedMap; 24] = [
     map::<(), ()>("URGENT"),
     map::<(), ()>("BULK"),
     map::<u32, Control>("CONTROL"),
@@ -39,4 +40,6 @@ pub const PINNED_MAPS: [PinnedMap; 22] = [
     map::<u32, u32>("DAEMON"),
     map::<u64, Amended>("AMENDED"),
     map::<i32, Connection>("CONNECTIONS"),
+    map::<u64, Gate>("GATES"),
+    map::<OriginKey, Connection>("ORIGINS"),
 ];

@@ -94,6 +94,8 @@ codes! {
         PAYLOAD = 21,
         /// The process is in a network namespace that has no resolver yet.
         UNSERVED = 22,
+        /// Parts: a gateway's report, as text. Detail: the policy's generation.
+        REQUEST = 23,
     }
 }
 
@@ -129,6 +131,8 @@ flags! {
         LOOKUP_UNSEEN = 4096,
         /// A socket listens without a `bind`.
         UNBOUND = 8192,
+        /// The peer is the gateway's: a stream was turned there, and a datagram is refused.
+        GATED = 16384,
     }
 }
 

@@ -94,6 +94,10 @@ pub struct Connection {
     pub is_cut: u8,
     /// Of the amended policy that has last judged it, or 0.
     pub generation: u32,
+    /// For a gateway: the process that has connected, with its command and call.
+    pub pid: u32,
+    pub command: u32,
+    pub call: u32,
     /// Empty unless the address was looked up.
     pub host: Name,
 }
@@ -107,7 +111,7 @@ pub struct SocketState {
     pub pid: u32,
     /// Which packets to it are dropped while it listens: none, [`Self::MUTE`] or [`Self::LOCAL`].
     pub mute: u8,
-    /// It talks to the session's resolver.
+    /// 1 if it talks to the session's resolver, and [`Self::GATED`] if to its gateway.
     pub asks: u8,
     /// It is connected to `last`, which is not allowed: sending will be reported, or stopped.
     pub reports: u8,
@@ -119,6 +123,7 @@ pub struct SocketState {
 }
 
 impl SocketState {
+    pub const GATED: u8 = 2;
     /// All, since it was never bound.
     pub const MUTE: u8 = 1;
     /// Those from other machines, if it is bound to every address.

@@ -6,6 +6,7 @@ use fence_common::amended::{Amended, Stage};
 use fence_common::attached::{Attachment, Mark, Network, Resolver};
 use fence_common::automaton::{self, Endpoint, KernelAction, MatchResult, Roots};
 use fence_common::command::{Finding, Term};
+use fence_common::gateway::{Gate, OriginKey};
 use fence_common::maps::*;
 use fence_common::message::{PRCTL_MESSAGE, SupervisorMessage, Topic};
 use fence_common::pinned::PINNED_MAPS;
@@ -71,7 +72,9 @@ fn every_pinned_type_has_its_released_size_and_offsets() {
             until: 0, generation: 8, flags: 12, table: 16, paths: 20, connect: 24, listen: 28,
             unix: 32, names: 36
         }
-        Connection(288) { peer: 0, flags: 20, is_lookup: 22, is_cut: 23, generation: 24, host: 28 }
+        Connection(300) { peer: 0, flags: 20, is_lookup: 22, is_cut: 23, generation: 24, pid: 28, command: 32, call: 36, host: 40 }
+        Gate(48) { cgroup: 0, port: 8, padding: 12, ports: 16 }
+        OriginKey(16) { session: 0, address: 8, port: 12 }
         Attachment(16) { since: 0, sidecars: 8 }
         Network(16) { session: 0, namespace: 8, stopped_for: 12 }
         Resolver(8) { port: 0, pid: 4 }

@@ -30,6 +30,7 @@ pub mod policy {
 }
 
 pub mod supervisor {
+    pub use crate::gateway::main as gateway;
     pub use crate::supervise::{main, sidecar};
     pub use fence_sandbox::{confine, process, protocol, spec, streams};
 

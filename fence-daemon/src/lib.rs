@@ -10,6 +10,7 @@ pub mod daemon;
 mod engine;
 pub mod ephemeral;
 pub mod export;
+mod gateway;
 pub mod journal;
 pub mod kernel;
 mod memory;

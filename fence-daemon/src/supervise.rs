@@ -2,12 +2,12 @@
 
 use fence_common::maps::Effect;
 use fence_gateway::{Reporter, Resolver, System};
-use fence_policy::{Bound, History, HostRules};
+use fence_policy::{Bound, History, HostRules, PeerPattern};
 use fence_sandbox::grant_log::{self, GrantLog};
 use fence_sandbox::{Messenger, NameServer};
 use parking_lot::Mutex;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
@@ -70,6 +70,7 @@ impl NameServer for SessionResolver {
 struct KernelReporter {
     messenger: Messenger,
     base: Bound,
+    gated: Vec<PeerPattern>,
     log: Option<Arc<std::fs::File>>,
     grants: Mutex<Grants>,
 }
@@ -87,6 +88,7 @@ impl KernelReporter {
         Ok(Box::new(Self {
             messenger: Messenger(key),
             base: bound.for_names(),
+            gated: bound.gated_hosts(),
             log: log.as_ref().map(GrantLog::file),
             grants: Grants { log, history: History::default(), generation: Some(0) }.into(),
         }))
@@ -102,8 +104,16 @@ impl Reporter for KernelReporter {
             return Some(Bound::default().host_rules());
         }
         let now = history.generation_at(grant_log::now());
-        (generation.replace(now) != Some(now))
-            .then(|| self.base.amended(history.in_force(now).iter().map(|it| &**it)).host_rules())
+        (generation.replace(now) != Some(now)).then(|| {
+            let mut rules =
+                self.base.amended(history.in_force(now).iter().map(|it| &**it)).host_rules();
+            rules.gated.clone_from(&self.gated);
+            rules
+        })
+    }
+
+    fn mark_direct(&self, address: IpAddr, seconds: Option<u32>) {
+        self.messenger.mark_direct(address, seconds);
     }
 
     fn lookup(&self, name: &str, asker: SocketAddr, errno: i32) {

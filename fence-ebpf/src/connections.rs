@@ -17,7 +17,7 @@ use fence_common::sockets::{Attempt, Connection, Peer, SocketState, V4_MAPPED};
 /// # Safety
 /// While the result is in use, the program must use no other reference to that socket's connection.
 #[inline(always)]
-unsafe fn connection_of(socket: *mut c_void, create: bool) -> Option<&'static mut Connection> {
+pub unsafe fn connection_of(socket: *mut c_void, create: bool) -> Option<&'static mut Connection> {
     let map = (&raw const CONNECTIONS).cast_mut().cast();
     // SAFETY: the verifier checks the map and the socket.
     let found =
@@ -66,7 +66,12 @@ pub fn is_cut(socket: *mut bpf_sock, state: &mut SocketState, stage: Stage) -> b
         return connection.is_cut != 0 && port != 0;
     }
     let Some(session) = Session::by_key(state.session) else { return false };
-    let peer = Peer { words: address!(socket, dst_ip4, dst_ip6), port };
+    let is_gated = connection.flags.has(RecordFlags::GATED);
+    let is_datagram = field!(socket, type_) == SOCK_DGRAM;
+    let peer = match is_gated && !is_datagram {
+        true => connection.peer,
+        false => Peer { words: address!(socket, dst_ip4, dst_ip6), port },
+    };
     let mut attempt = Attempt {
         peer,
         subject: Subject::CONNECT,
@@ -84,12 +89,14 @@ pub fn is_cut(socket: *mut bpf_sock, state: &mut SocketState, stage: Stage) -> b
         let is_own = connection.flags.has(RecordFlags::OWN | RecordFlags::NOBODY);
         attempt.flags.set(RecordFlags::OWN, is_own);
         if connection.host.length != 0 {
-            effect = stage.effect_on(&connection.host, port);
+            effect = stage.effect_on(&connection.host, peer.port);
         }
     }
     let (action, _) = inet::action_on(&session, stage, &mut attempt, effect);
     let stops = action == KernelAction::Stop;
-    if field!(socket, type_) == SOCK_DGRAM {
+    if is_datagram && is_gated {
+        // It stays refused.
+    } else if is_datagram {
         attempt.set_notable(true);
         state.last = attempt;
         (state.reports, state.stops) = ((action != KernelAction::Allow).into(), stops.into());

@@ -7,13 +7,14 @@ use crate::scratch::Scratch;
 use crate::session::{self, Session};
 use crate::stage::Stage;
 use crate::verifier::verdict;
-use crate::{connections, grants, overflows, sidecar};
+use crate::{connections, gateway, grants, overflows, sidecar};
 use aya_ebpf::bindings::{bpf_sock_addr, bpf_sock_tuple};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{cgroup_sock, cgroup_sock_addr};
 use aya_ebpf::programs::{SockAddrContext, SockContext};
 use core::ffi::c_void;
 use fence_common::automaton::{Endpoint, KernelAction};
+use fence_common::gateway::GATEWAY_ADDRESS;
 use fence_common::maps::{Effect, FullTable, SessionFlags};
 use fence_common::record::{Header, RecordFlags, Subject};
 use fence_common::sockets::{Attempt, Peer, RESOLVER, SocketState, V4_MAPPED};
@@ -194,7 +195,7 @@ fn reach<const IS_V6: bool>(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
     // SAFETY: nothing below looks a socket up.
     let Some(state) = (unsafe { hook.state(true) }) else { return refuse_stateless(&session) };
     let effect = grants::effect_on(session.key, stage, peer);
-    let (action, by_default) = action_on(&session, stage, &mut attempt, effect);
+    let (mut action, mut by_default) = action_on(&session, stage, &mut attempt, effect);
     if is_lookup(&session, stage, &attempt, action) {
         let port = sidecar::resolver_port(session.key);
         // The kernel does not let this hook turn an IPv6 datagram to an IPv4 address.
@@ -206,6 +207,19 @@ fn reach<const IS_V6: bool>(hook: Hook, peer: &mut Peer, sends: bool) -> i32 {
             return pass(hook, &session, stage, &attempt, sends);
         }
         attempt.flags.set(RecordFlags::LOOKUP_UNSEEN, true);
+    }
+    let is_anothers = action != KernelAction::Stop && !attempt.flags.has(RecordFlags::OWN);
+    let port = if is_anothers { gateway::port_for(session.key, peer) } else { 0 };
+    attempt.flags.set(RecordFlags::GATED, port != 0);
+    if port != 0 && is_datagram {
+        // QUIC would go round the gateway. Its clients fall back to TCP.
+        (action, by_default) = (KernelAction::Stop, true);
+    } else if port != 0 {
+        state.asks = SocketState::GATED;
+        hook.set_peer::<IS_V6>(&Peer {
+            words: [0, 0, V4_MAPPED, u32::from_ne_bytes(GATEWAY_ADDRESS)],
+            port,
+        });
     }
     attempt.set_notable(action != KernelAction::Allow);
     attempt.flags.set(RecordFlags::UNSENT, is_datagram && !sends);

@@ -15,6 +15,7 @@ mod connections;
 mod exec;
 mod files;
 mod folders;
+mod gateway;
 mod grants;
 mod inet;
 mod kernel;

@@ -10,6 +10,7 @@ use core::ffi::c_void;
 use fence_common::amended::Amended;
 use fence_common::attached::*;
 use fence_common::automaton::MAX_CELLS;
+use fence_common::gateway::{Gate, OriginKey};
 use fence_common::maps::*;
 
 /// For what the kernel can see is forbidden or refused, and for processes and commands.
@@ -57,6 +58,11 @@ pub static OVERFLOWS: Hash<u64, Overflows> = Hash::new(2 * MAX_SESSIONS, BPF_F_N
 /// too few ephemeral ports to fill it.
 #[map]
 pub static ASKERS: Hash<[u64; 2], u32> = Hash::lru(32_768);
+#[map]
+pub static GATES: Hash<u64, Gate> = Hash::new(MAX_SESSIONS, BPF_F_NO_PREALLOC);
+/// An entry lasts from a connection's first packet until the gateway accepts it.
+#[map]
+pub static ORIGINS: Hash<OriginKey, Connection> = Hash::lru(4096);
 #[map]
 pub static ATTACHMENTS: Hash<u64, Attachment> = Hash::new(MAX_SESSIONS, BPF_F_NO_PREALLOC);
 #[map]

@@ -5,7 +5,7 @@ use crate::records::Priority;
 use crate::scratch::Scratch;
 use crate::session::{self, Session};
 use crate::stage::Stage;
-use crate::{grants, kernel, overflows};
+use crate::{gateway, grants, kernel, overflows};
 use fence_common::maps::{Effect, FullTable, GrantKey, ProcessFlags};
 use fence_common::message::{MAX_GRANT_SECONDS, SupervisorMessage, Topic};
 use fence_common::record::Subject;
@@ -17,12 +17,14 @@ pub fn receive(message: u64, session: u64) -> Option<()> {
     let mut session = Session::by_key(session)?;
     let key = session.key;
     let sender = ATTACHMENTS.get(&key).map_or(session.rules().supervisor, |it| it.sidecars);
-    if sender != kernel::cgroup_id() || !session::my_turn() {
+    let is_gateway = sender != kernel::cgroup_id();
+    if (is_gateway && !gateway::is_sender(key)) || !session::my_turn() {
         return None;
     }
     let scratch = &mut *Scratch::claim_for(&mut session)?;
     kernel::copy_user((&raw mut scratch.message).cast(), size_of::<SupervisorMessage>(), message);
     match scratch.message.topic {
+        _ if is_gateway => gateway::receive(scratch, &mut session),
         Topic::AGENT | Topic::TOOL_CALL | Topic::SHELL | Topic::LINE => {
             expect_call(scratch, &session)
         }
@@ -85,9 +87,9 @@ fn record_lookup(scratch: &mut Scratch, session: &mut Session) {
 #[inline(always)]
 fn grant(scratch: &mut Scratch, session: &mut Session) {
     let (message, now) = (&scratch.message, kernel::now());
-    let key = GrantKey { session: session.key, peer: message.peer, padding: [0; 6] };
+    let key = key_of(message, session);
     let mut expires = now + u64::from(message.number) * SECOND;
-    if let Some(old) = grants::find(&key) {
+    if let Some(old) = grants::find(&key).filter(|_| key.padding[0] == 0) {
         let port = u16::from_ne_bytes(message.peer.port).into();
         let (effect, until) = (grants::effect(old, Stage::of(session.key), port), old.expires);
         // Names may share an address: one that opens nothing must not undo one that does.
@@ -110,14 +112,23 @@ fn grant(scratch: &mut Scratch, session: &mut Session) {
 
 #[inline(always)]
 fn forget(scratch: &Scratch, session: &Session) {
-    let key = GrantKey { session: session.key, peer: scratch.message.peer, padding: [0; 6] };
+    let key = key_of(&scratch.message, session);
     let Some(expires) = HOSTS.get(&key).map(|grant| grant.expires) else { return };
     // A grant for a name of `/etc/hosts` has no end, and is not the resolver's to count.
     if expires > kernel::now() + u64::from(MAX_GRANT_SECONDS) * SECOND {
         return;
     }
     HOSTS.remove(&key);
-    if expires > kernel::now() {
+    if expires > kernel::now() && key.padding[0] == 0 {
         overflows::count(session.key, FullTable::Grants);
+    }
+}
+
+#[inline(always)]
+fn key_of(message: &SupervisorMessage, session: &Session) -> GrantKey {
+    GrantKey {
+        session: session.key,
+        peer: message.peer,
+        padding: [message.padding[0], 0, 0, 0, 0, 0],
     }
 }

@@ -1,7 +1,6 @@
 //! The cases that no address hook sees: data on a connected UDP socket, a packet with a route of its
 //! own, a connection to a listener that is not open to all, and a socket that is older than a revoke.
 
-use crate::connections;
 use crate::inet::{self, PASS, REFUSE, field};
 use crate::kernel::EPERM;
 use crate::maps::{self, ASKERS};
@@ -9,6 +8,7 @@ use crate::records::{Priority, Small};
 use crate::session::{self, Session};
 use crate::stage::Stage;
 use crate::verifier::verdict;
+use crate::{connections, gateway};
 use aya_ebpf::bindings::bpf_sock;
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::cgroup_skb;
@@ -30,7 +30,9 @@ pub fn fence_egress(context: SkBuffContext) -> i32 {
     if has_own_route(&context) {
         return verdict(refuse_route(state));
     }
-    if state.asks != 0 {
+    if state.asks == SocketState::GATED {
+        gateway::note_origin(socket, state);
+    } else if state.asks != 0 {
         ASKERS.put(&[state.session, field!(socket, src_port).into()], &state.pid);
     }
     let stage = Stage::of(state.session);

@@ -32,14 +32,17 @@ const RULES: [Rule; 6] = [
     Rule {
         name: "fence-sandbox",
         direct: Some(
-            "anyhow bytemuck env_logger fence-common fence-model fence-policy landlock libc log \
+            "anyhow base64 bytemuck env_logger fence-common fence-model fence-policy landlock libc log \
              procfs rustc-hash rustix seccompiler serde serde_json syscalls tar",
         ),
         forbidden: &[RUNTIME, HTTP, STORE, EBPF, &["fence-gateway", "hickory-proto"]],
     },
     Rule {
         name: "fence-gateway",
-        direct: Some("fence-common fence-policy hickory-proto libc parking_lot rustix"),
+        direct: Some(
+            "anyhow base64 bytes fence-common fence-model fence-policy futures-util hickory-proto http hyper \
+             hyper-util libc memchr parking_lot percent-encoding rcgen rustix rustls tokio tokio-rustls tower",
+        ),
         forbidden: &[STORE, EBPF, &["fence-sandbox"]],
     },
     Rule { name: "fence-cli", direct: None, forbidden: &[STORE, EBPF] },

@@ -19,6 +19,7 @@ const TEST_PACKAGES: &[&str] = &[
     "default-jdk-headless",
     "gdb",
     "git",
+    "golang-go",
     "hyperfine",
     "iproute2",
     "jq",
@@ -48,6 +49,7 @@ const PROGRAMS: &[(&str, &str)] = &[
     ("chromium", "chromium"),
     ("default-jdk-headless", "javac"),
     ("gcc", "cc"),
+    ("golang-go", "go"),
     ("nodejs", "node"),
     ("npm", "npm"),
 ];

@@ -3,6 +3,8 @@
 
 #![forbid(unsafe_code)]
 
+mod proxy;
 mod resolver;
 
+pub use proxy::{Gateway, Hidden, Origin, Policy, Session, placeholder_for};
 pub use resolver::{Reporter, Resolver, System};

@@ -27,6 +27,7 @@ words! {
         Exit = 8 "exit",
         Session = 9 "session",
         Lost = 10 "lost",
+        Http = 11 "http",
     }
 }
 
@@ -280,7 +281,7 @@ impl Event {
                 format!("exec {}", super::text::command_line(argv))
             }
             (_, Some(from), _) => format!("{} {} (from {from})", self.kind, self.target),
-            (.., Some(host)) if *host != self.target => {
+            (.., Some(host)) if *host != self.target && self.kind != Kind::Http => {
                 format!("{} {} ({host})", self.kind, self.target)
             }
             _ => format!("{} {}", self.kind, self.target),

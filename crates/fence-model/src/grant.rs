@@ -20,6 +20,8 @@ pub struct Entries {
     pub read: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub write: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub http: Vec<String>,
 }
 
 impl Entries {
@@ -29,6 +31,7 @@ impl Entries {
             (Kind::Listen, &self.listen),
             (Kind::Read, &self.read),
             (Kind::Write, &self.write),
+            (Kind::Http, &self.http),
         ];
         lists.into_iter().flat_map(|(kind, list)| list.iter().map(move |entry| (kind, &**entry)))
     }
@@ -44,6 +47,7 @@ impl Entries {
             Kind::Listen => &mut self.listen,
             Kind::Read => &mut self.read,
             Kind::Write => &mut self.write,
+            Kind::Http => &mut self.http,
             _ => return false,
         };
         if !list.iter().any(|listed| listed == entry) {
@@ -76,6 +80,8 @@ pub struct NewGrant {
     pub read: Vec<String>,
     #[serde(deserialize_with = "one_or_more")]
     pub write: Vec<String>,
+    #[serde(deserialize_with = "one_or_more")]
+    pub http: Vec<String>,
     /// Take these away, whether a grant or the policy gave them.
     pub revoke: bool,
     /// With `revoke`: every peer but `self`, and listening for other machines.
@@ -87,8 +93,8 @@ pub struct NewGrant {
 
 impl NewGrant {
     pub fn entries(&self) -> Entries {
-        let Self { connect, listen, read, write, .. } = self.clone();
-        Entries { connect, listen, read, write }
+        let Self { connect, listen, read, write, http, .. } = self.clone();
+        Entries { connect, listen, read, write, http }
     }
 }
 

@@ -78,6 +78,12 @@ pub struct Session {
     pub attached: bool,
     /// Its writes wait for `apply` or `discard`.
     pub ephemeral: bool,
+    /// The variables for which it has a placeholder.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hidden_env: Vec<String>,
+    /// The hosts whose requests go through its gateway.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gateway_hosts: Vec<String>,
     /// It ends with its first command.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub single_command: bool,
@@ -226,6 +232,12 @@ pub struct NewSession {
     pub allow_connect: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allow_listen: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allow_http: Vec<String>,
+    /// Each as `NAME@HOST:PORT`. The session gets a placeholder for that variable of `env` or
+    /// `inherited_env`, and may reach the host.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<String>,
     /// How long the session may last, such as `30s` or `2h`.
     pub timeout: Option<String>,
     pub ephemeral: bool,

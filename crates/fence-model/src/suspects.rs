@@ -1,6 +1,6 @@
 //! What fence did quietly to a command that then failed.
 
-use super::{Event, Outcome, Verdict};
+use super::{Event, Kind, Outcome, Verdict};
 
 const MAX_LINES: usize = 3;
 /// The C library and Python try these in nearly every program, and never mind the answer.
@@ -12,8 +12,9 @@ pub struct Suspects(Vec<String>);
 
 impl Suspects {
     pub fn is_one(event: &Event) -> bool {
-        let is_fences_doing =
-            matches!(event.outcome, Outcome::Blocked | Outcome::Killed) || event.details().redacted;
+        let is_fences_doing = matches!(event.outcome, Outcome::Blocked | Outcome::Killed)
+            || event.details().redacted
+            || event.kind == Kind::Http;
         event.verdict == Verdict::Quiet
             && is_fences_doing
             && !HARMLESS.iter().any(|it| event.target.contains(it))

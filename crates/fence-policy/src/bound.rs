@@ -1,7 +1,8 @@
 //! A policy with one session's folders filled in, its links resolved and the built-ins added.
 
 use super::language::Action;
-use super::pattern::{CommandPattern, Glob, PathPattern, Peer, PeerPattern, Program};
+use super::pattern::{CommandPattern, Glob, HttpPattern, PathPattern, Peer, PeerPattern, Program};
+use super::requests::BoundSecret;
 use fence_model::Mode;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsStr;
@@ -46,6 +47,14 @@ pub struct Bound {
     /// Some abstract socket is allowed.
     pub any_abstract: bool,
     pub connect_self: bool,
+    /// Their hosts are in `connect` too.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub http: Vec<HttpPattern>,
+    /// The hosts that take only the requests in `http`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub listed_hosts: Vec<PeerPattern>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<BoundSecret>,
     /// In the order of precedence, so that a rule's index is its rank.
     pub denies: Vec<BoundRule>,
     /// The `unless_allowed` rules, in the same order. They stop nothing by themselves.
@@ -75,6 +84,10 @@ pub struct BoundRule {
     pub except_peers: Vec<PeerPattern>,
     pub except_unix: Vec<PathPattern>,
     pub except_abstract: Vec<Glob>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub http: Vec<HttpPattern>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub except_http: Vec<HttpPattern>,
     pub quiet_for: Vec<Excuse>,
 }
 

@@ -10,6 +10,11 @@ pub const DEFAULT_LISTEN: &str = "default-listen";
 /// The rules that deny whatever nothing allows.
 pub const DEFAULT_RULES: [&str; 5] =
     [DEFAULT_READ, DEFAULT_WRITE, DEFAULT_EXEC, DEFAULT_CONNECT, DEFAULT_LISTEN];
+/// Only a session with a gateway has these three.
+pub const DEFAULT_HTTP: &str = "default-http";
+pub const AMBIGUOUS_REQUEST: &str = "ambiguous-request";
+pub const OTHER_CREDENTIALS: &str = "other-credentials";
+pub const GATEWAY_RULES: [&str; 3] = [DEFAULT_HTTP, AMBIGUOUS_REQUEST, OTHER_CREDENTIALS];
 
 /// The reason that such a rule gives after a revoke.
 pub const REVOKED: &str = "The session's user has revoked this.";
@@ -109,8 +114,13 @@ const RAW_DEVICES: &[&str] = &[
     "/dev/port",
 ];
 
+/// Whether it denies what nothing allows.
+pub fn is_default(id: &str) -> bool {
+    DEFAULT_RULES.contains(&id) || id == DEFAULT_HTTP
+}
+
 pub fn is_reserved(id: &str) -> bool {
-    DEFAULT_RULES.contains(&id)
+    is_default(id)
         || [PROTECTED, SYSCALLS, FOREIGN_ABI, RAW_SOCKETS, PROGRAMS_ON_PATH].contains(&id)
 }
 

@@ -68,6 +68,7 @@ impl Policy {
             sudo: layer.sudo.unwrap_or_default(),
             hide_accounts: layer.hide_accounts.unwrap_or_default(),
             allow: layer.allow,
+            secrets: layer.secrets,
             denies: layer.denies.into_iter().map(Spanned::into_inner).collect(),
         })
     }
@@ -262,6 +263,8 @@ fn add(merged: &mut Layer, mut later: Layer) {
         list.extend(more.drain(..).filter(|entry| seen.insert(entry.clone())));
     }
     merged.denies.extend(later.denies);
+    later.secrets.retain(|secret| !merged.secrets.contains(secret));
+    merged.secrets.extend(later.secrets);
     merged.drop.extend(later.drop);
     merged.except.extend(later.except);
 }

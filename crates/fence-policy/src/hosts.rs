@@ -14,6 +14,9 @@ pub struct HostRules {
     allowed: Vec<PeerPattern>,
     /// The rules that stop something, with only their `connect` entries and exceptions.
     denies: Vec<BoundRule>,
+    /// The hosts of the session's gateway.
+    #[serde(default)]
+    pub gated: Vec<PeerPattern>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,6 +42,7 @@ impl Bound {
             audit: self.mode == Mode::Audit,
             allowed: self.connect.iter().filter(is_for_names).cloned().collect(),
             denies: denies.collect(),
+            gated: self.gated_hosts(),
         }
     }
 }

@@ -1,6 +1,8 @@
 //! A policy as it is written, after `extends` and `drop` have been applied.
 
-use super::pattern::{Glob, WrittenCommand, WrittenExcuse, WrittenPath, WrittenPeer};
+use super::pattern::{
+    Glob, HttpPattern, WrittenCommand, WrittenExcuse, WrittenPath, WrittenPeer, gated_hosts,
+};
 use anyhow::{Context, Result, bail, ensure};
 use fence_model::{Kind, Mode};
 use serde::{Deserialize, Serialize};
@@ -23,6 +25,18 @@ pub struct Policy {
     pub hide_accounts: bool,
     pub allow: Allow,
     pub denies: Vec<Rule>,
+    pub secrets: Vec<Secret>,
+}
+
+/// One `[[secret]]` table.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Secret {
+    pub env: String,
+    pub hosts: Vec<String>,
+    /// With none, the usual ones.
+    pub headers: Vec<String>,
+    /// A request to these hosts may carry another credential.
+    pub allow_others: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -41,6 +55,7 @@ pub struct Allow {
     pub exec: Vec<String>,
     pub connect: Vec<String>,
     pub listen: Vec<String>,
+    pub http: Vec<String>,
     pub env: Vec<String>,
 }
 
@@ -60,6 +75,7 @@ pub struct Rule {
     pub exec: Vec<String>,
     pub connect: Vec<String>,
     pub listen: Vec<String>,
+    pub http: Vec<String>,
     pub syscall: Vec<String>,
     pub except: Vec<String>,
     pub quiet_for: Vec<String>,
@@ -102,6 +118,7 @@ impl Policy {
             Kind::Exec => (&mut self.allow.exec, Syntax::Command),
             Kind::Connect => (&mut self.allow.connect, Syntax::Peer),
             Kind::Listen => (&mut self.allow.listen, Syntax::Address),
+            Kind::Http => (&mut self.allow.http, Syntax::Request),
             _ => bail!("a policy has no allow list for `{kind}`"),
         };
         syntax.check(entry).with_context(|| format!("cannot allow {kind} `{entry}`"))?;
@@ -109,6 +126,35 @@ impl Policy {
             list.push(entry.to_owned());
         }
         Ok(())
+    }
+
+    /// Takes `NAME@HOST:PORT`: binds that variable to the host, and allows the host.
+    pub fn add_secret(&mut self, text: &str) -> Result<()> {
+        let read = || {
+            let (env, host) = text.split_once('@').context("write NAME@HOST or NAME@HOST:PORT")?;
+            Syntax::Name.check(env)?;
+            anyhow::Ok((env, host, gated_hosts(host, 443)?))
+        };
+        // The text may be a key that was given in place of its name.
+        let (env, host, peers) = read().context("cannot bind the secret")?;
+        peers.iter().try_for_each(|peer| self.allow(Kind::Connect, &peer.to_string()))?;
+        let is_bound = |it: &Secret| {
+            let mut hosts = it.hosts.iter().filter_map(|host| gated_hosts(host, 443).ok());
+            it.env == env && hosts.any(|bound| bound == peers)
+        };
+        if !self.secrets.iter().any(is_bound) {
+            self.secrets.push(Secret {
+                env: env.into(),
+                hosts: vec![host.into()],
+                ..Secret::default()
+            });
+        }
+        Ok(())
+    }
+
+    /// Whether only a gateway can hold some of its rules.
+    pub fn has_request_rules(&self) -> bool {
+        !self.allow.http.is_empty() || self.denies.iter().any(|rule| !rule.http.is_empty())
     }
 
     /// Whether `allow.env` names this variable.
@@ -120,7 +166,7 @@ impl Policy {
 
 impl Allow {
     /// Each list with its key and the syntax of its entries.
-    pub(super) fn lists(&mut self) -> [(&'static str, Syntax, &mut Vec<String>); 7] {
+    pub(super) fn lists(&mut self) -> [(&'static str, Syntax, &mut Vec<String>); 8] {
         [
             ("read", Syntax::Path, &mut self.read),
             ("write", Syntax::Path, &mut self.write),
@@ -128,6 +174,7 @@ impl Allow {
             ("exec", Syntax::Command, &mut self.exec),
             ("connect", Syntax::Peer, &mut self.connect),
             ("listen", Syntax::Address, &mut self.listen),
+            ("http", Syntax::Request, &mut self.http),
             ("env", Syntax::Variable, &mut self.env),
         ]
     }
@@ -140,13 +187,14 @@ impl Rule {
     }
 
     /// Each list with its key and the syntax of its entries.
-    pub(super) fn lists(&mut self) -> [(&'static str, Syntax, &mut Vec<String>); 9] {
+    pub(super) fn lists(&mut self) -> [(&'static str, Syntax, &mut Vec<String>); 10] {
         [
             ("read", Syntax::Path, &mut self.read),
             ("write", Syntax::Path, &mut self.write),
             ("exec", Syntax::Command, &mut self.exec),
             ("connect", Syntax::DeniedPeer, &mut self.connect),
             ("listen", Syntax::Address, &mut self.listen),
+            ("http", Syntax::Request, &mut self.http),
             ("syscall", Syntax::Syscall, &mut self.syscall),
             ("except", Syntax::Text, &mut self.except),
             ("quiet_for", Syntax::Excuse, &mut self.quiet_for),
@@ -162,6 +210,7 @@ impl Rule {
             (&self.write, Syntax::Path),
             (&self.connect, Syntax::DeniedPeer),
             (&self.listen, Syntax::Address),
+            (&self.http, Syntax::Request),
             (&self.exec, Syntax::Command),
         ] {
             match syntax.check(entry) {
@@ -197,6 +246,11 @@ pub(super) enum Syntax {
     Address,
     Syscall,
     Variable,
+    Request,
+    /// Those of a secret.
+    Name,
+    Host,
+    Header,
 }
 
 impl Syntax {
@@ -222,6 +276,23 @@ impl Syntax {
                 ensure!(
                     matches!(peer, WrittenPeer::Network(_)) && !peer.has_name(),
                     "`listen` takes an IP address, a range or `*`, with or without a port"
+                );
+            }
+            Self::Request => drop(HttpPattern::parse(entry)?),
+            Self::Name => ensure!(
+                entry.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'),
+                "give one variable's name, in letters, digits and `_`"
+            ),
+            Self::Host => drop(gated_hosts(entry, 443)?),
+            Self::Header => {
+                const THE_PROTOCOLS: [&str; 5] =
+                    ["host", "content-length", "transfer-encoding", "connection", "upgrade"];
+                let is_name =
+                    entry.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it));
+                ensure!(is_name, "give a header's name, such as `x-api-key`");
+                ensure!(
+                    !THE_PROTOCOLS.contains(&&*entry.to_ascii_lowercase()),
+                    "it holds no credential"
                 );
             }
             Self::Syscall => check_syscall(entry)?,

@@ -20,6 +20,7 @@ mod language;
 mod parse;
 mod pattern;
 mod print;
+pub mod requests;
 mod shipped;
 mod symlinks;
 pub mod syscalls;
@@ -36,9 +37,9 @@ pub use coverage::{
 };
 pub use extend::{Source, Sources, shipped};
 pub use hosts::{HostDecision, HostRules};
-pub use language::{Action, Allow, Limits, Policy, Rule, check_syscall, suggestion};
+pub use language::{Action, Allow, Limits, Policy, Rule, Secret, check_syscall, suggestion};
 pub use pattern::{
-    CommandPattern, Glob, PathPattern, Peer, PeerPattern, Program, escape, parse_peer,
+    CommandPattern, Glob, HttpPattern, PathPattern, Peer, PeerPattern, Program, escape, parse_peer,
 };
 pub use print::quoted;
 pub use shipped::{SHIPPED, Shipped};

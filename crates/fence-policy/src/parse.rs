@@ -1,7 +1,7 @@
 //! Reading one policy file. Every error names the file and the line.
 
 use super::builtin;
-use super::language::{Action, Allow, Limits, Rule, Syntax, suggestion};
+use super::language::{Action, Allow, Limits, Rule, Secret, Syntax, suggestion};
 use anyhow::{Error, Result, anyhow, ensure};
 use fence_model::Mode;
 use fence_model::{size, text};
@@ -21,6 +21,7 @@ const TOP_KEYS: &[&str] = &[
     "quiet_retries",
     "allow",
     "deny",
+    "secret",
     "limits",
 ];
 const RULE_SETTINGS: &[&str] =
@@ -46,6 +47,7 @@ pub struct Layer {
     pub scratch_limit: Option<u64>,
     pub allow: Allow,
     pub denies: Vec<Spanned<Rule>>,
+    pub secrets: Vec<Secret>,
 }
 
 pub struct File {
@@ -108,6 +110,13 @@ impl File {
                     })?;
                     layer.denies = rules.iter().map(|r| self.rule(r)).collect::<Result<_>>()?;
                 }
+                "secret" => {
+                    let secrets = value.get_ref().as_array().ok_or_else(|| {
+                        self.error(key, "start each secret with `[[secret]]`, in double brackets")
+                    })?;
+                    layer.secrets =
+                        secrets.iter().map(|it| self.secret(it)).collect::<Result<_>>()?;
+                }
                 _ => {}
             }
         }
@@ -154,10 +163,18 @@ impl File {
                 _ => {}
             }
         }
-        let targets =
-            [&rule.read, &rule.write, &rule.exec, &rule.connect, &rule.listen, &rule.redact];
+        let targets = [
+            &rule.read,
+            &rule.write,
+            &rule.exec,
+            &rule.connect,
+            &rule.listen,
+            &rule.http,
+            &rule.redact,
+        ];
         if targets.iter().all(|list| list.is_empty()) && rule.syscall.is_empty() {
-            let problem = "needs one of `read`, `write`, `exec`, `connect`, `listen` or `syscall`";
+            let problem =
+                "needs one of `read`, `write`, `exec`, `connect`, `listen`, `http` or `syscall`";
             return Err(self.error(id, format_args!("the rule `{}` {problem}", rule.id)));
         }
         if rule.unless_allowed && (rule.always || !rule.syscall.is_empty()) {
@@ -173,6 +190,30 @@ impl File {
             }
         }
         Ok(Spanned::new(id.span(), rule))
+    }
+
+    fn secret(&self, value: &Value) -> Result<Secret> {
+        let table =
+            self.table("[[secret]]", value, &["env", "hosts", "headers", "allow_others"])?;
+        let (mut secret, mut names) = (Secret::default(), Vec::new());
+        let lists = [
+            ("env", Syntax::Name, &mut names),
+            ("hosts", Syntax::Host, &mut secret.hosts),
+            ("headers", Syntax::Header, &mut secret.headers),
+        ];
+        self.fill(table, lists)?;
+        let ([env], [_, ..]) = (&names[..], &secret.hosts[..]) else {
+            return Err(self.error(value, "a secret needs one variable as `env`, and its `hosts`"));
+        };
+        if let Some(headers) = table.get("headers").filter(|_| secret.headers.is_empty()) {
+            return Err(self.error(headers, "`headers` is empty; leave it out for the usual ones"));
+        }
+        let allow_others = table.get("allow_others").map(|it| self.flag("allow_others", it));
+        Ok(Secret {
+            env: env.clone(),
+            allow_others: allow_others.transpose()? == Some(true),
+            ..secret
+        })
     }
 
     fn id(&self, value: &Value) -> Result<String> {

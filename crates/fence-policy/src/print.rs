@@ -1,6 +1,6 @@
 //! Writing a policy out as TOML.
 
-use super::language::{Action, Limits, Policy, Rule};
+use super::language::{Action, Limits, Policy, Rule, Secret};
 use super::parse::VERSION;
 
 const LINE_WIDTH: usize = 100;
@@ -18,6 +18,7 @@ impl Policy {
             hide_accounts,
             mut allow,
             denies,
+            secrets,
         } = self.clone();
         let mut lines = vec![format!("version = {VERSION}"), format!("mode = \"{mode}\"")];
         lines.extend(hide_accounts.then(|| "hide_accounts = true".to_owned()));
@@ -26,6 +27,7 @@ impl Policy {
         lines.push("\n[allow]".to_owned());
         lines.extend(allow.lists().into_iter().filter_map(|(key, _, entries)| list(key, entries)));
         lines.extend(denies.into_iter().flat_map(rule));
+        lines.extend(secrets.iter().flat_map(secret));
         if limits != Limits::default() || temp_limit.or(scratch_limit).is_some() {
             lines.push("\n[limits]".to_owned());
             lines.extend(limits.memory.map(|bytes| format!("memory = {}", size(bytes))));
@@ -48,6 +50,15 @@ fn rule(mut rule: Rule) -> Vec<String> {
     lines.extend(rule.unless_allowed.then(|| "unless_allowed = true".to_owned()));
     lines.extend(rule.quiet_probes.then(|| "quiet_probes = true".to_owned()));
     lines.extend(rule.lists().into_iter().filter_map(|(key, _, entries)| list(key, entries)));
+    lines
+}
+
+fn secret(secret: &Secret) -> Vec<String> {
+    let mut lines = vec!["\n[[secret]]".to_owned(), format!("env = {}", quoted(&secret.env))];
+    lines.extend(
+        [list("hosts", &secret.hosts), list("headers", &secret.headers)].into_iter().flatten(),
+    );
+    lines.extend(secret.allow_others.then(|| "allow_others = true".to_owned()));
     lines
 }
 

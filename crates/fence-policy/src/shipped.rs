@@ -19,7 +19,7 @@ macro_rules! ship {
     };
 }
 
-pub static SHIPPED: [Shipped; 10] = [
+pub static SHIPPED: [Shipped; 12] = [
     ship!("default", add_on: false),
     ship!("strict", add_on: false),
     ship!("container", add_on: false),
@@ -30,6 +30,8 @@ pub static SHIPPED: [Shipped; 10] = [
     ship!("codex", add_on: true),
     ship!("gemini-cli", add_on: true),
     ship!("aider", add_on: true),
+    ship!("hidden-keys", add_on: true),
+    ship!("no-push", add_on: true),
 ];
 
 impl Shipped {

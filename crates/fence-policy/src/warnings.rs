@@ -43,7 +43,14 @@ impl Policy {
         warnings.extend(globs.map(|entry| {
             format!("the scratch entry `{entry}` covers only what exists when a session starts; a folder that is made later within a `write` entry is kept")
         }));
-        let open = peers(&allow.connect);
+        let listed =
+            allow.http.iter().flat_map(|it| crate::HttpPattern::parse(it).unwrap_or_default());
+        let (listed, open) = (Vec::from_iter(listed.map(|it| it.host)), peers(&allow.connect));
+        warnings.extend(open.iter().filter(|it| listed.contains(it)).map(|host| {
+            format!(
+                "`{host}` is in `connect`, but takes only the requests that `http` lists for it"
+            )
+        }));
         for rule in self.denies.iter().filter(|rule| !rule.unless_allowed) {
             if let Some((name, open)) = reachable_by_address(&peers(&rule.connect), &open) {
                 warnings.push(format!(

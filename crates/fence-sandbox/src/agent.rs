@@ -61,6 +61,7 @@ impl<'a> Agent<'a> {
         for (name, value) in super::tool_env::for_tools(&temp, spec) {
             env.entry(name.into()).or_insert(value);
         }
+        super::trust::add_variables(spec, &mut env);
         env.insert("PWD".into(), cwd.clone().into());
         env.extend(own_env.iter().cloned());
         if confinement.has_lookalikes() {

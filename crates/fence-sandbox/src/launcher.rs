@@ -91,6 +91,7 @@ fn become_supervisor(
 
     let amending = Amending::open(&spec).context("cannot open the session's grants")?;
     let confinement = confine::enter(&spec)?;
+    super::trust::install(&spec)?;
     privileges::restrict_supervisor()?;
     let (resolver_port, abstract_sockets_scoped) =
         (resolver.port(), confinement.abstract_sockets_scoped());

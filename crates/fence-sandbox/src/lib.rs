@@ -16,6 +16,7 @@ pub mod client;
 mod compat;
 pub mod confine;
 pub mod excerpt;
+pub mod gatehouse;
 pub mod grant_log;
 mod host_handles;
 mod job;
@@ -43,6 +44,7 @@ pub mod status;
 pub mod streams;
 mod tool_env;
 pub mod transfer;
+mod trust;
 
 pub use as_user::as_user;
 pub use launcher::main;

@@ -1,9 +1,10 @@
 //! Telling the eBPF programs what only a supervisor knows.
 
 use bytemuck::Zeroable;
+use fence_common::gateway::DIRECT;
 use fence_common::maps::{Effect, Name};
 use fence_common::message::{PRCTL_MESSAGE, SupervisorMessage, Topic};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 /// Sends messages about the session with this key.
 #[derive(Clone, Copy)]
@@ -62,6 +63,30 @@ impl Messenger {
     pub fn forget(self, peer: SocketAddr) {
         let (topic, peer) = (Topic::FORGET, peer.into());
         self.send(&SupervisorMessage { topic, peer, ..SupervisorMessage::zeroed() });
+    }
+
+    /// `None` takes the mark back.
+    pub fn mark_direct(self, address: IpAddr, seconds: Option<u32>) {
+        let (topic, number) = seconds.map_or((Topic::FORGET, 0), |it| (Topic::GRANT, it));
+        let peer = SocketAddr::new(address, 0).into();
+        self.send(&SupervisorMessage { topic, number, peer, padding: [DIRECT, 0], ..named("") });
+    }
+
+    /// From a gateway.
+    pub fn accepted(self, client: SocketAddr) {
+        let (number, peer) = (client.port().into(), client.into());
+        self.send(&SupervisorMessage { topic: Topic::ACCEPTED, number, peer, ..named("") });
+    }
+
+    /// From a gateway, about that process.
+    pub fn request(self, pid: u32, report: &str, generation: u32, is_refusal: bool) {
+        let (effect, padding) = (Effect(generation), [is_refusal.into(), 0]);
+        let mut message =
+            SupervisorMessage { topic: Topic::REQUEST, number: pid, effect, padding, ..named("") };
+        message.name.bytes[..8]
+            .copy_from_slice(&(report.as_ptr().expose_provenance() as u64).to_ne_bytes());
+        message.name.length = report.len() as u32;
+        self.send(&message);
     }
 
     fn send(self, message: &SupervisorMessage) {

@@ -126,6 +126,17 @@ pub fn restrict_monitor() -> Result<()> {
 
 /// Before it reads the first packet.
 pub fn restrict_resolver() -> Result<()> {
+    become_nobody()?;
+    seal(seccomp::helpers::resolver()?)
+}
+
+/// Likewise.
+pub fn restrict_gateway() -> Result<()> {
+    become_nobody()?;
+    seal(seccomp::helpers::gateway()?)
+}
+
+fn become_nobody() -> Result<()> {
     // The log is the one file that it can write.
     let most = Some(
         log_file::MAX_BYTES
@@ -136,8 +147,7 @@ pub fn restrict_resolver() -> Result<()> {
     thread::set_thread_groups(&[])?;
     thread::set_thread_res_gid(no_group, no_group, no_group)?;
     thread::set_thread_res_uid(NOBODYS_UID, NOBODYS_UID, NOBODYS_UID)?;
-    keep_only(CapabilitySet::empty())?;
-    seal(seccomp::helpers::resolver()?)
+    keep_only(CapabilitySet::empty())
 }
 
 /// The last step, since a change of ids can make a process dumpable again.

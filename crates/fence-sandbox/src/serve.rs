@@ -410,6 +410,12 @@ impl Supervisor {
             bail!("the session has ended ({end})");
         }
         ensure!(self.is_recorded, "the session is still starting");
+        let is_secret = |name: &&String| call.env.iter().any(|(given, _)| given == name.as_str());
+        if let Some(name) = self.spec.secret_names.iter().find(is_secret) {
+            let why =
+                format!("${name} is a secret, so it can be passed in only as the session starts");
+            bail!(Declined::Invalid(why));
+        }
         self.follow_grants();
         self.resolver.before_command();
         let in_monitor = || {

@@ -33,6 +33,12 @@ pub struct Spec {
     pub temp_bytes: Option<u64>,
     /// Likewise for its scratch trees.
     pub scratch_bytes: Option<u64>,
+    /// The certificate of its gateway's CA, as PEM.
+    #[serde(default)]
+    pub gateway_ca: Option<String>,
+    /// The variables that the policy names as secrets, which no call may set.
+    #[serde(default)]
+    pub secret_names: Vec<String>,
 }
 
 /// The user whom a session's commands run as.

@@ -5,7 +5,7 @@ import { button, el, fill, summarised, visible } from "./dom.js";
 import { eventRow } from "./event-list.js";
 import { counted, figure, messageOf, subject } from "./words.js";
 
-const KINDS = ["read", "write", "exec", "connect", "listen", "dns", "syscall", "command", "exit", "session", "lost"];
+const KINDS = ["read", "write", "exec", "connect", "listen", "dns", "http", "syscall", "command", "exit", "session", "lost"];
 const FIRST_ROWS = 25;
 const MORE_ROWS = 200;
 

@@ -4,7 +4,7 @@ import { badge, button, el, summarised } from "./dom.js";
 import { clock, counted } from "./words.js";
 
 /** @type {(keyof Entries)[]} */
-const LISTS = ["connect", "listen", "read", "write"];
+const LISTS = ["connect", "listen", "read", "write", "http"];
 
 /** @param {Entries} entries */
 export function entryLines(entries) {

@@ -5,7 +5,7 @@ import { OUTCOMES, counted, figure } from "./words.js";
 
 const PEERS_IN_SIGHT = 12;
 /** @type {Record<string, string>} */
-const REACHED = { connect: "contacted", listen: "listened", dns: "looked up" };
+const REACHED = { connect: "contacted", listen: "listened", dns: "looked up", http: "requested" };
 
 /** @param {Summary["hosts"]} hosts */
 export function drawHosts({ peers, left_out }) {
@@ -29,7 +29,7 @@ export function drawHosts({ peers, left_out }) {
 function peerRow([{ kind, host, target, verdict, outcome, own }, calls]) {
   const isReached = outcome === "allowed" && verdict !== "violation";
   const notes = [
-    host !== target && host,
+    host !== target && kind !== "http" && host,
     !isReached && kind !== "connect" && kind,
     own && "the session’s own",
     verdict === "quiet" && "routine",

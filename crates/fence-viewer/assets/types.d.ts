@@ -68,6 +68,7 @@ interface Entries {
   listen?: string[];
   read?: string[];
   write?: string[];
+  http?: string[];
 }
 
 interface Grant extends Entries {

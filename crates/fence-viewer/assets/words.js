@@ -81,6 +81,7 @@ export function subject({ kind, op, target, argv, from, host, status }) {
   if (["command", "session", "exit", "lost"].includes(kind)) {
     return [kind !== "exit" && op, target, status !== undefined && `status ${status}`].filter(Boolean).join(" ");
   }
+  if (kind === "http") return status === undefined ? target : `${target} → ${status}`;
   if (from) return `${from} → ${target}`;
   return host && host !== target ? `${target} (${host})` : target;
 }

@@ -3,6 +3,7 @@ fn main() {
     std::process::exit(match std::env::args_os().nth(1) {
         Some(first) if first == "supervise" => fence_daemon::supervisor::main(),
         Some(first) if first == "sidecar" => fence_daemon::supervisor::sidecar(),
+        Some(first) if first == "gateway" => fence_daemon::supervisor::gateway(),
         _ => fence_daemon::daemon::main(),
     });
 }

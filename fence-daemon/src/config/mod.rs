@@ -42,6 +42,8 @@ pub struct Config {
     pub otlp: Option<OtlpConfig>,
     #[serde(deserialize_with = "address")]
     pub resolver: Option<SocketAddr>,
+    /// Authorities that sessions' gateways trust, besides the system's.
+    pub upstream_ca: Option<PathBuf>,
     #[serde(deserialize_with = "path")]
     pub policy_dir: PathBuf,
     /// Bytes for each ring.
@@ -95,6 +97,7 @@ impl Default for Config {
             otlp: None,
             places: Places::default(),
             resolver: None,
+            upstream_ca: None,
             policy_dir: "/etc/fence/policies".into(),
             ring_size: 16 << 20,
             bpf_lsm: BpfLsm::Auto,

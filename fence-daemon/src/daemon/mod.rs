@@ -98,7 +98,11 @@ fn start(options: Options) -> Result<(Running, Server, StateFolder)> {
         .map(Otlp::new)
         .transpose()
         .with_context(|| config.places.of("otlp.ca_file"))?;
+    let upstream_ca = config.upstream_ca.as_deref().map(std::path::absolute).transpose()?;
+    let authorities = upstream_ca.as_deref().map(crate::gateway::read_authorities).transpose();
+    authorities.with_context(|| config.places.of("upstream_ca"))?;
     let site = Site {
+        upstream_ca,
         state_dir: state.path.clone(),
         instance: state.instance.clone(),
         socket: socket.0.clone(),

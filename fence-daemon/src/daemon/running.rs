@@ -145,6 +145,7 @@ impl Running {
                     registry.sweep_calls();
                     registry.watch_for_removals();
                     registry.notice_thaws();
+                    registry.notice_dead_gateways();
                     if let Err(error) = registry.attend_to_waiters() {
                         log::error!("{error:#}");
                     }

@@ -61,6 +61,7 @@ pub fn attributes(Described { event, session, command }: &Described) -> Vec<(Str
         peer.map(|it| it.ip().to_string()),
         details.argv.as_deref().map(fence_model::text::command_line),
     );
+    let request = event.target.split_once(' ').filter(|_| event.kind == Kind::Http);
     let texts = [
         ("log.record.uid", Some(&*id)),
         ("event.name", Some(&name)),
@@ -76,8 +77,14 @@ pub fn attributes(Described { event, session, command }: &Described) -> Vec<(Str
         ("file.path", is_file.then_some(&event.target)),
         (
             "server.address",
-            details.host.as_deref().or(address.as_deref()).filter(|_| peer.is_some()),
+            details
+                .host
+                .as_deref()
+                .or(address.as_deref())
+                .filter(|_| peer.is_some() || request.is_some()),
         ),
+        ("http.request.method", request.map(|it| it.0)),
+        ("url.full", request.map(|it| it.1)),
         ("dns.question.name", (event.kind == Kind::Dns).then_some(&event.target)),
         ("error.type", Some(&*event.result).filter(|&it| it != "ok")),
         ("fence.kind", Some(event.kind.as_str())),
@@ -94,7 +101,14 @@ pub fn attributes(Described { event, session, command }: &Described) -> Vec<(Str
     let numbers = [
         ("process.pid", (event.pid != 0).then_some(event.pid.into())),
         ("process.parent_pid", (event.ppid != 0).then_some(event.ppid.into())),
-        ("process.exit.code", details.status.map(i64::from)),
+        (
+            if event.kind == Kind::Http {
+                "http.response.status_code"
+            } else {
+                "process.exit.code"
+            },
+            details.status.map(i64::from),
+        ),
         ("server.port", peer.map(|it| it.port().into())),
         ("fence.seq", Some(event.seq as i64)),
         ("fence.truncated", event.truncated.then_some(1)),

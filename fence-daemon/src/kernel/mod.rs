@@ -35,6 +35,7 @@ pub use {self::syscalls as calls, ControlMap as Control};
 use crate::config::BpfLsm;
 use anyhow::{Context, Result};
 use attachments::Attachments;
+use fence_common::gateway::Gate;
 use fence_common::maps::{
     AttachMatcher, MAX_SYSCALLS, Overflows, SessionFlags, SessionRules, template_key,
 };
@@ -260,6 +261,20 @@ impl Kernel {
         let is_named = |number: &usize| rules.syscalls[number / 64] >> (number % 64) & 1 != 0;
         (0..MAX_SYSCALLS).filter(is_named).for_each(|number| self.control.name_syscall(number));
         unpreempted(|| self.session_maps.lock().put(key, rules))
+    }
+
+    pub(crate) fn put_gate(&self, key: u64, gate: Gate) -> Result<()> {
+        let put = unpreempted(|| {
+            self.session_maps.lock().gates.insert(key, session_maps::Plain(gate), 0)
+        });
+        put.context("cannot give the kernel the session's gateway")
+    }
+
+    /// By which a gateway opens that map, wherever the pins are mounted.
+    pub(crate) fn origins_id(&self) -> Result<u32> {
+        Ok(aya::maps::MapInfo::from_pin(self.pins.map("ORIGINS"))
+            .context("cannot open ORIGINS")?
+            .id())
     }
 
     /// Takes charge of a session that the programs made from a template.

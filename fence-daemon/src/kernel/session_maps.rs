@@ -9,6 +9,7 @@ use aya::maps::{HashMap, Map, MapData, MapError};
 use bytemuck::Zeroable;
 use fence_common::amended::Amended;
 use fence_common::automaton::KernelAction;
+use fence_common::gateway::Gate;
 use fence_common::maps::{Process, ProcessFlags, SessionFlags, SessionRules, template_key};
 use fence_model::Mode;
 use fence_policy::Compiled;
@@ -28,6 +29,7 @@ pub struct SessionMaps {
     sessions: HashMap<MapData, u64, Plain<SessionRules>>,
     processes: HashMap<MapData, u32, Plain<Process>>,
     amended: HashMap<MapData, u64, Plain<Amended>>,
+    pub gates: HashMap<MapData, u64, Plain<Gate>>,
     pub dfa_tables: DfaTables,
     /// Keeps each session's cells from being given to another.
     leases: FxHashMap<u64, Arc<Lease>>,
@@ -42,6 +44,7 @@ impl SessionMaps {
             sessions: hash("SESSIONS")?.try_into()?,
             processes: hash("PROCESSES")?.try_into()?,
             amended: hash("AMENDED")?.try_into()?,
+            gates: hash("GATES")?.try_into()?,
             dfa_tables: DfaTables::new(
                 sys::open_pin(&pins.map("CELLS"))?,
                 hash("PAGES")?.try_into()?,
@@ -107,6 +110,7 @@ impl SessionMaps {
     pub fn remove(&mut self, key: u64) -> Result<()> {
         let was_attached = self.get(key)?.is_some_and(|rules| rules.supervisor == 0);
         found(self.sessions.remove(&key))?;
+        found(self.gates.remove(&key))?;
         if self.stages.contains_key(&key) {
             found(self.amended.remove(&key))?;
             self.stages.remove(&key);

@@ -56,6 +56,7 @@ static SHIPPED_RULES: LazyLock<FxHashSet<String>> = LazyLock::new(|| {
     use fence_policy::builtin::*;
     let policies = fence_policy::SHIPPED.iter().filter_map(|it| fence_policy::shipped(it.name));
     let built_in = DEFAULT_RULES.into_iter().chain([PROTECTED, SYSCALLS, FOREIGN_ABI, RAW_SOCKETS]);
+    let built_in = built_in.chain(GATEWAY_RULES);
     policies.flat_map(|it| it.denies).map(|rule| rule.id).chain(built_in.map(Into::into)).collect()
 });
 

@@ -18,8 +18,16 @@ const KEPT_FOR: i64 = 3600 * 1_000_000_000;
 /// So that one policy cannot take all the series that start at zero.
 const MAX_EXPECTED_RULES_OF_A_POLICY: usize = 48;
 const MAX_REMEMBERED_ACTS: usize = 4096;
-const JUDGED_KINDS: [Kind; 7] =
-    [Kind::Read, Kind::Write, Kind::Exec, Kind::Connect, Kind::Listen, Kind::Dns, Kind::Syscall];
+const JUDGED_KINDS: [Kind; 8] = [
+    Kind::Read,
+    Kind::Write,
+    Kind::Exec,
+    Kind::Connect,
+    Kind::Listen,
+    Kind::Dns,
+    Kind::Http,
+    Kind::Syscall,
+];
 /// The rule that an alert is shipped for.
 const METADATA: &str = "cloud-metadata";
 

@@ -19,8 +19,8 @@ use prometheus::{
 };
 use std::sync::Arc;
 
-const STAGES: [&str; 8] =
-    ["ring", "kernel", "pipeline", "decode", "store", "resolver", "supervisor", OTHER];
+const STAGES: [&str; 9] =
+    ["ring", "kernel", "pipeline", "decode", "store", "resolver", "gateway", "supervisor", OTHER];
 const RINGS: [&str; 2] = ["urgent", "bulk"];
 const DELAY_BUCKETS: [f64; 12] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0];

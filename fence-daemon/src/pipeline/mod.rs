@@ -19,6 +19,7 @@ mod processes;
 mod reader;
 mod recent_peers;
 mod record;
+mod requests;
 mod root;
 mod session_events;
 mod side_effects;

@@ -15,6 +15,7 @@ use std::os::unix::fs::FileTypeExt;
 
 /// Within this many nanoseconds, one process's lookups of a name are one act.
 const LOOKUP_SPAN: u64 = 2_000_000_000;
+const NO_QUIC: &str = "A host with a secret or a rule on requests may be at this address, so its port takes only TCP.";
 const NO_RESOLVER: &str = "fence had no resolver for this lookup, so it cannot tell the name.";
 
 fn extends(name: &str, stem: &str) -> bool {
@@ -51,6 +52,14 @@ impl Translator {
         let is_unseen = record.has(RecordFlags::LOOKUP_UNSEEN) && sent;
         event.unresolved = is_unseen && judgement.outcome == Outcome::Allowed;
         self.apply(judgement, event);
+        if record.has(RecordFlags::GATED)
+            && record.error() == libc::EPERM
+            && event.verdict == Verdict::Allow
+        {
+            (event.verdict, event.outcome) = (Verdict::Quiet, Outcome::Blocked);
+            event.rule = Some(fence_policy::builtin::CONFINEMENT.into());
+            event.details_mut().reason = Some(NO_QUIC.into());
+        }
         if is_unseen {
             event.details_mut().reason = Some(NO_RESOLVER.into());
         }

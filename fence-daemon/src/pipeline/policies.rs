@@ -110,7 +110,9 @@ impl Translator {
         let policies = &self.profile.policies;
         let generation = match record.subject {
             _ if !policies.0.has_steps.load(SeqCst) => 0,
-            Subject::CONNECT | Subject::LISTEN | Subject::LOOKUP => record.detail,
+            Subject::CONNECT | Subject::LISTEN | Subject::LOOKUP | Subject::REQUEST => {
+                record.detail
+            }
             _ => policies.history().generation_at(record.time),
         };
         if generation == 0 && !Arc::ptr_eq(&self.version.policy, &self.profile.policy) {

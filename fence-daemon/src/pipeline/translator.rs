@@ -165,6 +165,11 @@ impl Translator {
             Subject::CONNECT => self.connect(record, &mut event)?,
             Subject::LISTEN => self.listen(record, &mut event)?,
             Subject::LOOKUP => self.lookup(record, &mut event)?,
+            Subject::REQUEST => {
+                if self.request(record, &mut event).is_none() {
+                    return Some(self.undecoded("a gateway's report could not be read"));
+                }
+            }
             Subject::EXEC => self.exec(record, &mut event),
             Subject::EXIT => self.exit(record, &mut event),
             Subject::SYSCALL | Subject::FOREIGN_ABI | Subject::RAW_SOCKET => {

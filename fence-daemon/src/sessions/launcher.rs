@@ -1,4 +1,4 @@
-//! Starting a session's supervisor, or a sidecar.
+//! Starting a session's supervisor, its gateway, or a sidecar.
 
 use crate::service::{START_TIME, too_slow_to_start};
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -18,6 +18,7 @@ pub enum Role<'a> {
     /// Of the session with this id.
     Supervisor(&'a str),
     Sidecar,
+    Gateway,
 }
 
 impl Launcher {
@@ -26,6 +27,7 @@ impl Launcher {
         let (argument, name, id) = match role {
             Role::Supervisor(id) => ("supervise", "supervisor", id.to_owned()),
             Role::Sidecar => ("sidecar", "sidecar", ulid::Ulid::generate().to_string()),
+            Role::Gateway => ("gateway", "gateway", ulid::Ulid::generate().to_string()),
         };
         let unit = format!("fence-{name}-{id}");
         let mut command = if through_systemd { as_service(&unit) } else { as_child() };

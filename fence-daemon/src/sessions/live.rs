@@ -36,6 +36,8 @@ pub struct Live {
     /// It holds those that fence has made for the session.
     pub own: Cgroup,
     pub is_attached: bool,
+    /// Its gateway has been told to leave.
+    pub is_settling: std::sync::atomic::AtomicBool,
     pub folder: PathBuf,
     pub masks: MaskTable,
     pub grants: Grants,
@@ -79,6 +81,7 @@ impl Live {
             id: session.id.clone(),
             agent: Cgroup(session.cgroup.clone().into()),
             is_attached: session.attached,
+            is_settling: false.into(),
             session: Arc::new(Mutex::new(session)),
             unsaved: Mutex::default(),
             reason: OnceLock::new(),
@@ -249,6 +252,7 @@ impl Registry {
             let baseline = ephemeral.then(|| BaselineTaker::start(own.folder.clone(), workdir));
             let end = own.wait_for_end(&registry, sidecars);
             own.grants.close();
+            registry.settle_gateway(&own);
             baseline.into_iter().for_each(BaselineTaker::finish);
             own.unsaved.lock().take();
             registry.take_litter(&own.id);

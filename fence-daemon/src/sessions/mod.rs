@@ -9,6 +9,7 @@ mod container;
 mod environment;
 mod follow;
 mod followed;
+mod gateway;
 mod grants;
 mod health;
 mod launcher;

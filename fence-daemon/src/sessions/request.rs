@@ -129,10 +129,12 @@ pub fn policy(request: &NewSession, caller: Caller, folder: &Path) -> Result<Nam
         (Kind::Write, &request.allow_write),
         (Kind::Connect, &request.allow_connect),
         (Kind::Listen, &request.allow_listen),
+        (Kind::Http, &request.allow_http),
     ];
     for (kind, entries) in extra {
         entries.iter().try_for_each(|entry| named.policy.allow(kind, entry))?;
     }
+    request.secrets.iter().try_for_each(|secret| named.policy.add_secret(secret))?;
     Ok(named)
 }
 
@@ -148,6 +150,7 @@ pub fn check_options(
         listen: request.allow_listen.clone(),
         read: request.allow_read.clone(),
         write: request.allow_write.clone(),
+        http: request.allow_http.clone(),
     };
     if entries.is_empty() {
         return Ok(());
@@ -233,6 +236,7 @@ impl User {
             secrets::is_secret_variable(name, value)
                 && !policy.passes_env(name)
                 && !request.env.contains_key(*name)
+                && !request.secrets.iter().any(|it| it.split('@').next() == Some(name))
         });
         let name = &*self.account.name;
         let shell = self.shell.to_str().filter(|shell| shell.ends_with("sh")).unwrap_or("/bin/sh");

@@ -35,6 +35,7 @@ pub struct Site {
     pub config_file: Option<PathBuf>,
     pub policy_dir: Mutex<PathBuf>,
     pub resolver: Option<SocketAddr>,
+    pub upstream_ca: Option<PathBuf>,
     pub through_systemd: bool,
 }
 
@@ -65,7 +66,12 @@ impl Site {
     /// What no session may change, since later sessions would obey it.
     pub fn read_only(&self) -> Vec<String> {
         let policy_dir = self.policy_dir.lock().clone();
-        let paths = self.config_file.iter().chain(Some(&policy_dir)).filter(|path| path.exists());
+        let paths = self
+            .config_file
+            .iter()
+            .chain(&self.upstream_ca)
+            .chain(Some(&policy_dir))
+            .filter(|path| path.exists());
         paths.map(|path| path.to_string_lossy().into()).collect()
     }
 }

@@ -1,5 +1,6 @@
 //! Starting a session of fence's own.
 
+use super::gateway::Secrets;
 use super::launcher::{Launcher, Role};
 use super::live::Live;
 use super::policy_cache::InstalledPolicy;
@@ -59,6 +60,7 @@ impl Registry {
             return Err(Refusal::Forbidden(why));
         }
         let (mut env, withheld) = user.environment(request, &named.policy, &home);
+        let secrets = Secrets::hide(&named.policy, request, &mut env).map_err(invalid)?;
         session.variables = fence_policy::path_variables(&env);
         let bind = || {
             let own = named.policy.context(&workdir, &home, request.mode);
@@ -73,6 +75,9 @@ impl Registry {
         let bound = if caller.is_root() { bind() } else { user.acts(bind).flatten() };
         let mut bound = bound.map_err(invalid)?;
         self.guard_other_homes(&mut bound, caller);
+        secrets.prune(&mut bound).map_err(invalid)?;
+        session.hidden_env = secrets.names();
+        session.gateway_hosts = bound.gated_hosts().iter().map(ToString::to_string).collect();
         let installed = self.policy_cache.get(&self.kernel, bound).map_err(invalid)?;
         environment::drop_unwritable_temp(&mut env, request, &installed.policy);
         session.warnings.extend(traps::of(&installed.policy, &env, request.ephemeral));
@@ -95,6 +100,8 @@ impl Registry {
             ephemeral: request.ephemeral,
             temp_bytes: named.policy.temp_limit,
             scratch_bytes: named.policy.scratch_limit,
+            gateway_ca: None,
+            secret_names: named.policy.secrets.iter().map(|it| it.env.clone()).collect(),
             folder,
             env,
             timeout,
@@ -108,7 +115,7 @@ impl Registry {
             .context("cannot note in the state folder where the session may write")
             .map_err(unavailable)?;
         self.make_cgroups(&cgroup, &named.policy.limits)?;
-        self.supervise(launcher, spec, &named, &installed, session).map_err(unavailable)
+        self.supervise(launcher, spec, secrets, &named, &installed, session).map_err(unavailable)
     }
 
     /// A policy's `~` is this session's home, and another session's may hold the same secrets.
@@ -134,6 +141,7 @@ impl Registry {
         self: &Arc<Self>,
         launcher: Launcher,
         mut spec: Spec,
+        secrets: Secrets,
         named: &Named,
         installed: &InstalledPolicy,
         session: Session,
@@ -143,12 +151,14 @@ impl Registry {
         make_folder(&spec.folder)?;
         make_grant_log(&spec.folder);
         let supervisor = own.child("supervisor").id()?;
-        self.run_supervisor(launcher, &spec, named, installed, supervisor, session).inspect_err(
-            |_| match own.empty() {
-                Ok(()) => self.kernel.remove_session(spec.key),
-                Err(error) => log::warn!("session {} keeps its rules: {error:#}", spec.id),
-            },
-        )
+        let started = self.start_gateway(&spec, &own, secrets).and_then(|certificate| {
+            spec.gateway_ca = certificate;
+            self.run_supervisor(launcher, &spec, named, installed, supervisor, session)
+        });
+        started.inspect_err(|_| match own.empty() {
+            Ok(()) => self.kernel.remove_session(spec.key),
+            Err(error) => log::warn!("session {} keeps its rules: {error:#}", spec.id),
+        })
     }
 
     fn run_supervisor(

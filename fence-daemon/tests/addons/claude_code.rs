@@ -2,7 +2,7 @@
 
 use crate::pty::Pty;
 use crate::service::{Reply, Request};
-use crate::stage::{DONE, MEND, PROMPT, Stage, enter};
+use crate::stage::{DONE, MEND, NOTING, PROMPT, REAL_KEY, Stage, enter};
 use crate::support::installed;
 use serde_json::{Value, json};
 
@@ -88,6 +88,18 @@ fn with_a_key_it_changes_a_file_and_breaks_no_rule() {
         .assert_clean();
     stage.assert_mended();
     assert!(stage.service.got("api.anthropic.com/v1/messages", KEY));
+}
+
+#[test]
+fn with_only_a_placeholder_it_finishes_a_task_through_a_restart_of_the_daemon() {
+    let stage = stage().with_hidden_keys();
+    let claude = format!("{} --permission-mode=default --allowedTools=Bash", from_npm());
+    let mut pty =
+        stage.start(&[&NOTING[..], &[&claude]].concat(), &[("ANTHROPIC_API_KEY", REAL_KEY)]);
+    pty.expect("shortcuts");
+    stage.give_task_through_restart(&mut pty);
+    enter(&mut pty, "/exit");
+    stage.assert_hidden(&stage.finish(pty), "api.anthropic.com/v1/messages");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Codex CLI in a terminal.
 
 use crate::service::{Reply, Request};
-use crate::stage::{DONE, MEND, PROMPT, Stage, enter};
+use crate::stage::{DONE, MEND, NOTING, PROMPT, REAL_KEY, Stage, enter};
 use crate::support::{Fence, Run, node_modules, node_tool};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::json;
@@ -73,6 +73,20 @@ fn with_a_key_it_changes_a_file_and_breaks_no_rule() {
     converse(&stage, &node_tool("codex")).assert_clean();
     stage.assert_mended();
     assert!(stage.service.got("api.openai.com/v1/responses", "Bearer made-up-key"));
+}
+
+#[test]
+fn with_only_a_placeholder_it_finishes_a_task_through_a_restart_of_the_daemon() {
+    let (stage, codex) = (stage().with_hidden_keys(), node_tool("codex"));
+    let script = format!(
+        "sh -c 'printenv OPENAI_API_KEY | {codex} login --with-api-key &&
+         exec {codex} --sandbox=danger-full-access --disable=plugins --no-daemon'"
+    );
+    let mut pty = stage.start(&[&NOTING[..], &[&script]].concat(), &[("OPENAI_API_KEY", REAL_KEY)]);
+    pty.expect("scripted");
+    stage.give_task_through_restart(&mut pty);
+    enter(&mut pty, "/quit");
+    stage.assert_hidden(&stage.finish(pty), "api.openai.com/v1/responses");
 }
 
 #[test]

@@ -60,10 +60,12 @@ impl Service {
                 std::thread::spawn(move || {
                     let mut stream = BufReader::new(StreamOwned::new(tls, stream));
                     while let Some(request) = read_request(&mut stream) {
-                        let reply = script(&request).text();
-                        eprintln!("{}: {}", request.url, &reply[9..12]);
+                        let pieces = script(&request).pieces();
+                        eprintln!("{}: {}", request.url, &pieces[0][9..12]);
                         log.lock().push(request);
-                        let _ = stream.get_mut().write_all(reply.as_bytes());
+                        for piece in pieces {
+                            let _ = stream.get_mut().write_all(piece.as_bytes());
+                        }
                     }
                 });
             }
@@ -79,21 +81,22 @@ impl Service {
 }
 
 impl Reply {
-    fn text(&self) -> String {
+    /// The head, and then each chunk of the body.
+    fn pieces(&self) -> Vec<String> {
         let event = |event: &Value| match event["type"].as_str() {
             Some(name) => format!("event: {name}\ndata: {event}\n\n"),
             None => format!("data: {event}\n\n"),
         };
         let (status, kind, body) = match self {
-            Self::Json(value) => (200, "application/json", value.to_string()),
+            Self::Json(value) => (200, "application/json", vec![value.to_string()]),
             Self::Events(events) => (200, "text/event-stream", events.iter().map(event).collect()),
-            Self::Status(status) => (*status, "application/json", "{}".into()),
+            Self::Status(status) => (*status, "application/json", vec!["{}".into()]),
         };
-        let length = body.len();
-        format!(
-            "HTTP/1.1 {status} Mock\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\n\
-             \r\n{body}"
-        )
+        let head = format!(
+            "HTTP/1.1 {status} Mock\r\nContent-Type: {kind}\r\nTransfer-Encoding: chunked\r\n\r\n"
+        );
+        let chunks = body.into_iter().chain([String::new()]);
+        [head].into_iter().chain(chunks.map(|it| format!("{:x}\r\n{it}\r\n", it.len()))).collect()
     }
 }
 

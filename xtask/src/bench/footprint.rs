@@ -82,7 +82,7 @@ pub fn megabytes(pid: u32, file: &str, field: &str) -> Result<f64> {
 }
 
 /// All that runs in the benchmark's network namespace, but for the benchmark and the daemon.
-fn other_processes(daemon: &Daemon) -> Result<Vec<u32>> {
+pub fn other_processes(daemon: &Daemon) -> Result<Vec<u32>> {
     let network = |pid: u32| std::fs::read_link(format!("/proc/{pid}/ns/net")).ok();
     let known = [std::process::id(), daemon.pid()];
     let pids = std::fs::read_dir("/proc")?.flatten();

@@ -7,6 +7,7 @@ mod daemon;
 mod docker;
 mod flood;
 mod footprint;
+mod gateway;
 mod generator;
 mod grants;
 mod loads;
@@ -34,12 +35,15 @@ use table::Tables;
 const PACKAGES: &[&str] = &[
     "bubblewrap",
     "chromium",
+    "curl",
     "gcc",
     "git",
     "iproute2",
     "libc6-dev",
+    "nginx-light",
     "nodejs",
     "npm",
+    "openssl",
     "strace",
     "time",
 ];
@@ -69,6 +73,8 @@ enum Measure {
     Files,
     /// How soon a grant or a revoke is in force
     Grants,
+    /// What the gateway adds to a request and to a download, and its memory
+    Gateway,
     /// Compile C files
     Compile,
     /// `grep -r` over many small files
@@ -123,10 +129,11 @@ pub fn run(Args { measures, quick, bin_dir }: Args) -> Result<()> {
     for load in loads::ALL.iter().filter(|load| any(&[load.measure])) {
         tables.add_load(load.measure, || compare::measure(&site, load));
     }
-    let groups: [(&[Measure], table::Measurement); 14] = [
+    let groups: [(&[Measure], table::Measurement); 15] = [
         (&[Measure::Call], tool_calls::call),
         (&[Measure::Files], tool_calls::files),
         (&[Measure::Grants], grants::measure),
+        (&[Measure::Gateway], gateway::measure),
         (&[Measure::Machine], machine::measure),
         (&[Measure::Docker], docker::measure),
         (&[Measure::Flood, Measure::Latency], flood::measure),

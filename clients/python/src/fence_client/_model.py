@@ -38,6 +38,7 @@ class Event(_Answer):
     warning: str | None = None
     """What that would hand over."""
     host: str | None = None
+    status: int | None = None
     argv: list[str] | None = None
     exe: str = ""
     call: int | None = None
@@ -82,6 +83,7 @@ class Grant(_Answer):
     listen: list[str] = field(default_factory=list)
     read: list[str] = field(default_factory=list)
     write: list[str] = field(default_factory=list)
+    http: list[str] = field(default_factory=list)
     by: str
     made: str
     until: str | None

@@ -44,6 +44,9 @@ class SessionOptions(TypedDict, total=False):
     allow_write: Sequence[str]
     allow_connect: Sequence[str]
     allow_listen: Sequence[str]
+    allow_http: Sequence[str]
+    secrets: Sequence[str]
+    """Each as `NAME@HOST:PORT`, for a variable of `env`."""
     timeout: float | None
     """In seconds."""
     ephemeral: bool
@@ -67,6 +70,7 @@ class GrantOptions(TypedDict, total=False):
     listen: str | Sequence[str]
     read: str | Sequence[str]
     write: str | Sequence[str]
+    http: str | Sequence[str]
     duration: float | None
     """In seconds."""
 

@@ -13,7 +13,7 @@ from ._model import Event, Result, Summary
 from ._requests import Command, SessionOptions
 from ._sync import Client, Session
 
-KINDS = ("read", "write", "exec", "connect", "listen", "dns", "syscall")
+KINDS = ("read", "write", "exec", "connect", "listen", "dns", "http", "syscall")
 
 
 @dataclass(frozen=True)

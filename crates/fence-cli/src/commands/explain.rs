@@ -46,6 +46,12 @@ enum Act {
         #[arg(value_name = "ADDRESS[:PORT]")]
         address: String,
     },
+    /// Making an HTTP request
+    Http {
+        /// As in `POST https://example.com/a`. Without a method, it is a GET
+        #[arg(required = true, num_args = 1..=2, value_name = "[METHOD] URL")]
+        request: Vec<String>,
+    },
     /// Running a command
     Exec {
         #[arg(required = true, trailing_var_arg = true)]
@@ -87,6 +93,7 @@ impl Act {
                 socket_address(&one_peer(&address)?)
                     .context("give one IP address to listen on, such as 127.0.0.1:8080")?,
             ),
+            Self::Http { request } => Question::request(&request.join(" "))?,
             Self::Exec { argv } => {
                 exec(dry_run, argv.into_iter().map(OsString::into_vec).collect())?
             }

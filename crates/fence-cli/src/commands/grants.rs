@@ -26,6 +26,9 @@ pub struct Args {
     /// Writing this path
     #[arg(long, value_name = "PATH", group = "what")]
     write: Vec<String>,
+    /// These requests, to a host that has a secret or an `http` rule
+    #[arg(long, value_name = "METHOD HOST/PATH", group = "what")]
+    http: Vec<String>,
     /// Only for this long, such as 10m [default: until the session ends]
     #[arg(long = "for", value_name = "DURATION")]
     duration: Option<String>,
@@ -43,7 +46,7 @@ pub struct RevokeArgs {
     network: bool,
     /// Undo the grant or revoke that has this number in `grants`
     #[arg(long, value_name = "N", group = "what")]
-    #[arg(conflicts_with_all = ["connect", "listen", "read", "write", "network", "duration"])]
+    #[arg(conflicts_with_all = ["connect", "listen", "read", "write", "http", "network", "duration"])]
     grant: Option<u32>,
 }
 
@@ -66,6 +69,7 @@ impl Args {
         Ok(NewGrant {
             connect: self.connect.iter().map(|it| anchored_peer(it)).collect::<Result<_>>()?,
             listen: self.listen.clone(),
+            http: self.http.clone(),
             read: paths(&self.read)?,
             write: paths(&self.write)?,
             duration: self.duration.clone(),

@@ -49,6 +49,12 @@ pub struct SessionOptions {
     /// Also allow listening on this address, for other machines too
     #[arg(long, value_name = "ADDRESS[:PORT]")]
     pub allow_listen: Vec<String>,
+    /// Also allow these requests, as in 'GET example.com/docs/**'. Their host then takes no others
+    #[arg(long, value_name = "METHOD HOST/PATH")]
+    pub allow_http: Vec<String>,
+    /// Pass this variable as a placeholder, which becomes the real value only at this host
+    #[arg(long = "secret", value_name = "NAME@HOST[:PORT]")]
+    pub secrets: Vec<String>,
     /// End the session after this long, such as 30s or 2h
     #[arg(long, value_name = "DURATION")]
     pub timeout: Option<String>,
@@ -92,6 +98,8 @@ impl SessionOptions {
         if let Some(timeout) = &self.timeout {
             duration(timeout)?;
         }
+        let secret_names = self.secrets.iter().filter_map(|it| Some(it.split_once('@')?.0));
+        let secret_names = secret_names.filter(|name| !name.is_empty() && !name.contains('='));
         let mut request = NewSession {
             name: self.name.clone(),
             workdir: self.workdir.as_deref().map(absolute).transpose()?,
@@ -99,7 +107,11 @@ impl SessionOptions {
             home: self.home.clone().or_else(own_home).map(|home| absolute(&home)).transpose()?,
             mode: self.mode,
             labels: self.labels.iter().map(|text| label(text)).collect::<Result<_>>()?,
-            env: variables(&self.env)?,
+            env: variables(
+                &[Vec::from_iter(secret_names.map(Into::into)), self.env.clone()].concat(),
+            )?,
+            secrets: self.secrets.clone(),
+            allow_http: self.allow_http.clone(),
             inherited_env: inherited_env(user.is_some()),
             user,
             allow_read: paths(&self.allow_read)?,

@@ -118,6 +118,8 @@ fn facts(SessionDetail { session, expired }: &SessionDetail) -> Table {
     fact("Lasted", &lasted(session));
     session.warnings.iter().for_each(|warning| fact("Warning", warning));
     fact("Withheld", &session.withheld_env.join(", "));
+    fact("Placeholders", &session.hidden_env.join(", "));
+    fact("Gateway for", &session.gateway_hosts.join(", "));
     fact("Redacted", &session.redacted_files.join(", "));
     for &level in Coverage::ALL {
         let rules = session.coverage.iter().filter(|(_, coverage)| **coverage == level);

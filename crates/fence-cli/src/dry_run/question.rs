@@ -7,6 +7,7 @@ use fence_model::{Kind, Mode, Verdict};
 use fence_policy::PathPattern;
 use fence_policy::builtin::DEFAULT_CONNECT;
 use fence_policy::judge::{Act, Judgement};
+use fence_policy::requests::{HttpRequest, judge_request};
 use std::net::SocketAddr;
 
 /// An act to judge. Paths may be relative, or start with `~` or `$WORKDIR`.
@@ -22,6 +23,14 @@ pub enum Question {
     /// With the program first.
     Exec(Vec<Vec<u8>>),
     Syscall(String),
+    Request(HttpRequest),
+}
+
+impl Question {
+    pub fn request(text: &str) -> Result<Self> {
+        let request = HttpRequest::parse(text).with_context(|| format!("cannot read `{text}`"))?;
+        Ok(Self::Request(HttpRequest { method: request.method.to_ascii_uppercase(), ..request }))
+    }
 }
 
 pub struct Answer {
@@ -79,6 +88,21 @@ impl DryRun<'_> {
                     "Only this machine can connect. `--allow-listen` opens it to others.",
                 );
                 Answer { note, ..Answer::new(Kind::Listen, address, judgement) }
+            }
+            Question::Request(request) => {
+                let bound = self.policy.bound();
+                let is_gated = bound.gated_hosts().iter().any(|host| request.is_to(host));
+                let judgement = match (request.fault(), request.address()) {
+                    (Some(fault), _) if is_gated => {
+                        fault.judge(bound.mode, judge_request(bound, request, None))
+                    }
+                    _ if is_gated => judge_request(bound, request, None),
+                    (_, Some(address)) => self.connect((address, request.port).into(), None),
+                    _ => self.connect_host(&request.host, Some(request.port)),
+                };
+                let note = (!is_gated)
+                    .then_some("This host has no `http` rule, so only the connection is judged.");
+                Answer { note, ..Answer::new(Kind::Http, request, judgement) }
             }
             Question::Exec(argv) => self.exec_answer(argv)?,
             Question::Syscall(name) => {

@@ -26,13 +26,14 @@ pub fn parse(text: &str) -> Result<Question> {
             Question::Exec(words[2..].iter().cloned().map(Into::into).collect())
         }
         ["exec", _, ..] => Question::Exec(words[1..].iter().cloned().map(Into::into).collect()),
+        ["http", _] | ["http", _, _] => Question::request(&words[1..].join(" "))?,
         ["syscall", name] => {
             check_syscall(name).with_context(|| format!("cannot explain `{text}`"))?;
             Question::Syscall(name.into())
         }
         _ => bail!(
             "`{text}` is none of: read PATH, write PATH, connect HOST:PORT, \
-             listen ADDRESS:PORT, exec ARGV, syscall NAME"
+             listen ADDRESS:PORT, http METHOD URL, exec ARGV, syscall NAME"
         ),
     })
 }

@@ -1,5 +1,6 @@
 //! What a lookup gets, and what it opens.
 
+use super::gated::GatedAddresses;
 use super::share::Share;
 use super::system::System;
 use super::upstream;
@@ -10,7 +11,7 @@ use fence_common::message::MAX_GRANT_SECONDS;
 use hickory_proto::op::{Edns, Message, MessageType, OpCode, ResponseCode};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use parking_lot::{Mutex, MutexGuard, RwLock};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,8 @@ const FOR_GOOD: u32 = u32::MAX;
 const LOCAL_TTL: u32 = 60;
 const MAX_ALIAS_HOPS: usize = 16;
 const MAX_KNOWN_ALIASES: usize = 4096;
+/// Connections to any further address go by the gateway, which only costs time.
+const MAX_DIRECT: usize = 512;
 const MAX_NAME_BYTES: usize = 255;
 const PAYLOAD_BYTES: u16 = 1232;
 const ALL_PORTS: u16 = 0;
@@ -34,6 +37,9 @@ pub trait Reporter: Send + Sync {
 
     /// Takes a grant back.
     fn forget(&self, peer: SocketAddr);
+
+    /// For that long, connections to this address need not go by the gateway. `None` takes it back.
+    fn mark_direct(&self, _address: IpAddr, _seconds: Option<u32>) {}
 
     /// The session's rules, if they have changed since the last call. It is asked before each lookup,
     /// and not again until that has been reported.
@@ -50,6 +56,8 @@ pub struct Answerer {
     /// A canonical name to the allowed name that led to it. Some programs go on to ask for it.
     aliases: Mutex<HashMap<String, String>>,
     share: Mutex<Share>,
+    gated: GatedAddresses,
+    direct: Mutex<HashSet<IpAddr>>,
 }
 
 pub enum Plan {
@@ -68,8 +76,8 @@ pub struct Lookup {
 
 impl Answerer {
     pub fn new(rules: HostRules, system: System, reporter: Box<dyn Reporter>) -> Self {
-        let (planning, aliases, share) = Default::default();
-        Self { rules: rules.into(), planning, system, reporter, aliases, share }
+        let (planning, aliases, share, gated, direct) = Default::default();
+        Self { rules: rules.into(), planning, system, reporter, aliases, share, gated, direct }
     }
 
     /// The rules stay as they are until the guard is dropped.
@@ -194,10 +202,40 @@ impl Answerer {
         for record in &reply.answers {
             if let Some(address) = record.data.ip_addr() {
                 let seconds = record.ttl.saturating_add(GRACE_SECONDS).min(MAX_GRANT_SECONDS);
+                self.route(&lookup.name, &decision, address, seconds);
                 self.grant(&lookup.name, &decision, address, seconds);
             }
         }
         reply
+    }
+
+    /// Lets an address on one of the gateway's ports be reached without it, if none of its hosts is there.
+    fn route(&self, name: &str, decision: &HostDecision, address: IpAddr, seconds: u32) {
+        if self.rules.read().gated.is_empty() {
+            return;
+        }
+        let rules = self.rules.read().clone();
+        let take_back = |address: IpAddr| self.reporter.mark_direct(address, None);
+        let has_port = |port: Option<u16>| {
+            decision.ports.is_empty()
+                || decision.ports.iter().any(|&it| it == ALL_PORTS || Some(it) == port)
+        };
+        if rules.gated.iter().any(|host| host.matches_name(name)) {
+            let _alone = self.direct.lock();
+            self.gated.add(address);
+            take_back(address);
+        } else if rules.gated.iter().any(|host| has_port(host.port))
+            // A name below such a domain could have any address.
+            && !rules.gated.iter().any(|host| matches!(host.peer, fence_policy::Peer::Below(_)))
+        {
+            let mut direct = self.direct.lock();
+            if (direct.len() < MAX_DIRECT || direct.contains(&address))
+                && self.gated.lacks(address, &rules, &self.system, take_back)
+            {
+                direct.insert(address);
+                self.reporter.mark_direct(address, Some(seconds));
+            }
+        }
     }
 
     /// Keeps only the records on the chain of aliases from `name`, and finishes a chain that the

@@ -1,6 +1,7 @@
 //! The session's name server. It forwards only allowed names, and opens their addresses.
 
 mod answer;
+pub(crate) mod gated;
 mod share;
 mod system;
 mod upstream;

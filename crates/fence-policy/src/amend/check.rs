@@ -3,7 +3,7 @@
 use super::Patterns;
 use super::overlap::Overlap;
 use crate::judge::danger;
-use crate::{Action, Bound, BoundRule, PathPattern, builtin, quoted};
+use crate::{Action, Bound, BoundRule, PathPattern, PeerPattern, builtin, quoted};
 use anyhow::{Result, bail};
 use fence_model::Kind;
 
@@ -27,6 +27,17 @@ impl Patterns {
         Ok(())
     }
 
+    /// The host of an `http` entry whose requests the session's gateway does not see.
+    pub fn ungated_host(&self, base: &Bound) -> Option<&PeerPattern> {
+        let gated = base.gated_hosts();
+        self.http.iter().map(|it| &it.host).find(|host| !gated.iter().any(|it| it.covers(host)))
+    }
+
+    /// A host of `connect` that takes only the requests which the policy lists.
+    pub fn listed_host<'a>(&self, base: &'a Bound) -> Option<&'a PeerPattern> {
+        base.listed_hosts.iter().find(|host| self.connect.iter().any(|it| it.covers(host)))
+    }
+
     fn first_under(&self, rule: &BoundRule) -> Option<(Kind, String)> {
         fn under<'a, T: Overlap>(entries: &'a [T], denied: &[T], except: &[T]) -> Option<&'a T> {
             let any = |list: &[T], entry| list.iter().any(|it| it.covers(entry));
@@ -47,6 +58,15 @@ impl Patterns {
             .or_else(|| path(Kind::Write, &self.write, &rule.write))
             .or_else(|| peer(Kind::Connect, &self.connect, &rule.connect))
             .or_else(|| peer(Kind::Listen, &self.listen, &rule.listen))
+            .or_else(|| {
+                under(&self.http, &rule.http, &rule.except_http)
+                    .map(|it| (Kind::Http, it.to_string()))
+            })
+            .or_else(|| {
+                let hosts = Vec::from_iter(self.http.iter().map(|it| it.host.clone()));
+                under(&hosts, &rule.connect, &rule.except_peers)
+                    .map(|it| (Kind::Connect, it.to_string()))
+            })
             .or(socket.map(|it| (Kind::Connect, format!("unix:{it}"))))
     }
 

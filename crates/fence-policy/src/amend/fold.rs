@@ -5,7 +5,7 @@
 
 use super::overlap::Overlap;
 use super::{Amendment, Patterns};
-use crate::builtin::{DEFAULT_CONNECT, DEFAULT_LISTEN, DEFAULT_READ, DEFAULT_WRITE};
+use crate::builtin::{DEFAULT_CONNECT, DEFAULT_HTTP, DEFAULT_LISTEN, DEFAULT_READ, DEFAULT_WRITE};
 use crate::{Bound, BoundRule, Glob, PathPattern};
 
 impl Bound {
@@ -60,6 +60,11 @@ impl Fold<'_> {
         let bound = &mut self.bound;
         add(&mut bound.read, &new.read);
         add(&mut bound.write, &new.write);
+        let hosts = Vec::from_iter(new.http.iter().map(|it| it.host.clone()));
+        let closed = hosts.iter().filter(|host| !is_covered(*host, &bound.connect));
+        add(&mut bound.listed_hosts, &Vec::from_iter(closed.cloned()));
+        add(&mut bound.http, &new.http);
+        add(&mut bound.connect, &hosts);
         add(&mut bound.connect, &new.connect);
         add(&mut bound.listen, &new.listen);
         add(&mut bound.unix, &new.unix);
@@ -71,6 +76,7 @@ impl Fold<'_> {
             lift(&mut cut.read, &mut cut.except_paths, &new.write);
             lift(&mut cut.write, &mut cut.except_paths, &new.write);
             lift(&mut cut.connect, &mut cut.except_peers, &new.connect);
+            lift(&mut cut.http, &mut cut.except_http, &new.http);
             lift(&mut cut.listen, &mut cut.except_peers, &new.listen);
             lift(&mut cut.unix, &mut cut.except_unix, &new.unix);
             lift(&mut cut.abstract_names, &mut cut.except_abstract, &new.abstract_names);
@@ -82,7 +88,10 @@ impl Fold<'_> {
     }
 
     fn revoke(&mut self, gone: &Patterns) {
-        let cuts = [self.revoke_paths(gone), self.revoke_peers(gone)].concat();
+        let mut cuts = [self.revoke_paths(gone), self.revoke_peers(gone)].concat();
+        let is_closed = |it: &crate::HttpPattern| is_covered(&it.host, &gone.connect);
+        self.bound.http.retain(|it| !is_covered(it, &gone.http) && !is_closed(it));
+        cuts.push((DEFAULT_HTTP, BoundRule { http: gone.http.clone(), ..BoundRule::default() }));
         let rule = |(id, cut): (&str, BoundRule)| BoundRule {
             id: id.into(),
             reason: Some(crate::builtin::REVOKED.into()),
@@ -138,8 +147,15 @@ impl Fold<'_> {
 }
 
 fn has_entries(rule: &BoundRule) -> bool {
-    let BoundRule { read, write, connect, listen, unix, abstract_names, .. } = rule;
-    read.len() + write.len() + connect.len() + listen.len() + unix.len() + abstract_names.len() > 0
+    let BoundRule { read, write, connect, listen, http, unix, abstract_names, .. } = rule;
+    read.len()
+        + write.len()
+        + connect.len()
+        + listen.len()
+        + http.len()
+        + unix.len()
+        + abstract_names.len()
+        > 0
 }
 
 fn is_covered<T: Overlap>(entry: &T, by: &[T]) -> bool {

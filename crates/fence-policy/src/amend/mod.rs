@@ -10,7 +10,8 @@ mod overlap;
 pub use history::{History, Step};
 
 use crate::judge::{Act, PeerKind};
-use crate::{Context, Glob, PathPattern, Peer, PeerPattern, Policy, Symlinks};
+use crate::requests::HttpRequest;
+use crate::{Context, Glob, HttpPattern, PathPattern, Peer, PeerPattern, Policy, Symlinks};
 use anyhow::Result;
 use fence_model::Entries;
 use overlap::Overlap;
@@ -34,6 +35,7 @@ pub struct Patterns {
     pub write: Vec<PathPattern>,
     pub connect: Vec<PeerPattern>,
     pub listen: Vec<PeerPattern>,
+    pub http: Vec<HttpPattern>,
     pub unix: Vec<PathPattern>,
     pub abstract_names: Vec<Glob>,
     pub any_unix: bool,
@@ -46,12 +48,16 @@ impl Patterns {
     pub fn bind(entries: &Entries, context: &Context, links: &impl Symlinks) -> Result<Self> {
         let mut policy = Policy::default();
         entries.iter().try_for_each(|(kind, entry)| policy.allow(kind, entry))?;
+        let http =
+            std::mem::take(&mut policy.allow.http).into_iter().map(|it| HttpPattern::parse(&it));
+        let http = http.collect::<Result<Vec<_>>>()?.concat();
         let bound = policy.bind(context, links)?;
         Ok(Self {
             read: bound.read,
             write: bound.write,
             connect: bound.connect,
             listen: bound.listen,
+            http,
             unix: bound.unix,
             abstract_names: bound.abstract_names,
             any_unix: bound.any_unix,
@@ -106,6 +112,10 @@ impl Patterns {
             && all(&granted.read, &self.read)
             && all(&granted.write, &[&*self.read, &self.write].concat())
             && all(&granted.connect, &self.connect)
+            && granted.http.iter().all(|it| {
+                all(std::slice::from_ref(it), &self.http)
+                    || all(std::slice::from_ref(&it.host), &self.connect)
+            })
             && all(&listen, &self.listen)
             && (self.connect_self || !granted.connect_self)
     }
@@ -130,7 +140,7 @@ impl Amendment {
             {
                 true
             }
-            Act::Connect { peer, host, .. } => own.connect.iter().any(|it| {
+            Act::Connect { peer, host, .. } => self.peers().any(|it| {
                 let has_name = host.is_some_and(|host| it.matches_name(host));
                 it.matches_address(peer) || (has_name && it.has_port(peer.port()))
             }),
@@ -149,9 +159,29 @@ impl Amendment {
                 own.listen.iter().any(|it| it.matches_address(address) || is_widened(it))
                     || (own.public_listeners && !address.ip().to_canonical().is_loopback())
             }
-            Act::Lookup { name } => own.connect.iter().any(|it| it.matches_name(name)),
+            Act::Lookup { name } => self.peers().any(|it| it.matches_name(name)),
             Act::Syscall { .. } | Act::ForeignAbi | Act::RawSocket => false,
         }
+    }
+
+    pub fn concerns_request(&self, request: &HttpRequest) -> bool {
+        let own = &self.patterns;
+        match self.revokes {
+            true => {
+                own.http.iter().any(|it| it.may_match(request))
+                    || own.connect.iter().any(|it| request.is_to(it))
+            }
+            false => {
+                own.http.iter().any(|it| it.matches(request))
+                    || own.connect.iter().any(|it| request.is_to(it))
+            }
+        }
+    }
+
+    /// To allow a request opens its host; to revoke one does not close it.
+    fn peers(&self) -> impl Iterator<Item = &PeerPattern> {
+        let opened = self.patterns.http.iter().filter(|_| !self.revokes).map(|it| &it.host);
+        self.patterns.connect.iter().chain(opened)
     }
 
     /// Whether an earlier change has no more use once this one is made.

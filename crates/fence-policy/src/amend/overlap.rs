@@ -1,6 +1,6 @@
 //! How two entries of a list relate.
 
-use crate::{Glob, PathPattern, Peer, PeerPattern};
+use crate::{Glob, HttpPattern, PathPattern, Peer, PeerPattern};
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 pub trait Overlap: Clone + PartialEq {
@@ -85,5 +85,21 @@ impl Overlap for PeerPattern {
         let nested =
             [(self, other), (other, self)].into_iter().find(|(a, b)| a.peer.covers(&b.peer));
         Some(Self { peer: nested?.1.peer.clone(), port: self.shared_port(other)? })
+    }
+}
+
+impl Overlap for HttpPattern {
+    fn covers(&self, other: &Self) -> bool {
+        let has_methods = self.methods.is_empty()
+            || (!other.methods.is_empty()
+                && other.methods.iter().all(|it| self.methods.contains(it)));
+        let tree = self.path.as_str().strip_suffix("**");
+        let has_path = self.path.covers(&other.path)
+            || tree.is_some_and(|it| other.path.as_str().starts_with(it));
+        self.host.covers(&other.host) && has_methods && has_path
+    }
+
+    fn shared_with(&self, other: &Self) -> Option<Self> {
+        self.host.shared_with(&other.host).map(|_| self.clone())
     }
 }

@@ -5,11 +5,12 @@ mod scratch;
 
 use super::bound::{Bound, BoundRule, Excuse};
 use super::builtin;
-use super::language::{Policy, Rule};
+use super::language::{Policy, Rule, Secret};
 use super::pattern::{
-    Anchors, CommandPattern, Glob, PathPattern, PeerPattern, Program, WrittenCommand,
-    WrittenExcuse, WrittenPath, WrittenPeer, WrittenProgram, XDG_FOLDERS, escape,
+    Anchors, CommandPattern, Glob, HttpPattern, PathPattern, PeerPattern, Program, WrittenCommand,
+    WrittenExcuse, WrittenPath, WrittenPeer, WrittenProgram, XDG_FOLDERS, escape, gated_hosts,
 };
+use super::requests::{BoundSecret, USUAL_HEADERS};
 use super::symlinks::{NoSymlinks, Symlinks, resolve};
 use anyhow::{Context as _, Result, anyhow, ensure};
 use fence_model::Mode;
@@ -83,6 +84,8 @@ impl Policy {
         fallbacks.sort_by_key(|rule| rule.action);
 
         let connect = binder.peers(&self.allow.connect, Spelling::Target)?;
+        let http = requests(&self.allow.http)?;
+        let listed_hosts = distinct(http.iter().map(|it| it.host.clone()).collect());
         let mut bound = Bound {
             mode: context.mode,
             private: builtin::private_folders(&workdir, &home),
@@ -91,7 +94,10 @@ impl Policy {
             sudo: self.sudo && !context.attached,
             exec: binder.commands(&self.allow.exec, Spelling::Target)?,
             listen: binder.peers(&self.allow.listen, Spelling::Target)?.network,
-            connect: connect.network,
+            connect: [connect.network, listed_hosts.clone()].concat(),
+            secrets: self.secrets.iter().map(secret).collect::<Result<_>>()?,
+            listed_hosts,
+            http,
             unix: connect.paths,
             any_unix: connect.any_unix,
             any_abstract: connect.any_unix || !connect.abstract_names.is_empty(),
@@ -105,6 +111,11 @@ impl Policy {
         };
         binder.add_writes(self, context, &mut bound)?;
         if context.attached {
+            ensure!(
+                !self.has_request_rules() && self.secrets.is_empty(),
+                "the policy has `http` entries or a secret, which need a session that fence starts: \
+                 an attached one has its variables already, and trusts no gateway"
+            );
             // Such a rule would hold nothing.
             let only_redacts = |it: &Rule| {
                 [&it.read, &it.write, &it.exec, &it.connect, &it.listen, &it.syscall]
@@ -202,6 +213,8 @@ impl<L: Symlinks> Binder<'_, L> {
             listen: self.peers(&rule.listen, Spelling::All)?.network,
             unix: connect.paths,
             abstract_names: connect.abstract_names,
+            http: requests(&rule.http)?,
+            except_http: requests(&except(&[&rule.http], |e| HttpPattern::parse(e).is_ok()))?,
             syscalls: rule.syscall.clone(),
             except_paths: self.paths(&paths, Spelling::All)?,
             except_exec: self.commands(&commands, Spelling::All)?,
@@ -326,6 +339,19 @@ impl<L: Symlinks> Binder<'_, L> {
         }
         Ok(peers)
     }
+}
+
+fn requests(entries: &[String]) -> Result<Vec<HttpPattern>> {
+    Ok(entries.iter().map(|it| HttpPattern::parse(it)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+fn secret(Secret { env, hosts, headers, allow_others }: &Secret) -> Result<BoundSecret> {
+    let hosts = hosts.iter().map(|it| gated_hosts(it, 443)).collect::<Result<Vec<_>>>()?.concat();
+    let headers = match headers.is_empty() {
+        true => USUAL_HEADERS.map(String::from).into(),
+        false => headers.iter().map(|it| it.to_ascii_lowercase()).collect(),
+    };
+    Ok(BoundSecret { env: env.clone(), hosts, headers, allow_others: *allow_others })
 }
 
 fn distinct<T: Eq + std::hash::Hash>(mut items: Vec<T>) -> Vec<T> {

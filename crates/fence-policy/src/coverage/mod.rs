@@ -64,7 +64,22 @@ impl Assessment {
         let defaults = defaults.map(|id| (id.to_owned(), best(bound.mode != Mode::Audit)));
         let denies = bound.denies.iter().map(|it| (it.id.to_string(), best(it.stops(bound.mode))));
         let caveats = bound.denies.iter().filter_map(absent_syscalls).collect();
-        Self { coverage: defaults.chain(denies).collect(), caveats }
+        let mut all = Self { coverage: defaults.chain(denies).collect(), caveats };
+        all.note_gateway(bound);
+        all
+    }
+
+    fn note_gateway(&mut self, bound: &Bound) {
+        const FRONTED: &str = "A server that another allowed name shares may take a request for this \
+            host on a connection for that name, which fence does not open.";
+        let best = if bound.mode == Mode::Audit { Detected } else { Prevented };
+        if !bound.gated_hosts().is_empty() {
+            self.limit(builtin::AMBIGUOUS_REQUEST, Prevented);
+            self.qualify(builtin::DEFAULT_HTTP, best, FRONTED);
+        }
+        if bound.secrets.iter().any(|secret| !secret.allow_others) {
+            self.limit(builtin::OTHER_CREDENTIALS, best);
+        }
     }
 
     fn note_gaps_of_lsm(&mut self) {

@@ -10,7 +10,7 @@ pub use crate::syscalls::Change;
 pub(crate) use hint::danger;
 pub use hint::{address_entry, path_entry, program_entry};
 pub use probes::{LASTING_SHELL, Probes};
-pub use recorded::{UNSENT_CONNECT, bytes as event_bytes, rejudge};
+pub use recorded::{HANDSHAKE, UNSENT_CONNECT, bytes as event_bytes, rejudge};
 pub use verdict::{judge, judge_unbound};
 
 use fence_common::command::Finding;

@@ -4,6 +4,7 @@ use super::case::{Case, Question};
 use super::hint::port_in;
 use super::verdict::{decide, hint_at_port, unbound_cases};
 use super::{Act, Attempt, Change, Judgement, PeerKind};
+use crate::requests::{HttpRequest, judge_request};
 use crate::{Compiled, builtin};
 use fence_model::{Event, Kind, Outcome, Verdict, result_name};
 use std::borrow::Cow;
@@ -11,6 +12,8 @@ use std::net::SocketAddr;
 
 /// The `op` of a UDP `connect`, which sends nothing. A recording has no other sign of that.
 pub const UNSENT_CONNECT: &str = "connect-udp";
+/// The `op` of an `http` event for a connection that ended before any request.
+pub const HANDSHAKE: &str = "handshake";
 const LAST_ERRNO: i32 = 133;
 
 /// `None` for a kind that is not judged, or a target that cannot be read. The outcome stays the
@@ -60,6 +63,7 @@ pub fn rejudge(policy: &Compiled, event: &Event) -> Option<Judgement> {
             }
         },
         Kind::Listen => Act::Listen { address: event.target.parse().ok()? },
+        Kind::Http => return rejudge_request(policy, event),
         Kind::Dns => Act::Lookup { name: &event.target },
         Kind::Syscall => match event.rule.as_deref() {
             Some(builtin::FOREIGN_ABI) => Act::ForeignAbi,
@@ -98,6 +102,30 @@ pub fn rejudge(policy: &Compiled, event: &Event) -> Option<Judgement> {
         (judgement.verdict, judgement.ends_session) = (Verdict::Quiet, false);
     }
     Some(judgement)
+}
+
+fn rejudge_request(policy: &Compiled, event: &Event) -> Option<Judgement> {
+    let (details, rule) = (event.details(), event.rule.clone());
+    let (outcome, granted, revoked) = (event.outcome, details.granted, details.revoked);
+    let own = Judgement {
+        verdict: event.verdict,
+        outcome,
+        rule,
+        reason: details.reason.clone(),
+        ..Judgement::default()
+    };
+    // The record lacks the headers that these rules go by.
+    if [builtin::AMBIGUOUS_REQUEST, builtin::OTHER_CREDENTIALS]
+        .contains(&own.rule.as_deref().unwrap_or_default())
+        || event.op == HANDSHAKE
+    {
+        return Some(own);
+    }
+    let word = granted.map(|_| true).or(revoked.map(|_| false));
+    let judged = judge_request(policy.bound(), &HttpRequest::parse(&event.target).ok()?, word);
+    let has_failed = own.rule.as_deref() == Some(builtin::CONFINEMENT);
+    let judged = if has_failed && judged.verdict == Verdict::Allow { own } else { judged };
+    Some(Judgement { outcome, granted, revoked, ..judged })
 }
 
 /// Undoes `model::text::from_bytes`. Only a value with a stray byte was escaped by it.

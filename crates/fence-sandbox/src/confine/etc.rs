@@ -1,6 +1,7 @@
 //! The files in `/etc` of which a session sees its own version.
 
 use crate::spec::{Account, Spec};
+use crate::trust::SYSTEM_BUNDLES;
 use anyhow::{Context, Result};
 use fence_common::message::RESOLVER_ADDRESS;
 use std::net::Ipv4Addr;
@@ -23,6 +24,11 @@ pub fn replacements(spec: &Spec) -> Result<Vec<Replacement>> {
     all.extend(replace("/etc/resolv.conf", |_| resolver.clone())?);
     all.extend(replace("/etc/hosts", |text| own_names(text, &machine))?);
     all.extend(replace("/etc/nsswitch.conf", lookup_order)?);
+    for path in SYSTEM_BUNDLES.iter().filter(|path| Path::new(path).is_file()) {
+        let Some(own) = &spec.gateway_ca else { break };
+        let bundle = replace(path, |text| format!("{text}\n{own}"))?;
+        all.extend(bundle.filter(|new| all.iter().all(|it: &Replacement| it.path != new.path)));
+    }
     if spec.hide_accounts {
         for path in ["/etc/passwd", "/etc/passwd-"] {
             all.extend(replace(path, |text| accounts(text, &spec.account, &spec.bound.home))?);

@@ -1,10 +1,11 @@
-//! The filters of the supervisor, its monitors and the resolver.
+//! The filters of the supervisor, its monitors, the resolver and the gateway.
 
 #[cfg(not(target_env = "gnu"))]
 compile_error!("the helpers' syscall filters list the calls that glibc makes");
 
 use super::agent::{OPAQUE_CALLS, dangerous_arguments};
 use super::program::{Rules, allow_list, deny_list, number, refuse_unreviewed, rule};
+use crate::gatehouse::BPF_MAP_LOOKUP_ELEM;
 use anyhow::Result;
 use fence_common::message::PRCTL_MESSAGE;
 use fence_policy::DANGEROUS_SYSCALLS;
@@ -36,6 +37,8 @@ const MONITOR: &str =
 /// To start threads, to answer and forward lookups, and to read the grants.
 const RESOLVER: &str = "mprotect rseq set_robust_list sched_getaffinity sched_yield accept4 bind \
     connect getpeername getsockname getsockopt setsockopt recvfrom sendto pread64";
+/// Besides the resolver's, to wait on many sockets.
+const GATEWAY: &str = "epoll_ctl epoll_wait epoll_pwait shutdown readv sendmsg recvmsg";
 
 /// Agents inherit this filter, so it can refuse only what every agent is refused too.
 pub fn supervisor() -> Result<BpfProgram> {
@@ -56,14 +59,24 @@ pub fn monitor() -> Result<BpfProgram> {
 }
 
 pub fn resolver() -> Result<BpfProgram> {
+    allow_list(on_the_network(&[RUNTIME, RESOLVER])?)
+}
+
+pub fn gateway() -> Result<BpfProgram> {
+    let mut rules = on_the_network(&[RUNTIME, RESOLVER, GATEWAY])?;
+    rules.insert(number(Sysno::bpf), vec![rule(0, Eq, BPF_MAP_LOOKUP_ELEM)?]);
+    allow_list(rules)
+}
+
+fn on_the_network(lists: &[&str]) -> Result<Rules> {
     let families = [libc::AF_INET, libc::AF_INET6].map(|family| rule(0, Eq, family));
     let thread = libc::CLONE_THREAD;
-    let mut rules = named(&[RUNTIME, RESOLVER]);
+    let mut rules = named(lists);
     rules.insert(number(Sysno::socket), families.into_iter().collect::<Result<_>>()?);
     rules.insert(number(Sysno::clone), vec![rule(0, MaskedEq(thread as u64), thread)?]);
     rules.insert(number(Sysno::ioctl), vec![rule(1, Eq, libc::FIONBIO as _)?]);
     rules.insert(number(Sysno::prctl), vec![rule(0, Eq, PRCTL_MESSAGE as _)?]);
-    allow_list(rules)
+    Ok(rules)
 }
 
 /// A name that this architecture lacks is passed over.
@@ -112,11 +125,13 @@ mod tests {
     }
 
     #[test]
-    fn the_resolver_can_only_make_ip_sockets() {
-        assert_eq!(
-            under(resolver().unwrap(), attempts),
-            [REFUSED, REFUSED, REFUSED, REFUSED, None]
-        );
+    fn the_resolver_and_the_gateway_can_only_make_ip_sockets() {
+        for filter in [resolver(), gateway()] {
+            assert_eq!(
+                under(filter.unwrap(), attempts),
+                [REFUSED, REFUSED, REFUSED, REFUSED, None]
+            );
+        }
     }
 
     #[test]
@@ -129,7 +144,9 @@ mod tests {
 
     #[test]
     fn every_listed_name_is_a_syscall_of_x86_64() {
-        for name in [RUNTIME, MONITOR, RESOLVER].iter().flat_map(|list| list.split_whitespace()) {
+        for name in
+            [RUNTIME, MONITOR, RESOLVER, GATEWAY].iter().flat_map(|list| list.split_whitespace())
+        {
             assert!(name.parse::<syscalls::x86_64::Sysno>().is_ok(), "{name}");
         }
     }

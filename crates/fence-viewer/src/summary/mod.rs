@@ -81,7 +81,7 @@ impl Summary {
         match event.kind {
             Kind::Read if is_file_access => self.read.add(&event.target, event),
             Kind::Write if is_file_access => self.add_write(event),
-            Kind::Connect | Kind::Listen | Kind::Dns => self.hosts.add(event),
+            Kind::Connect | Kind::Listen | Kind::Dns | Kind::Http => self.hosts.add(event),
             _ => {}
         }
         if self.latest.len() == LATEST_EVENTS {

@@ -65,6 +65,12 @@ impl Registry {
         }
         let (base, mut notes) = (live.grants.policies.base(), Vec::new());
         let base = base.bound();
+        if let Some(host) = patterns.ungated_host(base) {
+            return Err(Refusal::Conflict(format!(
+                "the session cannot hold this: fence sees the requests only to hosts that had a secret or \
+                 an `http` rule as it started, and {host} had none. `connect` works for the whole host"
+            )));
+        }
         if revoke {
             notes.extend((base.mode == Mode::Audit).then(|| AUDITS.into()));
         } else {
@@ -82,6 +88,11 @@ impl Registry {
             {
                 notes.push(STAGES.into());
             }
+            let listed = patterns.listed_host(base);
+            notes
+                .extend(listed.map(|host| {
+                    format!("{host} still takes only the requests that `http` lists.")
+                }));
             let is_new =
                 |it: &fence_policy::PathPattern| !base.allows_write(it.prefix().as_bytes());
             if patterns.write.iter().any(is_new) {
@@ -132,7 +143,7 @@ fn check_form(request: &NewGrant, entries: &Entries) -> Result<Option<Duration>>
     ensure!(request.revoke || !request.network, "`network` goes with `revoke`");
     ensure!(
         request.network || !entries.is_empty(),
-        "there is nothing to change; give `connect`, `listen`, `read` or `write`"
+        "there is nothing to change; give `connect`, `listen`, `read`, `write` or `http`"
     );
     ensure!(
         entries.iter().count() <= MAX_ENTRIES,

@@ -107,11 +107,14 @@ impl Review<'_> {
 
     fn is_lost_peer(&self, socket: &OwnedFd, peer: SocketAddr) -> Option<bool> {
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        let made = self.connections.of(socket);
+        let gated = made.filter(|made| made.flags.has(RecordFlags::GATED));
+        let peer = gated.map_or(peer, |made| (*made.peer.endpoint()).into());
         let connect = |host, is_own| {
             let standing = if is_own { PeerKind::Own } else { PeerKind::Stranger };
             Act::Connect { peer, host, standing, sent: true }
         };
-        if let Some(made) = self.connections.of(socket) {
+        if let Some(made) = made {
             let host = made.host.bytes.get(..made.host.length as usize).filter(|it| !it.is_empty());
             let is_own = made.flags.has(RecordFlags::OWN | RecordFlags::NOBODY);
             let act = connect(host.and_then(|host| str::from_utf8(host).ok()), is_own);

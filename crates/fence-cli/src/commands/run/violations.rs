@@ -127,6 +127,9 @@ pub fn summary(session: &Session) -> Vec<String> {
         let names = session.withheld_env.join(", ");
         lines.push(format!("withheld from the environment: {names} (pass one with --env NAME)"));
     }
+    if !session.hidden_env.is_empty() {
+        lines.push(format!("passed as placeholders: {}", session.hidden_env.join(", ")));
+    }
     if !session.redacted_files.is_empty() {
         lines.push(format!("shown without secrets: {}", session.redacted_files.join(", ")));
     }

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use fence_model::text::printable;
 use fence_model::{Entries, Event, Kind};
 use fence_policy::judge::{Change, address_entry, event_bytes, path_entry, program_entry};
+use fence_policy::requests::{HttpRequest, request_entry};
 use fence_policy::{Compiled, Facts, builtin, quoted};
 use paths::Paths;
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,6 +24,7 @@ pub struct Learner {
     exec: BTreeSet<String>,
     connect: BTreeSet<String>,
     listen: BTreeSet<String>,
+    http: BTreeSet<String>,
     /// What the run's user allowed as it went, whether or not it was used.
     granted: Entries,
     /// Each name that was looked up, and whether a connection shows its port.
@@ -45,7 +47,7 @@ impl Learner {
         };
         if details.revoked.is_some() {
             // The user has said no to it.
-        } else if builtin::DEFAULT_RULES.contains(&rule) {
+        } else if builtin::is_default(rule) {
             self.allow(event, policy, rule);
         } else {
             self.denials = self.denials.saturating_add(event.count);
@@ -53,7 +55,11 @@ impl Learner {
                 self.denied.insert((rule.into(), summary(event, policy)));
             }
         }
-        let others = self.exec.len() + self.connect.len() + self.listen.len() + self.hosts.len();
+        let others = self.exec.len()
+            + self.connect.len()
+            + self.listen.len()
+            + self.http.len()
+            + self.hosts.len();
         ensure!(
             self.read.len() + self.write.len() + others <= MAX_ENTRIES,
             "the run needs more than {MAX_ENTRIES} entries; allow its widest folder by hand, and give that file as --policy"
@@ -103,6 +109,11 @@ impl Learner {
             (Kind::Dns, _) => {
                 self.hosts.entry(event.target.trim_end_matches('.').to_owned()).or_default();
             }
+            (Kind::Http, _) => {
+                self.http.extend(
+                    HttpRequest::parse(&event.target).ok().as_ref().and_then(request_entry),
+                );
+            }
             (Kind::Listen, Ok(address)) => drop(self.listen.insert(address_entry(address))),
             _ => {}
         }
@@ -125,6 +136,7 @@ impl Learner {
             ("exec", Kind::Exec, self.exec),
             ("connect", Kind::Connect, self.connect),
             ("listen", Kind::Listen, self.listen),
+            ("http", Kind::Http, fold_requests(self.http)),
         ];
         for (key, kind, entries) in &mut lists {
             let granted = self.granted.iter().filter(|(own, _)| own == kind && *key != "scratch");
@@ -163,6 +175,19 @@ impl Learner {
         }
         lines.join("\n") + "\n"
     }
+}
+
+/// Many that differ only in their last name become one, with a `*`.
+fn fold_requests(entries: BTreeSet<String>) -> BTreeSet<String> {
+    const MAX_SIBLINGS: usize = 4;
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for entry in &entries {
+        groups.entry(entry.rsplit_once('/').map_or("", |it| it.0)).or_default().push(entry.clone());
+    }
+    let fold = |(above, all): (&str, Vec<_>)| {
+        if all.len() > MAX_SIBLINGS { vec![format!("{above}/*")] } else { all }
+    };
+    groups.into_iter().flat_map(fold).collect()
 }
 
 /// The agent chose these names, so one that is no plain entry must not become a pattern.

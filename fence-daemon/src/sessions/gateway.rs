@@ -1,0 +1,162 @@
+//! Giving a session placeholders for its secrets, and a gateway if any of its hosts needs one.
+
+use super::launcher::{Launcher, Role};
+use super::live::Live;
+use super::{Cgroup, Registry};
+use crate::gateway::{ENDED, Job, Started};
+use crate::pipeline::bare_event;
+use anyhow::{Context, Result, ensure};
+use fence_common::gateway::{Gate, MAX_GATED_PORTS};
+use fence_model::{Kind, NewSession};
+use fence_policy::{Bound, Policy};
+use fence_sandbox::spec::Spec;
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+const CGROUP: &str = "gateway";
+/// How long it may take over the requests that are open when its session ends.
+const SETTLING_TIME: Duration = Duration::from_secs(5);
+const DIED: &str = "its gateway has died, so the hosts that have a secret or a rule on requests are \
+                    closed, and a request may be missing from the record";
+
+/// Each variable's name, value and placeholder.
+pub struct Secrets(Vec<[String; 3]>);
+
+impl Secrets {
+    /// Puts placeholders in `env`, also where another variable holds the same secret.
+    pub fn hide(
+        policy: &Policy,
+        request: &NewSession,
+        env: &mut BTreeMap<String, String>,
+    ) -> Result<Self> {
+        let mut hidden: Vec<[String; 3]> = Vec::new();
+        for name in BTreeSet::from_iter(policy.secrets.iter().map(|secret| &secret.env)) {
+            // A key that was pasted, or read from a file, often ends in a line break.
+            let value = env.get(name).map(|value| value.trim()).filter(|value| !value.is_empty());
+            let is_named = request.secrets.iter().any(|it| it.split('@').next() == Some(name));
+            ensure!(
+                value.is_some() || !is_named,
+                "the secret's variable is not set, or is empty; give its name, and not its value"
+            );
+            let Some(value) = value else { continue };
+            let known =
+                hidden.iter().find(|[_, other, _]| other == value).map(|[.., it]| it.clone());
+            let placeholder = known.map_or_else(|| fence_gateway::placeholder_for(value), Ok);
+            hidden.push([
+                name.clone(),
+                value.into(),
+                placeholder.with_context(|| format!("cannot hide ${name}"))?,
+            ]);
+        }
+        hidden.sort_by_key(|[_, value, _]| std::cmp::Reverse(value.len()));
+        for [name, value, placeholder] in &hidden {
+            env.values_mut().for_each(|text| *text = text.replace(value, placeholder));
+            env.insert(name.clone(), placeholder.clone());
+        }
+        Ok(Self(hidden))
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        Vec::from_iter(BTreeSet::from_iter(self.0.iter().map(|[name, ..]| name.clone())))
+    }
+
+    /// A secret that is not passed in binds no host.
+    pub fn prune(&self, bound: &mut Bound) -> Result<()> {
+        bound.secrets.retain(|secret| self.0.iter().any(|[name, ..]| *name == secret.env));
+        let ports = gated_ports(bound).len();
+        ensure!(
+            ports <= MAX_GATED_PORTS,
+            "secrets and `http` entries name {ports} ports, and may name {MAX_GATED_PORTS}"
+        );
+        Ok(())
+    }
+}
+
+fn gated_ports(bound: &Bound) -> BTreeSet<u16> {
+    bound.gated_hosts().iter().filter_map(|host| host.port).collect()
+}
+
+impl Registry {
+    /// Gives its CA's certificate, or `None` if the session needs no gateway.
+    pub(super) fn start_gateway(
+        &self,
+        spec: &Spec,
+        own: &Cgroup,
+        secrets: Secrets,
+    ) -> Result<Option<String>> {
+        let wanted = gated_ports(&spec.bound);
+        if wanted.is_empty() {
+            return Ok(None);
+        }
+        let (launcher, cgroup) =
+            (Launcher::spawn(Role::Gateway, self.site.through_systemd)?, own.child(CGROUP));
+        cgroup.make()?;
+        let job = Job {
+            id: spec.id.clone(),
+            key: spec.key,
+            cgroup: cgroup.0.clone(),
+            supervisor: own.child("supervisor").0,
+            folder: spec.folder.clone(),
+            bound: spec.bound.for_requests(),
+            secrets: secrets.0,
+            origins: self.kernel.origins_id()?,
+            resolver: self.site.resolver,
+            upstream_ca: self.site.upstream_ca.clone(),
+        };
+        let Started { port, certificate } = launcher.launch(&job, || {})?;
+        let mut ports = [0; _];
+        ports.iter_mut().zip(wanted).for_each(|(place, port)| *place = port.to_be());
+        self.kernel.put_gate(
+            spec.key,
+            Gate { cgroup: cgroup.id()?, port: port.to_be().into(), padding: 0, ports },
+        )?;
+        Ok(Some(certificate))
+    }
+
+    pub(crate) fn notice_dead_gateways(&self) {
+        for live in self.all().iter().filter(|live| !live.has_ended()) {
+            self.check_gateway(live, || live.own.child("supervisor").any_process().is_none());
+        }
+    }
+
+    /// Once the agent is gone: has the gateway record the requests that are still open, and leave.
+    pub(super) fn settle_gateway(&self, live: &Live) {
+        if live.session.lock().gateway_hosts.is_empty() {
+            return;
+        }
+        let (began, cgroup) = (Instant::now(), live.own.child(CGROUP));
+        let open = |pid: u32| {
+            let process = pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()?;
+            self.is_within(pid, &live.own).then_some(process)
+        };
+        if let Some(process) = cgroup.any_process().and_then(open) {
+            live.is_settling.store(true, SeqCst);
+            let _ = pidfd_send_signal(&process, Signal::TERM);
+            let gone = &mut [PollFd::new(&process, PollFlags::IN)];
+            let _ = fence_sandbox::process::poll_until(gone, Some(began + SETTLING_TIME));
+            let _ = cgroup.empty();
+        }
+        self.check_gateway(live, || true);
+    }
+
+    fn check_gateway(&self, live: &Live, may_have_left: impl Fn() -> bool) {
+        let session = live.session.lock();
+        let is_expected =
+            !session.gateway_hosts.is_empty() && !session.warnings.iter().any(|it| it == DIED);
+        drop(session);
+        let has_left = || {
+            let is_orderly = live.folder.join(ENDED).metadata().is_ok_and(|it| it.len() > 0);
+            is_orderly && (live.is_settling.load(SeqCst) || may_have_left())
+        };
+        if is_expected && live.own.child(CGROUP).any_process().is_none() && !has_left() {
+            self.pipeline.update(live.key, |session| {
+                let is_new = !session.warnings.iter().any(|it| it == DIED);
+                session.warnings.extend(is_new.then(|| DIED.into()));
+                Vec::from_iter(is_new.then(|| bare_event(Kind::Lost, "gateway", "", DIED.into())))
+            });
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Bodies that do not come in one piece.
+
+use crate::common::Talker;
+use crate::stage::{SECRET, Stage};
+use crate::support::venv_tool;
+use serde_json::json;
+
+#[test]
+fn a_server_sent_event_arrives_before_the_next_is_sent() {
+    let stage = Stage::start();
+    let id = stage.session(&[SECRET]);
+    for version in ["--http1.1", "--http2"] {
+        let curl = ["exec", &id, "--", "curl", "-sSN", version, "https://api.test/events"];
+        let mut client = Talker::spawn(&mut stage.fence.ctl(&curl));
+        assert_eq!([client.hear(), client.hear()], ["data: first", ""]);
+        stage.server.release();
+        assert_eq!(client.hear(), "data: second");
+    }
+}
+
+#[test]
+fn large_bodies_go_both_ways_and_are_not_kept() {
+    let stage = Stage::start();
+    let id = stage.session(&[SECRET]);
+    for version in ["--http1.1", "--http2"] {
+        let curl = format!("curl -sS {version} https://api.test");
+        let run = stage.fence.exec(&id, &format!("{curl}/mebibytes/48 | {curl}/count -T -"));
+        run.assert_stdout(&(48 << 20).to_string());
+    }
+    let status = stage.fence.read(&format!("/proc/{}/status", stage.gateway_of(&id)));
+    let peak = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap();
+    assert!(peak.parse::<u32>().unwrap() < 40 << 10, "{status}");
+}
+
+#[test]
+fn a_websocket_gets_the_key_and_cannot_hand_it_back() {
+    let stage = Stage::start();
+    let code = "import os; from websockets.sync.client import connect
+with connect('wss://api.test/socket', additional_headers={'Authorization': os.environ['API_KEY']}) as link:
+    link.send('hello '); print(link.recv())";
+    let run = stage.sh(&[SECRET], &format!("{} -B -c \"{code}\"", venv_tool("python")));
+    run.assert_status(0).assert_stdout_has("hello sk-fence_placeholder_");
+    run.assert_event(json!({"target": "GET https://api.test/socket", "status": 101}));
+    assert!(stage.server.take()[0].text().contains(crate::stage::KEY));
+}
+
+#[test]
+fn a_stream_ends_once_its_request_is_revoked() {
+    let stage = Stage::start();
+    let id = stage.session(&["--allow-http=api.test"]);
+    let script = "curl -sN https://api.test/events; echo status $?";
+    let mut client = Talker::spawn(&mut stage.fence.ctl(&["exec", &id, "--", "sh", "-c", script]));
+    assert_eq!([client.hear(), client.hear()], ["data: first", ""]);
+    stage.fence.fencectl(&["revoke", &id, "--http=api.test/events"]).assert_status(0);
+    stage.server.release();
+    assert_eq!(client.hear(), "status 92");
+}
