@@ -79,7 +79,7 @@ fn a_change_that_is_cut_short_leaves_the_session_running_under_its_old_policy() 
     let is_frozen = |cgroup: &str| stage.fence.read(&format!("{cgroup}/cgroup.freeze")) == "1\n";
     interrupt(&stage, &["allow", "--write", &stage.fence.outside], is_frozen);
     assert!(stage.can("true") && !stage.new_call_can(&format!("touch {}/a", stage.fence.outside)));
-    assert_eq!(stage.fence.describe(&stage.id)["state"], "running");
+    wait_until("its state", || stage.fence.describe(&stage.id)["state"] == "running");
 }
 
 #[test]

@@ -18,18 +18,13 @@ impl Registry {
     /// For a session that an earlier daemon has left.
     pub(in crate::sessions) fn resume_grants(self: &Arc<Self>, live: &Arc<Live>) {
         let mut writer = live.grants.writer.lock();
-        if let Some(pause) = Pause::left_of(live) {
-            // The timer tries again, and says why it fails.
-            let _ = self.catch_up(live, &mut writer);
-            drop(pause);
-            self.pipeline.set_state(live.key, State::Running);
-        }
+        writer.is_paused = Pause::is_left(live);
         self.keep_time(live, &mut writer);
     }
 
     pub(super) fn keep_time(self: &Arc<Self>, live: &Arc<Live>, writer: &mut Writer) {
         live.grants.changed.notify_all();
-        if writer.has_timer || (!writer.is_behind && next_end(live).is_none()) {
+        if writer.has_timer || (!writer.is_behind && !writer.is_paused && next_end(live).is_none()) {
             return;
         }
         let (registry, own) = (self.clone(), live.clone());
@@ -49,7 +44,12 @@ impl Registry {
             std::thread::sleep(RETRY_PAUSE);
         };
         while let Ok(mut writer) = grants.begin(&live.id) {
-            if let Err(error) = self.catch_up(live, &mut writer) {
+            let caught_up = self.catch_up(live, &mut writer);
+            if std::mem::take(&mut writer.is_paused) {
+                Pause::end_left(live);
+                self.pipeline.set_state(live.key, State::Running);
+            }
+            if let Err(error) = caught_up {
                 drop(writer);
                 fail(format!("{error:#}"));
                 continue;

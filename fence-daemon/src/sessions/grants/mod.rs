@@ -42,6 +42,8 @@ struct Writer {
     log: Option<GrantLog>,
     /// The kernel may lack the last step.
     is_behind: bool,
+    /// An earlier daemon has left the session frozen for a change.
+    is_paused: bool,
     /// How many steps have their event.
     recorded: usize,
     has_timer: bool,

@@ -21,10 +21,13 @@ impl<'a> Pause<'a> {
         Some(Self { frozen: live.agent.pause(), marker })
     }
 
-    /// The one that an earlier daemon has left.
-    pub fn left_of(live: &'a Live) -> Option<Self> {
-        let marker = Some(live.folder.join(MARKER)).filter(|it| it.exists())?;
-        Some(Self { frozen: Some(cgroup::Pause(&live.agent)), marker })
+    /// By an earlier daemon.
+    pub fn is_left(live: &Live) -> bool {
+        live.folder.join(MARKER).exists()
+    }
+
+    pub fn end_left(live: &'a Live) {
+        drop(Self { frozen: Some(cgroup::Pause(&live.agent)), marker: live.folder.join(MARKER) });
     }
 }
 
