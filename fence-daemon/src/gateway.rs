@@ -17,12 +17,9 @@ use std::fs::File;
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::net::unix::pipe::Receiver;
 
 /// In the session's folder. It is empty until the gateway has recorded all and left by itself.
 pub const ENDED: &str = "gateway-ended";
@@ -33,8 +30,6 @@ pub struct Job {
     pub id: String,
     pub key: u64,
     pub cgroup: PathBuf,
-    /// The gateway ends once this cgroup has been used and is empty.
-    pub supervisor: PathBuf,
     pub folder: PathBuf,
     pub bound: Bound,
     /// Each variable's name, value and placeholder.
@@ -87,45 +82,19 @@ fn start(job: Job) -> Result<Started> {
     let gateway =
         Gateway::open(session, &base, secrets.collect(), roots, System::read(job.resolver)?)?;
     let started = Started { port: gateway.port(), certificate: gateway.certificate() };
-    let (events, ended) = (
-        File::open(job.supervisor.join("cgroup.events"))?,
-        File::create(job.folder.join(ENDED)).ok(),
-    );
-    is_populated(&events);
-    kept.extend([gateway.socket().as_raw_fd(), events.as_raw_fd()]);
+    let lifeline =
+        gatehouse::make_lifeline(&job.folder).context("cannot write in the state folder")?;
+    let ended = File::create(job.folder.join(ENDED)).ok();
+    kept.extend([gateway.socket().as_raw_fd(), lifeline.as_raw_fd()]);
     kept.extend(ended.iter().map(File::as_raw_fd));
     gatehouse::detach(&job.cgroup, &job.folder, &kept, |seal| {
-        gateway.serve(|| end_of_session(events).and_then(|end| seal().map(|()| end)))?;
+        gateway.serve(|| {
+            let lifeline = Receiver::from_owned_fd(lifeline)?;
+            seal().map(|()| async move { drop(lifeline.readable().await) })
+        })?;
         Ok(ended.map_or(Ok(()), |mut it| it.write_all(b"1\n"))?)
     })?;
     Ok(started)
-}
-
-fn is_populated(events: &File) -> bool {
-    let mut text = [0; 11];
-    events.read_exact_at(&mut text, 0).is_ok() && text == *b"populated 1"
-}
-
-/// The daemon says when that is. If it is away, the secrets must not outlast the supervisor.
-fn end_of_session(events: File) -> Result<impl Future<Output = ()>> {
-    let mut told = signal(SignalKind::terminate())?;
-    // SAFETY: it owns the file, whose descriptor stays open and the same until it is dropped.
-    let events = unsafe { AsyncFd::register_with_interest(events, Interest::PRIORITY) };
-    let events = events.map_err(std::io::Error::from)?;
-    let emptied = async move {
-        while let Ok(mut change) = events.ready(Interest::PRIORITY).await {
-            change.clear_ready();
-            if !is_populated(events.get_ref()) {
-                break;
-            }
-        }
-    };
-    Ok(async move {
-        tokio::select! {
-            _ = told.recv() => {}
-            () = emptied => {}
-        }
-    })
 }
 
 struct KernelSession {

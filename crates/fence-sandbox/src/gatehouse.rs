@@ -8,12 +8,14 @@ use anyhow::{Result, ensure};
 use bytemuck::Zeroable;
 use fence_common::gateway::OriginKey;
 use fence_common::sockets::Connection;
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{DumpableBehavior, Resource, Rlimit};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
 
+const LIFELINE: &str = "lifeline";
 pub(crate) const BPF_MAP_LOOKUP_ELEM: i32 = 1;
 const BPF_MAP_GET_FD_BY_ID: i32 = 14;
 const BPF_F_RDONLY: u32 = 1 << 3;
@@ -87,6 +89,17 @@ pub fn detach(
         _ => {}
     }
     process::exit(1)
+}
+
+/// A pipe in the session's folder, which comes to its end when the session does.
+pub fn make_lifeline(folder: &Path) -> io::Result<OwnedFd> {
+    rustix::fs::mkfifoat(rustix::fs::CWD, folder.join(LIFELINE), Mode::RUSR | Mode::WUSR)?;
+    open_lifeline(folder, OFlags::RDONLY)
+}
+
+pub(crate) fn open_lifeline(folder: &Path, side: OFlags) -> io::Result<OwnedFd> {
+    let flags = side | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(folder.join(LIFELINE), flags, Mode::empty())?)
 }
 
 /// The kernel's table of where connections were bound, open for reading.

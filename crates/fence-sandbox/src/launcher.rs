@@ -90,6 +90,8 @@ fn become_supervisor(
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
 
     let amending = Amending::open(&spec).context("cannot open the session's grants")?;
+    let hold = |_| super::gatehouse::open_lifeline(&spec.folder, rustix::fs::OFlags::WRONLY);
+    let lifeline = spec.gateway_ca.as_ref().map(hold).transpose().context("its gateway is gone")?;
     let confinement = confine::enter(&spec)?;
     super::trust::install(&spec)?;
     privileges::restrict_supervisor()?;
@@ -97,7 +99,7 @@ fn become_supervisor(
         (resolver.port(), confinement.abstract_sockets_scoped());
     let assessment = confinement.assessment().clone();
     let (redacted_files, warnings) = (confinement.redacted_files(), confinement.warnings.clone());
-    let supervisor = Supervisor::new(spec, host, resolver, confinement, amending)?;
+    let supervisor = Supervisor::new(spec, host, resolver, confinement, amending, lifeline)?;
     let status = supervisor.status().clone();
     Ok((
         supervisor,

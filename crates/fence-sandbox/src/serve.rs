@@ -41,6 +41,8 @@ pub struct Supervisor {
     host: HostHandles,
     confinement: Confinement,
     amending: Amending,
+    /// The session's gateway ends when this is closed.
+    lifeline: Option<OwnedFd>,
     resolver: Box<dyn NameServer>,
     /// The process that answers lookups, once there has been one.
     resolver_pid: Option<Pid>,
@@ -78,6 +80,7 @@ impl Supervisor {
         resolver: Box<dyn NameServer>,
         confinement: Confinement,
         amending: Amending,
+        lifeline: Option<OwnedFd>,
     ) -> Result<Self> {
         let publisher = Publisher::new(&confinement);
         let name_settings = HostSettings::new(&host);
@@ -86,6 +89,7 @@ impl Supervisor {
             host,
             confinement,
             amending,
+            lifeline,
             resolver,
             resolver_pid: None,
             resolver_deaths: 0,
@@ -523,6 +527,7 @@ impl Supervisor {
         // SAFETY: it has no precondition. From PID 1 it reaches only the rest of the namespace.
         unsafe { libc::kill(-1, libc::SIGKILL) };
         logged("kill the session's cgroup", self.host.kill_agents());
+        self.lifeline = None;
         while self.reap() && !process::has_passed(deadline) {
             let _ =
                 process::poll_until(&mut [PollFd::new(&self.signals.0, PollFlags::IN)], deadline);

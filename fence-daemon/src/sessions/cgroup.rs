@@ -184,7 +184,7 @@ impl Cgroup {
         }
     }
 
-    fn watch_events(&self, state: &str, patience: Duration) -> Result<()> {
+    pub(super) fn watch_events(&self, state: &str, patience: Duration) -> Result<()> {
         let events = File::open(self.0.join("cgroup.events"))?;
         let (began, mut text) = (Instant::now(), [0; 128]);
         // The kernel sends a change's notice at most every 10 ms, which is longer than most take.

@@ -10,11 +10,8 @@ use fence_common::gateway::{Gate, MAX_GATED_PORTS};
 use fence_model::{Kind, NewSession};
 use fence_policy::{Bound, Policy};
 use fence_sandbox::spec::Spec;
-use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const CGROUP: &str = "gateway";
 /// How long it may take over the requests that are open when its session ends.
@@ -98,7 +95,6 @@ impl Registry {
             id: spec.id.clone(),
             key: spec.key,
             cgroup: cgroup.0.clone(),
-            supervisor: own.child("supervisor").0,
             folder: spec.folder.clone(),
             bound: spec.bound.for_requests(),
             secrets: secrets.0,
@@ -117,40 +113,25 @@ impl Registry {
     }
 
     pub(crate) fn notice_dead_gateways(&self) {
-        for live in self.all().iter().filter(|live| !live.has_ended()) {
-            self.check_gateway(live, || live.own.child("supervisor").any_process().is_none());
-        }
+        let all = self.all();
+        all.iter().filter(|live| !live.has_ended()).for_each(|live| self.check_gateway(live));
     }
 
-    /// Once the agent is gone: has the gateway record the requests that are still open, and leave.
+    /// Once the agent is gone: lets the gateway record the requests that are still open, and leave.
     pub(super) fn settle_gateway(&self, live: &Live) {
-        if live.session.lock().gateway_hosts.is_empty() {
-            return;
+        if !live.session.lock().gateway_hosts.is_empty() {
+            let cgroup = live.own.child(CGROUP);
+            let _ = cgroup.watch_events("populated 0", SETTLING_TIME).or_else(|_| cgroup.empty());
+            self.check_gateway(live);
         }
-        let (began, cgroup) = (Instant::now(), live.own.child(CGROUP));
-        let open = |pid: u32| {
-            let process = pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()?;
-            self.is_within(pid, &live.own).then_some(process)
-        };
-        if let Some(process) = cgroup.any_process().and_then(open) {
-            live.is_settling.store(true, SeqCst);
-            let _ = pidfd_send_signal(&process, Signal::TERM);
-            let gone = &mut [PollFd::new(&process, PollFlags::IN)];
-            let _ = fence_sandbox::process::poll_until(gone, Some(began + SETTLING_TIME));
-            let _ = cgroup.empty();
-        }
-        self.check_gateway(live, || true);
     }
 
-    fn check_gateway(&self, live: &Live, may_have_left: impl Fn() -> bool) {
+    fn check_gateway(&self, live: &Live) {
         let session = live.session.lock();
         let is_expected =
             !session.gateway_hosts.is_empty() && !session.warnings.iter().any(|it| it == DIED);
         drop(session);
-        let has_left = || {
-            let is_orderly = live.folder.join(ENDED).metadata().is_ok_and(|it| it.len() > 0);
-            is_orderly && (live.is_settling.load(SeqCst) || may_have_left())
-        };
+        let has_left = || live.folder.join(ENDED).metadata().is_ok_and(|it| it.len() > 0);
         if is_expected && live.own.child(CGROUP).any_process().is_none() && !has_left() {
             self.pipeline.update(live.key, |session| {
                 let is_new = !session.warnings.iter().any(|it| it == DIED);

@@ -36,8 +36,6 @@ pub struct Live {
     /// It holds those that fence has made for the session.
     pub own: Cgroup,
     pub is_attached: bool,
-    /// Its gateway has been told to leave.
-    pub is_settling: std::sync::atomic::AtomicBool,
     pub folder: PathBuf,
     pub masks: MaskTable,
     pub grants: Grants,
@@ -81,7 +79,6 @@ impl Live {
             id: session.id.clone(),
             agent: Cgroup(session.cgroup.clone().into()),
             is_attached: session.attached,
-            is_settling: false.into(),
             session: Arc::new(Mutex::new(session)),
             unsaved: Mutex::default(),
             reason: OnceLock::new(),

@@ -24,7 +24,8 @@ impl Registry {
 
     pub(super) fn keep_time(self: &Arc<Self>, live: &Arc<Live>, writer: &mut Writer) {
         live.grants.changed.notify_all();
-        if writer.has_timer || (!writer.is_behind && !writer.is_paused && next_end(live).is_none()) {
+        if writer.has_timer || (!writer.is_behind && !writer.is_paused && next_end(live).is_none())
+        {
             return;
         }
         let (registry, own) = (self.clone(), live.clone());
