@@ -33,7 +33,7 @@ const RULES: [Rule; 6] = [
         name: "fence-sandbox",
         direct: Some(
             "anyhow base64 bytemuck env_logger fence-common fence-model fence-policy landlock libc log \
-             procfs rustc-hash rustix seccompiler serde serde_json syscalls tar",
+             procfs rustc-hash rustix seccompiler serde serde_json sha1 syscalls tar",
         ),
         forbidden: &[RUNTIME, HTTP, STORE, EBPF, &["fence-gateway", "hickory-proto"]],
     },

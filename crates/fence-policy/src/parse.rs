@@ -9,6 +9,9 @@ use std::fmt::Display;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+/// A rule's id, and the entries to lift from it.
+type Exceptions = (Spanned<String>, Vec<Spanned<String>>);
+
 pub const VERSION: u64 = 1;
 const TOP_KEYS: &[&str] = &[
     "version",
@@ -123,7 +126,7 @@ impl File {
         Ok(layer)
     }
 
-    fn exceptions(&self, value: &Value) -> Result<Vec<(Spanned<String>, Vec<Spanned<String>>)>> {
+    fn exceptions(&self, value: &Value) -> Result<Vec<Exceptions>> {
         let table = value.get_ref().as_table().ok_or_else(|| {
             self.error(
                 value,

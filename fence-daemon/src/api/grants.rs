@@ -93,7 +93,10 @@ pub async fn list_grants(
         }
         let (kinds, mut list) = (vec![Kind::Session], GrantList::default());
         let mut query = Query { kinds, limit: MAX_PAGE_EVENTS, ..Query::of_session(&session.id) };
-        while session.policy_changes > 0 {
+        if session.policy_changes == 0 {
+            return Ok(list);
+        }
+        loop {
             let page = app.journal.events(&query)?;
             page.events.iter().for_each(|event| list.add(event));
             let Some(next) = page.next else { break };

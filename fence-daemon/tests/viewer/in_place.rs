@@ -8,13 +8,14 @@ use serde_json::json;
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
-const BUSY: &str = "mkdir -p many; for n in $(seq 60); do mkdir -p many/$n; : > many/$n/a; done
-    python3 -c 'import os, time\nfor n in range(10**6): \
-    os.system(f\"cat ~/.bash_history; echo > many/{n % 60 + 1}/a\"); time.sleep(0.05)'";
+const BUSY: &str = "import os, time
+os.system('for n in $(seq 60); do mkdir -p many/$n; : > many/$n/a; done')
+for n in range(10**6):
+    os.system(f'cat ~/.bash_history; echo > many/{n % 60 + 1}/a'); time.sleep(0.05)";
 
 fn busy(fence: &Fence, id: &str) -> Child {
     fence.write("~/.bash_history", "decoy");
-    let mut exec = fence.ctl(&["exec", id, "--", "sh", "-c", BUSY]);
+    let mut exec = fence.ctl(&["exec", id, "--", "python3", "-c", BUSY]);
     exec.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
 }
 

@@ -70,10 +70,9 @@ impl Body for Answer {
                 }
                 Some(Err(mut trailers)) => {
                     own.end();
-                    own.scrubber
-                        .as_ref()
-                        .zip(trailers.trailers_mut())
-                        .map(|(it, all)| it.clean_headers(all));
+                    if let Some((it, all)) = own.scrubber.as_ref().zip(trailers.trailers_mut()) {
+                        it.clean_headers(all);
+                    }
                     own.ready.push_back(trailers);
                 }
                 None => own.end(),
