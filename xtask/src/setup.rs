@@ -43,6 +43,7 @@ const TEST_PACKAGES: &[&str] = &[
     "systemd",
     "time",
     "tmux",
+    "wget",
 ];
 /// Packages that people often have from elsewhere, and the program that shows it.
 const PROGRAMS: &[(&str, &str)] = &[

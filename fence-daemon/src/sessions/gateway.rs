@@ -34,14 +34,22 @@ impl Secrets {
             // A key that was pasted, or read from a file, often ends in a line break.
             let value = env.get(name).map(|value| value.trim()).filter(|value| !value.is_empty());
             let is_named = request.secrets.iter().any(|it| it.split('@').next() == Some(name));
+            // What was given for a name may be the secret itself.
+            let is_name =
+                name.len() < 16 || !name.contains(char::is_lowercase) && name.contains('_');
             ensure!(
                 value.is_some() || !is_named,
-                "the secret's variable is not set, or is empty; give its name, and not its value"
+                "{} is not set, or is empty; give its name and not its value, and in the API put it in `env`",
+                if is_name {
+                    format!("the secret's variable {name}")
+                } else {
+                    "the secret's variable".into()
+                }
             );
             let Some(value) = value else { continue };
             let known =
                 hidden.iter().find(|[_, other, _]| other == value).map(|[.., it]| it.clone());
-            let placeholder = known.map_or_else(|| fence_gateway::placeholder_for(value), Ok);
+            let placeholder = known.map_or_else(|| fence_gateway::placeholder_for(name, value), Ok);
             hidden.push([
                 name.clone(),
                 value.into(),
@@ -58,6 +66,21 @@ impl Secrets {
 
     pub fn names(&self) -> Vec<String> {
         Vec::from_iter(BTreeSet::from_iter(self.0.iter().map(|[name, ..]| name.clone())))
+    }
+
+    /// Under a policy that hides some keys, one that it does not may be a slip.
+    pub fn warning(&self, policy: &Policy, env: &BTreeMap<String, String>) -> Option<String> {
+        let is_bare = |(name, value): &(&String, &String)| {
+            fence_model::secrets::is_secret_variable(name, value)
+                && !self.0.iter().any(|[.., placeholder]| value.contains(placeholder))
+        };
+        let names = Vec::from_iter(env.iter().filter(is_bare).map(|(name, _)| &**name));
+        (!policy.secrets.is_empty() && !names.is_empty()).then(|| {
+            format!(
+                "no `[[secret]]` names these, so it has their real values: {}",
+                names.join(", ")
+            )
+        })
     }
 
     /// A secret that is not passed in binds no host.

@@ -61,6 +61,7 @@ impl Registry {
         }
         let (mut env, withheld) = user.environment(request, &named.policy, &home);
         let secrets = Secrets::hide(&named.policy, request, &mut env).map_err(invalid)?;
+        session.warnings.extend(secrets.warning(&named.policy, &env));
         session.variables = fence_policy::path_variables(&env);
         let bind = || {
             let own = named.policy.context(&workdir, &home, request.mode);

@@ -93,6 +93,13 @@ fn with_a_key_it_changes_a_file_and_breaks_no_rule() {
 #[test]
 fn with_only_a_placeholder_it_finishes_a_task_through_a_restart_of_the_daemon() {
     let stage = stage().with_hidden_keys();
+    // Its user has approved the placeholder in an earlier session. It keeps the last 20 characters.
+    let options = ["--policy=claude-code", "--policy=hidden-keys"];
+    let earlier = stage.fence.run_by(&options, &["printenv", "ANTHROPIC_API_KEY"], |command| {
+        crate::support::finish(command.env("ANTHROPIC_API_KEY", REAL_KEY))
+    });
+    let approved = &earlier.stdout[REAL_KEY.len() - 20..REAL_KEY.len()];
+    stage.fence.write("~/.claude.json", stage.fence.read("~/.claude.json").replace(KEY, approved));
     let claude = format!("{} --permission-mode=default --allowedTools=Bash", from_npm());
     let mut pty =
         stage.start(&[&NOTING[..], &[&claude]].concat(), &[("ANTHROPIC_API_KEY", REAL_KEY)]);

@@ -96,10 +96,12 @@ fn bad_options_and_policies_name_their_cause_and_never_the_key() {
     let policy = |text| stage.policy(text);
     let bad = [
         ("--secret=API_KEY".into(), "NAME@HOST"),
-        ("--secret=UNSET@api.test:443".into(), "is not set"),
+        ("--secret=UNSET@api.test:443".into(), "UNSET is not set"),
         (format!("--secret={KEY}@api.test:443"), "name"),
         ("--secret=SHORT@api.test:443".into(), "8 to 8,192 bytes"),
         ("--secret=API_KEY@10.0.0.0/8".into(), "one address"),
+        ("--secret=API_KEY@api.test/v1".into(), "no path"),
+        ("--allow-http=DELTE api.test".into(), "`DELTE` is no method"),
         ("--allow-http=GET".into(), "give a host"),
         ("--allow-http=GET api.test/a?b=c".into(), "no query"),
         (policy("allow.http = 'GET api.test/a/../b'"), "`..`"),

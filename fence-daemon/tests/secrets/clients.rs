@@ -157,3 +157,9 @@ fn a_user_who_is_not_root_and_a_throwaway_machine_get_the_same() {
     stage.fence.set_user(crate::support::User::Nobody);
     is_echoed(&stage, &script);
 }
+
+#[test]
+fn wget_whose_gnutls_is_strict_about_a_certificate_for_an_address() {
+    let script = "wget -qO- --header x-api-key:$API_KEY https://127.0.0.2/echo";
+    Stage::start().sh(&["--secret=API_KEY@127.0.0.2"], script).assert_stdout_has("placeholder");
+}

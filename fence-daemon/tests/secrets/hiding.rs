@@ -184,3 +184,12 @@ fn a_key_is_scrubbed_in_an_escape_that_fence_does_not_know() {
     run.assert_stdout_has("***\\u002B***");
     assert!(key.split('+').all(|part| !run.stdout.contains(part)), "{run:?}");
 }
+
+#[test]
+fn a_key_that_a_misspelt_secret_leaves_unhidden_is_pointed_out() {
+    let stage = Stage::start();
+    let policy =
+        stage.policy("allow.env = 'API_KEY'\nsecret = [{ env = 'APIKEY', hosts = 'api.test' }]");
+    stage.sh(&[&policy], "true").assert_stderr_has("it has their real values: API_KEY");
+    assert!(!stage.sh(&[SECRET], "true").stderr.contains("real values"));
+}

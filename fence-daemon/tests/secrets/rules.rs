@@ -139,3 +139,17 @@ fn check_judges_a_recording_by_another_policy_and_a_scenario_asserts_on_requests
     finish(stage.fence.ctl(&["test"]).arg(stage.fence.write("cases.toml", scenario)))
         .assert_status(0);
 }
+
+#[test]
+fn a_refused_head_or_upload_gets_its_403_in_either_version() {
+    let stage = Stage::start();
+    stage.fence.write("large", vec![0; 3 << 20]);
+    let script = format!(
+        "for version in --http1.1 --http2; do for way in -I '-T large' '-d x'; do
+           {CURL} -o /dev/null $version $way https://api.test/user; done
+           curl -sSI $version https://api.test/repos/a | grep -i -o 'content-length: 3'; done"
+    );
+    let run = stage.sh(&[&stage.policy(POLICY)], &script);
+    run.assert_stdout(&"403\n403\n403\ncontent-length: 3\n".repeat(2));
+    assert!(!run.stderr.contains("curl:"), "{}", run.stderr);
+}

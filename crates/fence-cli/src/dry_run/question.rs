@@ -100,8 +100,9 @@ impl DryRun<'_> {
                     (_, Some(address)) => self.connect((address, request.port).into(), None),
                     _ => self.connect_host(&request.host, Some(request.port)),
                 };
-                let note = (!is_gated)
-                    .then_some("This host has no `http` rule, so only the connection is judged.");
+                let note = (!is_gated).then_some(
+                    "This host has no `http` rule for that port, so only the connection is judged.",
+                );
                 Answer { note, ..Answer::new(Kind::Http, request, judgement) }
             }
             Question::Exec(argv) => self.exec_answer(argv)?,

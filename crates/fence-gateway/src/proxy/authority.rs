@@ -22,9 +22,9 @@ pub struct Authority {
     servers: Mutex<HashMap<String, Arc<ServerConfig>>>,
 }
 
-fn named(mut params: CertificateParams, name: String) -> CertificateParams {
+fn named(mut params: CertificateParams, kind: DnType, name: String) -> CertificateParams {
     params.distinguished_name = rcgen::DistinguishedName::new();
-    params.distinguished_name.push(DnType::CommonName, name);
+    params.distinguished_name.push(kind, name);
     params.not_before = (SystemTime::now() - DAY).into();
     // Some clients refuse a certificate that lasts longer.
     params.not_after = (SystemTime::now() + 390 * DAY).into();
@@ -60,7 +60,11 @@ fn constraints(hosts: &[PeerPattern]) -> NameConstraints {
 
 impl Authority {
     pub fn new(session: &str, hosts: &[PeerPattern]) -> Result<Self> {
-        let mut params = named(CertificateParams::default(), format!("fence session {session}"));
+        let mut params = named(
+            CertificateParams::default(),
+            DnType::CommonName,
+            format!("fence session {session}"),
+        );
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         params.name_constraints = Some(constraints(hosts));
@@ -80,7 +84,9 @@ impl Authority {
             return Ok(known.clone());
         }
         let own = CertificateParams::new([host.trim_matches(['[', ']']).to_owned()])?;
-        let (mut params, key) = (named(own, "fence gateway".into()), KeyPair::generate()?);
+        // GnuTLS would hold a common name against the CA's constraints.
+        let (mut params, key) =
+            (named(own, DnType::OrganizationName, "fence gateway".into()), KeyPair::generate()?);
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];

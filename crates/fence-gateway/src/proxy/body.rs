@@ -28,6 +28,11 @@ impl Answer {
         Self { ready, stream: None, scrubber: None, length, permit: None, _turn: None }
     }
 
+    /// It states no length, so one in the head stays.
+    pub fn nothing() -> Self {
+        Self { ready: VecDeque::new(), length: None, ..Self::text(String::new()) }
+    }
+
     pub fn relayed(
         stream: Incoming,
         scrubber: Option<Scrubber>,

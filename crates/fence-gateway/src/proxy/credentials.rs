@@ -8,7 +8,6 @@ use http::header::{self, HeaderMap, HeaderValue};
 use http::request::Parts;
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use rustix::rand::GetRandomFlags;
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -34,8 +33,9 @@ pub struct Hidden {
     pub placeholder: String,
 }
 
-/// It has the value's length, and nothing else of it but a well-known prefix.
-pub fn placeholder_for(value: &str) -> Result<String> {
+/// It has the value's length, and nothing else of it but a well-known prefix. The rest comes from the
+/// variable's name, so that an agent which asks its user to approve each new key asks only once.
+pub fn placeholder_for(name: &str, value: &str) -> Result<String> {
     const LETTERS: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
     ensure!(SECRET_BYTES.contains(&value.len()), "a secret has 8 to 8,192 bytes");
     ensure!(
@@ -45,12 +45,12 @@ pub fn placeholder_for(value: &str) -> Result<String> {
     let prefix = PREFIXES.split(' ').find(|it| value.starts_with(it)).unwrap_or_default();
     let starts = [format!("{prefix}fence_placeholder_"), format!("{prefix}fence_"), "fence".into()];
     let mut text = starts.into_iter().find(|it| it.len() + 8 <= value.len()).unwrap_or_default();
+    let mix = |state: u64, byte| (state ^ u64::from(byte)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let mut state = name.bytes().fold(1, mix);
     while text.len() < value.len() {
-        let mut random = [0; 64];
-        let filled = rustix::rand::getrandom(&mut random, GetRandomFlags::empty())?;
-        text.extend(random[..filled].iter().map(|it| char::from(LETTERS[usize::from(it % 32)])));
+        state = mix(state, text.len() as u8);
+        text.push(LETTERS[(state >> 59) as usize].into());
     }
-    text.truncate(value.len());
     Ok(text)
 }
 
@@ -63,7 +63,7 @@ pub struct Credentials {
     hasher: RandomState,
 }
 
-/// As it is, in JSON, in a URL, and in Base64 at each of its three offsets.
+/// As it is, in JSON, in HTML, in a URL or a form, and in Base64 at each of its three offsets.
 fn forms(text: &str) -> Vec<String> {
     let in_json = text.replace('\\', "\\\\").replace('"', "\\\"");
     let in_base64 = (0..3).map(|lead| {
@@ -71,10 +71,17 @@ fn forms(text: &str) -> Vec<String> {
         BASE64_STANDARD_NO_PAD.encode(&whole[..whole.len() / 3 * 3])
     });
     let in_url = utf8_percent_encode(text, ESCAPED_IN_URLS).to_string();
-    [text.into(), in_json.replace('/', "\\/"), in_json, in_url]
-        .into_iter()
-        .chain(in_base64)
-        .collect()
+    let but_for = |plain: &str| {
+        let unescape =
+            |text: String, it: char| text.replace(&format!("%{:02X}", it as u8), &it.to_string());
+        plain.chars().fold(in_url.clone(), unescape)
+    };
+    let in_form = but_for("*").replace('~', "%7E").replace("%20", "+");
+    let in_html = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    let in_urls =
+        [but_for(""), but_for("/"), but_for("!'()*"), in_url.replace("%20", "+"), in_form];
+    let others = [text.into(), in_json.replace('/', "\\/"), in_json, in_html];
+    others.into_iter().chain(in_urls).chain(in_base64).collect()
 }
 
 /// The long stretches between a secret's punctuation, which servers escape in too many ways to list.
@@ -188,7 +195,7 @@ impl Credentials {
         let is_key = |(name, value)| {
             KEYS_IN_QUERIES.contains(&&*plain(name).to_ascii_lowercase())
                 && self.is_foreign(&plain(value))
-                && (name != "key" || value.len() >= KEY_BYTES)
+                && (name != "key" || (value.len() >= KEY_BYTES && value.contains(char::is_numeric)))
         };
         let known = self.cookies.lock();
         let cookies = head
@@ -246,5 +253,21 @@ impl Given {
 
     fn encoded(&self, text: String) -> String {
         if self.scheme.is_empty() { text } else { BASE64_STANDARD.encode(text) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_usual_escapes_are_among_a_secrets_forms() {
+        let forms = super::forms("a~*!+/ =&<");
+        for escaped in [
+            "a%7E*%21%2B%2F+%3D%26%3C",
+            "a~*!%2B%2F%20%3D%26%3C",
+            "a~%2A%21%2B/%20%3D%26%3C",
+            "a~*!+/ =&amp;&lt;",
+        ] {
+            assert!(forms.iter().any(|it| it == escaped), "{escaped} is not in {forms:?}");
+        }
     }
 }

@@ -12,13 +12,16 @@ use fence_policy::requests::{Fault, HttpRequest, MAX_PATH_BYTES, judge_request};
 use http::header::{self, HeaderValue};
 use http::request::Parts;
 use http::{Request, Response, StatusCode, Uri, Version};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use std::convert::Infallible;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+const DRAINING_TIME: Duration = Duration::from_secs(10);
 const MAX_METHOD_BYTES: usize = 32;
 
 /// Those of one connection.
@@ -116,7 +119,15 @@ impl Exchanges {
         let has_two_lengths = head.headers.contains_key(header::TRANSFER_ENCODING)
             && raw_heads::states_length(&raw, &format!("{} {}", head.method, head.uri));
         let exchange = self.examine(&head, has_two_lengths).await;
-        let response = self.forward(exchange, head, body).await;
+        let (is_head, mut unread) = (head.method == http::Method::HEAD, Some(body));
+        let mut response = self.forward(exchange, head, &mut unread).await;
+        // HTTP/2 would reset the stream for either, and curl would then lose the answer.
+        if is_head {
+            *response.body_mut() = Answer::nothing();
+        }
+        if let Some(body) = unread.filter(|_| heads.is_none()) {
+            tokio::spawn(tokio::time::timeout(DRAINING_TIME, drain(body)));
+        }
         heads
             .filter(|_| response.status() != StatusCode::SWITCHING_PROTOCOLS)
             .inspect(RawHeads::await_next);
@@ -156,7 +167,7 @@ impl Exchanges {
         &self,
         mut exchange: Exchange<'_>,
         mut head: Parts,
-        body: Incoming,
+        body: &mut Option<Incoming>,
     ) -> Response<Answer> {
         let credentials = &self.link.shared.credentials;
         if exchange.fault == Some(Fault::Unreachable)
@@ -193,6 +204,7 @@ impl Exchanges {
             generation: exchange.policy.1,
         };
         let permits = [permit(), permit()];
+        let Some(body) = body.take() else { return exchange.fail(Fault::Framing) };
         let mut response = match self.client.request(Request::from_parts(head, body)).await {
             Ok(response) => response,
             Err(error) => return exchange.fail(upstream::fault_of(&error)),
@@ -216,7 +228,7 @@ impl Exchanges {
         let body = match (upgrade, far) {
             (Some(near), Some(far)) => {
                 tokio::spawn(relay(near, far, scrubber, permits));
-                Answer::text(String::new())
+                Answer::nothing()
             }
             (None, Some(_)) => return exchange.fail(Fault::Unreachable),
             _ => {
@@ -226,6 +238,12 @@ impl Exchanges {
         };
         (exchange.status, head.version) = (head.status.as_u16(), Version::HTTP_11);
         Response::from_parts(head, body)
+    }
+}
+
+async fn drain(mut body: Incoming) {
+    while let Some(Ok(_)) = std::future::poll_fn(|task| Pin::new(&mut body).poll_frame(task)).await
+    {
     }
 }
 

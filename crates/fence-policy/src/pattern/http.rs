@@ -6,6 +6,10 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
+/// With WebDAV's, and a cache's. A misspelt one would turn a deny rule off.
+const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY PROPFIND PROPPATCH MKCOL \
+                       COPY MOVE LOCK UNLOCK REPORT SEARCH MERGE LINK UNLINK PURGE";
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct HttpPattern {
     /// In capitals. With none, any.
@@ -19,6 +23,7 @@ pub struct HttpPattern {
 /// The hosts of an `http` entry or a secret: two for `localhost`, and else one.
 pub fn gated_hosts(text: &str, usual_port: u16) -> Result<Vec<PeerPattern>> {
     const ONE_HOST: &str = "name a host, `*.` and a domain, or one address";
+    ensure!(!text.contains('/'), "{ONE_HOST}, with no path or range");
     let WrittenPeer::Network(hosts) = WrittenPeer::parse(text)? else { bail!(ONE_HOST) };
     let is_one =
         |it: &PeerPattern| it.is_name() || matches!(it.peer, Peer::Range { bits: 128, .. });
@@ -41,11 +46,11 @@ impl HttpPattern {
             ),
         };
         let methods = Vec::from_iter(methods.split('|').filter(|_| methods != "*"));
-        let is_word = |it: &&str| {
-            !it.is_empty() && it.bytes().all(|it| it.is_ascii_alphabetic() || it == b'-')
-        };
-        ensure!(methods.iter().all(is_word), "methods are written as `GET`, `GET|HEAD` or `*`");
         let methods = Vec::from_iter(methods.iter().map(|it| it.to_ascii_uppercase()));
+        let is_method = |word: &str| METHODS.split(' ').any(|it| it == word);
+        if let Some(other) = methods.iter().find(|it| !is_method(it)) {
+            bail!("`{other}` is no method of HTTP; they are written as `GET`, `GET|HEAD` or `*`");
+        }
         let (usual_port, place) = match place.split_once("://") {
             Some(("http", rest)) => (80, rest),
             Some(("https", rest)) => (443, rest),
@@ -53,8 +58,7 @@ impl HttpPattern {
             _ => (443, place),
         };
         let (host, path) = place.find('/').map_or((place, "/**"), |at| place.split_at(at));
-        const METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
-        ensure!(!host.split('|').all(|it| METHODS.contains(&it)), "give a host after the method");
+        ensure!(!host.split('|').all(is_method), "give a host after the method");
         ensure!(
             !path.contains(['?', '#']),
             "a rule sees no query, so leave out the `?` and what follows"
