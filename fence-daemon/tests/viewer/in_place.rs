@@ -13,17 +13,19 @@ os.system('for n in $(seq 60); do mkdir -p many/$n; : > many/$n/a; done')
 for n in range(10**6):
     os.system(f'cat ~/.bash_history; echo > many/{n % 60 + 1}/a'); time.sleep(0.05)";
 
-fn busy(fence: &Fence, id: &str) -> Child {
+/// With its session's id.
+fn busy(fence: &Fence) -> (Child, String) {
     fence.write("~/.bash_history", "decoy");
-    let mut exec = fence.ctl(&["exec", id, "--", "python3", "-c", BUSY]);
-    exec.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+    let mut run = fence.ctl(&["run", "--name=busy", "--", "python3", "-c", BUSY]);
+    let worker = run.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    crate::support::wait_until("its start", || fence.exists("many"));
+    (worker, fence.get("/v1/sessions/busy").json()["id"].as_str().unwrap().into())
 }
 
 #[test]
 fn a_hundred_slow_clicks_on_a_busy_session_all_act() {
     let (fence, url) = serve();
-    let id = fence.session(&[]);
-    let mut worker = busy(&fence, &id);
+    let (mut worker, id) = busy(&fence);
     let mut browser = Browser::start();
     browser.open(&format!("{url}#token={TOKEN}&session={id}"));
     let many = "#files-written summary[data-key$='many']";
