@@ -292,13 +292,13 @@ a_purge_leaves_nothing() {
 }
 
 the_enforcement_tests_pass() {
-    local filters variables program programs=(enforce calls grants)
+    local filters variables program programs=(enforce calls grants secrets)
     mapfile -t filters <$test/filters
     mapfile -t variables <$test/variables
-    ! has_bpf_lsm || programs=(lsm enforce calls grants)
+    ! has_bpf_lsm || programs=(lsm enforce calls grants secrets)
     for program in "${programs[@]}"; do
         env FENCE_BIN_DIR=$test/bin "${variables[@]}" "$test/$program" --test-threads=1 --nocapture \
-            --skip python:: --skip recipes:: "${filters[@]}" || echo "$program: FAILED"
+            --skip python:: --skip recipes:: --skip clients:: --skip a_websocket "${filters[@]}" || echo "$program: FAILED"
     done 2>&1 | tee $test/results >&3
     exits 1 grep -q ': FAILED' $test/results
     grep -q '^test result: ok. [1-9]' $test/results

@@ -88,7 +88,7 @@ fn make_test_disk(folder: &Path, args: &Args) -> Result<PathBuf> {
         fs::rename(tree.deb(VERSION)?, test.join("fence.deb"))?;
         fs::rename(tree.deb(&format!("{VERSION}+next"))?, test.join("fence-next.deb"))?;
     }
-    for name in ["enforce", "lsm", "calls", "grants"] {
+    for name in ["enforce", "lsm", "calls", "grants", "secrets"] {
         copy(&cargo::build_test(name, args.build.arch)?, &test.join(name))?;
     }
     copy(&root().join("xtask/guest/run.sh"), &test.join("run.sh"))?;
