@@ -9,7 +9,7 @@ trap 'rm -rf --one-file-system "$work"' EXIT
 chmod 755 "$work"
 cd "$work"
 root=$work/root
-packages=systemd,systemd-sysv,dbus,kmod,procps,iproute2,curl,jq,python3,git
+packages=systemd,systemd-sysv,dbus,kmod,procps,iproute2,curl,jq,openssl,ca-certificates,python3,git
 case $arch in
 amd64) qemu=qemu-system-x86 port=ttyS1 packages+=,apparmor,docker.io,busybox-static ;;
 arm64) qemu=qemu-system-arm port=ttyS0 ;;

@@ -6,8 +6,10 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use tokio::sync::OwnedSemaphorePermit;
+
+const GATHERED_BYTES: usize = 64 << 10;
 
 pub struct Answer {
     /// These come first.
@@ -19,6 +21,13 @@ pub struct Answer {
     permit: Option<Permit>,
     /// Among the session's open requests.
     _turn: Option<OwnedSemaphorePermit>,
+}
+
+enum Next {
+    More,
+    Wait,
+    /// With its trailers.
+    End(Option<http::HeaderMap>),
 }
 
 impl Answer {
@@ -44,6 +53,23 @@ impl Answer {
         Self { ready: VecDeque::new(), stream, scrubber, length, permit: Some(permit), _turn }
     }
 
+    /// All that has come, as one piece. Some servers send small frames, and each would cost a write.
+    fn gather(&mut self, task: &mut Context) -> hyper::Result<(Bytes, Next)> {
+        let (mut pieces, mut length) = (Vec::<Bytes>::new(), 0);
+        let next = loop {
+            let Some(stream) = self.stream.as_mut().filter(|_| length < GATHERED_BYTES) else {
+                break Next::More;
+            };
+            let Poll::Ready(frame) = Pin::new(stream).poll_frame(task) else { break Next::Wait };
+            match frame.transpose()?.map(Frame::into_data) {
+                Some(Ok(data)) => length += pieces.push_mut(data).len(),
+                Some(Err(trailers)) => break Next::End(trailers.into_trailers().ok()),
+                None => break Next::End(None),
+            }
+        };
+        Ok((if pieces.len() == 1 { pieces.remove(0) } else { pieces.concat().into() }, next))
+    }
+
     fn push(&mut self, data: Bytes) {
         self.ready.extend((!data.is_empty()).then(|| Frame::data(data)));
     }
@@ -64,23 +90,24 @@ impl Body for Answer {
         task: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         let own = &mut *self;
-        while let (true, Some(stream)) = (own.ready.is_empty(), &mut own.stream) {
-            match ready!(Pin::new(stream).poll_frame(task)).transpose()?.map(Frame::into_data) {
-                Some(_) if own.permit.as_mut().is_some_and(|it| !it.holds()) => {
-                    return Poll::Ready(Some(Err("it is revoked".into())));
-                }
-                Some(Ok(data)) => {
-                    let data = if let Some(it) = &mut own.scrubber { it.feed(data) } else { data };
-                    own.push(data);
-                }
-                Some(Err(mut trailers)) => {
+        while own.ready.is_empty() && own.stream.is_some() {
+            let (data, next) = own.gather(task)?;
+            if !data.is_empty() && own.permit.as_mut().is_some_and(|it| !it.holds()) {
+                return Poll::Ready(Some(Err("it is revoked".into())));
+            }
+            let data = if let Some(it) = &mut own.scrubber { it.feed(data) } else { data };
+            own.push(data);
+            match next {
+                Next::More => {}
+                Next::Wait if own.ready.is_empty() => return Poll::Pending,
+                Next::Wait => {}
+                Next::End(trailers) => {
                     own.end();
-                    if let Some((it, all)) = own.scrubber.as_ref().zip(trailers.trailers_mut()) {
-                        it.clean_headers(all);
-                    }
-                    own.ready.push_back(trailers);
+                    own.ready.extend(trailers.map(|mut all| {
+                        own.scrubber.iter().for_each(|it| it.clean_headers(&mut all));
+                        Frame::trailers(all)
+                    }));
                 }
-                None => own.end(),
             }
         }
         Poll::Ready(own.ready.pop_front().map(Ok))
