@@ -251,6 +251,13 @@ impl Line {
     pub fn kill_shell(&self) {
         self.kill_processes();
         kill(self.shell);
+        // The supervisor must reap it before the call ends, or the caller is not told.
+        let deadline = Some(Instant::now() + KILL_TIME);
+        while rustix::process::test_kill_process(self.shell).is_ok()
+            && !process::has_passed(deadline)
+        {
+            let _ = process::poll_until(&mut [], Some(Instant::now() + Duration::from_millis(2)));
+        }
     }
 
     /// False if there was none. Their children then come to the shell.
