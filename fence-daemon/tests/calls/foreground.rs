@@ -162,8 +162,9 @@ fn a_call_from_the_standby_is_like_any_other_whatever_the_agent_does_to_it() {
     for signal in ["KILL", "STOP"] {
         let script =
             format!("until pkill -{signal} fence-spawner; do sleep 0.01; done; touch {signal}");
-        site.spawn(sh(&script));
+        // In this order, or the signal could hit a call, or a spawner that is then replaced.
         site.sh("true");
+        site.spawn(sh(&script));
         wait_until("it to be hit", || site.fence.exists(signal));
         let left = site.fence.cgroup(&site.id).join("agent/cgroup.procs");
         wait_until("it to be gone", || std::fs::read(&left).unwrap().is_empty());
