@@ -40,8 +40,8 @@ const RULES: [Rule; 6] = [
     Rule {
         name: "fence-gateway",
         direct: Some(
-            "anyhow base64 bytes fence-common fence-model fence-policy futures-util hickory-proto http hyper \
-             hyper-util libc memchr parking_lot percent-encoding rcgen rustix rustls tokio tokio-rustls tower",
+            "anyhow base64 bytes fence-common fence-model fence-policy futures-util h2 hickory-proto http \
+             hyper hyper-util libc memchr parking_lot percent-encoding rcgen rustix rustls tokio tokio-rustls tower",
         ),
         forbidden: &[STORE, EBPF, &["fence-sandbox"]],
     },

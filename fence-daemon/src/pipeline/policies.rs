@@ -6,6 +6,7 @@ use anyhow::Result;
 use fence_common::record::Subject;
 use fence_model::{Entries, Event, Kind, Verdict};
 use fence_policy::judge::{Act, Judgement};
+use fence_policy::requests::HttpRequest;
 use fence_policy::{Amendment, Compiled, History, Peer, PeerPattern, Step, builtin};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::VecDeque;
@@ -129,11 +130,9 @@ impl Translator {
     }
 
     pub(super) fn note_change(&self, act: &Act, judgement: &mut Judgement) {
-        let is_unlisted =
-            judgement.rule.as_deref().is_some_and(|rule| builtin::DEFAULT_RULES.contains(&rule));
         let mut change = self.version.deciding(act);
         // No grant of a name opens an address that is revoked, so the hint must give the address.
-        if let (Act::Connect { peer, host: Some(_), .. }, true) = (act, is_unlisted) {
+        if let (Act::Connect { peer, host: Some(_), .. }, true) = (act, is_unlisted(judgement)) {
             let names = |it: &PeerPattern| it.peer != Peer::Any && it.matches_address(*peer);
             let mut changes = self.version.changes.iter().rev();
             let last = changes.find(|it| it.patterns.connect.iter().any(names));
@@ -142,12 +141,12 @@ impl Translator {
                 judgement.grantable.iter_mut().for_each(|it| it.connect = vec![peer.to_string()]);
             }
         }
-        let Some(change) = change else { return };
-        judgement.granted = (!change.revokes && !is_unlisted).then_some(change.number);
-        judgement.revoked = (change.revokes && is_unlisted).then_some(change.number);
-        if judgement.revoked.is_some() {
-            judgement.reason = Some(builtin::REVOKED.into());
-        }
+        change.into_iter().for_each(|change| credit(change, judgement));
+    }
+
+    pub(super) fn note_change_to(&self, request: &HttpRequest, judgement: &mut Judgement) {
+        let change = self.version.changes.iter().rev().find(|it| it.concerns_request(request));
+        change.into_iter().for_each(|change| credit(change, judgement));
     }
 
     /// The hint's entries, unless the session could make no use of them.
@@ -182,5 +181,19 @@ impl Translator {
             libc::EACCES if !is_by_mode() => Some(OLDER),
             _ => None,
         }
+    }
+}
+
+fn is_unlisted(judgement: &Judgement) -> bool {
+    judgement.rule.as_deref().is_some_and(builtin::is_default)
+}
+
+/// Names the grant that allowed an act, or the revoke that refused it.
+fn credit(change: &Amendment, judgement: &mut Judgement) {
+    let is_unlisted = is_unlisted(judgement);
+    judgement.granted = (!change.revokes && !is_unlisted).then_some(change.number);
+    judgement.revoked = (change.revokes && is_unlisted).then_some(change.number);
+    if judgement.revoked.is_some() {
+        judgement.reason = Some(builtin::REVOKED.into());
     }
 }

@@ -3,7 +3,6 @@
 use super::record::Record;
 use super::translator::Translator;
 use fence_model::{Event, Kind, Outcome, secrets};
-use fence_policy::builtin;
 use fence_policy::judge::HANDSHAKE;
 use fence_policy::requests::{Fault, Report, judge_request};
 
@@ -14,13 +13,7 @@ impl Translator {
             Report::parse(str::from_utf8(record.parts[0]).ok()?)?;
         let bound = self.version.policy.bound();
         let mut judgement = judge_request(bound, &request, None);
-        if let Some(change) =
-            self.version.changes.iter().rev().find(|it| it.concerns_request(&request))
-        {
-            let is_unlisted = judgement.rule.as_deref().is_some_and(builtin::is_default);
-            judgement.granted = (!change.revokes && !is_unlisted).then_some(change.number);
-            judgement.revoked = (change.revokes && is_unlisted).then_some(change.number);
-        }
+        self.note_change_to(&request, &mut judgement);
         if let Some(fault) = fault {
             judgement = fault.judge(bound.mode, judgement);
         }

@@ -53,6 +53,55 @@ fn an_ambiguous_or_oversized_request_is_refused_and_recorded() {
     stage.fence.run(&["--allow-http=api.test"], &fine).assert_stdout("200\n").assert_clean();
 }
 
+/// Sends one request with these headers, by HTTP/2 and unchecked. Then it waits, or leaves at once.
+const SEND_HTTP2: &str = r#"
+import socket, ssl, sys
+context = ssl.create_default_context()
+context.set_alpn_protocols(["h2"])
+link = context.wrap_socket(socket.create_connection(("api.test", 443)), server_hostname="api.test")
+def frame(kind, flags, stream, content):
+    return len(content).to_bytes(3, "big") + bytes([kind, flags]) + stream.to_bytes(4, "big") + content
+def text(it):
+    return bytes([len(it)]) + it.encode()
+head = [(":method", "POST"), (":scheme", "https"), (":authority", "api.test"), (":path", "/a")]
+block = b"".join(b"\0" + text(name) + text(value) for name, value in head + eval(sys.argv[1]))
+pieces = [block[at:at + 16000] for at in range(0, len(block), 16000)]
+frames = [frame(9 if at else 1, (at == 0) + 4 * (at == len(pieces) - 1), 1, it) for at, it in enumerate(pieces)]
+try:
+    link.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, b"") + b"".join(frames))
+    if sys.argv[2] == "leave":
+        socket.socket.shutdown(link, socket.SHUT_WR)
+    stream = link.makefile("rb")
+    while (head := stream.read(9)) and (sys.argv[2] == "leave" or head[3] not in (1, 3)):
+        stream.read(int.from_bytes(head[:3], "big"))
+except OSError:
+    pass
+"#;
+
+#[test]
+fn a_request_that_http2_refuses_unread_is_recorded() {
+    let stage = Stage::start();
+    let send = |headers: &str, then: &str| {
+        stage.fence.run(&["--allow-http=api.test"], &["python3", "-c", SEND_HTTP2, headers, then])
+    };
+    for (headers, then) in [
+        ("[('content-length', '0'), ('content-length', '4')]", "wait"),
+        ("[('transfer-encoding', 'chunked')]", "wait"),
+        ("[('transfer-encoding', 'chunked')]", "leave"),
+        ("[(':path', '/b')]", "wait"),
+        ("[('x', 'a' * 120)] * 900", "wait"),
+        ("[('x', 'a' * 120)] * 9000", "wait"),
+    ] {
+        send(headers, then).assert_violations(&[
+            json!({"rule": "ambiguous-request", "target": "CONNECT https://api.test/"}),
+        ]);
+    }
+    assert_eq!(stage.server.take_lines(), [""; 0]);
+    send("[]", "wait").assert_clean();
+    assert_eq!(stage.server.take_lines(), ["POST /a"]);
+    send("[]", "leave").assert_clean();
+}
+
 #[test]
 fn a_bad_upstream_certificate_is_never_accepted() {
     for (trusts, host) in [(false, "api.test"), (true, "misnamed.test")] {

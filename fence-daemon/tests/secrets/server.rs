@@ -39,11 +39,13 @@ pub struct Server {
     _runtime: tokio::runtime::Runtime,
 }
 
+#[derive(Default)]
 struct State {
     /// Holds `files` and `git`, which only the real key opens.
     folder: String,
     seen: Mutex<Vec<Seen>>,
     release: Notify,
+    uploaded: Mutex<usize>,
 }
 
 impl Seen {
@@ -78,7 +80,7 @@ impl Server {
         let tls = tokio_rustls::TlsAcceptor::from(Arc::new(config));
 
         let authority = format!("{folder}/authority.pem");
-        let state = Arc::new(State { folder, seen: Mutex::default(), release: Notify::new() });
+        let state = Arc::new(State { folder, ..State::default() });
         let runtime = tokio::runtime::Runtime::new().unwrap();
         for (host, port) in [1, 2, 3].into_iter().flat_map(|host| [(host, 443), (host, 80)]) {
             let listener = runtime.block_on(TcpListener::bind(format!("127.0.0.{host}:{port}")));
@@ -107,6 +109,15 @@ impl Server {
 
     pub fn take_lines(&self) -> Vec<String> {
         self.take().into_iter().map(|it| it.line).collect()
+    }
+
+    /// The bytes that `/count` has had.
+    pub fn uploaded(&self) -> usize {
+        *self.state.uploaded.lock()
+    }
+
+    pub fn take_uploaded(&self) -> usize {
+        std::mem::take(&mut self.state.uploaded.lock())
     }
 
     /// Lets `/events` go on.
@@ -159,8 +170,12 @@ async fn answer(state: Arc<State>, mut request: Request<Incoming>) -> Response<B
             reply.body(streamed(stream::repeat(piece).take(rest.parse().unwrap())))
         }
         "count" => {
-            let lengths = Body::new(body).into_data_stream().map(|piece| piece.unwrap().len());
-            reply.body(lengths.fold(0, async |sum, it| sum + it).await.to_string().into())
+            let (mut pieces, mut sum) = (Body::new(body).into_data_stream(), 0);
+            while let Some(Ok(piece)) = pieces.next().await {
+                sum += piece.len();
+                *state.uploaded.lock() += piece.len();
+            }
+            reply.body(sum.to_string().into())
         }
         "escaped" => reply.body(text.replace('+', "\\u002B").into()),
         "slow" => std::future::pending().await,

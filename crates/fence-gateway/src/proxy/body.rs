@@ -1,16 +1,65 @@
-//! An answer's body: the gateway's own text, or the server's stream without the secrets.
+//! Bodies on their way, which a revoke may end.
 
 use super::link::Permit;
 use super::scrub::Scrubber;
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 use tokio::sync::OwnedSemaphorePermit;
 
 const GATHERED_BYTES: usize = 64 << 10;
+const DRAINING_TIME: Duration = Duration::from_secs(10);
+pub const REVOKED: &str = "it is revoked";
 
+type Error = Box<dyn std::error::Error + Send + Sync>;
+
+pub struct Upload {
+    /// `None` once it is revoked.
+    pub stream: Option<Incoming>,
+    pub permit: Permit,
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        task: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let Self { stream, permit } = self.get_mut();
+        if let Some(open) = stream {
+            let frame = std::task::ready!(Pin::new(open).poll_frame(task));
+            if frame.is_none() || permit.holds() {
+                return Poll::Ready(frame.map(|it| Ok(it?)));
+            }
+        }
+        stream.take().into_iter().for_each(drain);
+        Poll::Ready(Some(Err(REVOKED.into())))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.stream.as_ref().is_some_and(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.stream.as_ref().map(Body::size_hint).unwrap_or_default()
+    }
+}
+
+/// HTTP/2 would reset a stream whose body is not read, and curl would then lose the answer.
+pub fn drain(mut body: Incoming) {
+    let all = async move {
+        while let Some(Ok(_)) = poll_fn(|task| Pin::new(&mut body).poll_frame(task)).await {}
+    };
+    tokio::spawn(tokio::time::timeout(DRAINING_TIME, all));
+}
+
+/// The gateway's own text, or the server's stream without the secrets.
 pub struct Answer {
     /// These come first.
     ready: VecDeque<Frame<Bytes>>,
@@ -83,7 +132,7 @@ impl Answer {
 
 impl Body for Answer {
     type Data = Bytes;
-    type Error = Box<dyn std::error::Error + Send + Sync>;
+    type Error = Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
@@ -93,7 +142,7 @@ impl Body for Answer {
         while own.ready.is_empty() && own.stream.is_some() {
             let (data, next) = own.gather(task)?;
             if !data.is_empty() && own.permit.as_mut().is_some_and(|it| !it.holds()) {
-                return Poll::Ready(Some(Err("it is revoked".into())));
+                return Poll::Ready(Some(Err(REVOKED.into())));
             }
             let data = if let Some(it) = &mut own.scrubber { it.feed(data) } else { data };
             own.push(data);

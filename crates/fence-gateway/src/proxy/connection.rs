@@ -3,13 +3,16 @@
 
 use super::exchange::Exchanges;
 use super::raw_heads::RawHeads;
+use super::unread::Unread;
 use super::{Link, upstream};
 use fence_policy::requests::{Fault, split_authority};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::server::Acceptor;
+use std::error::Error;
 use std::io::{self, Cursor, ErrorKind};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
@@ -71,16 +74,8 @@ pub async fn serve(link: Link, mut stream: TcpStream) -> io::Result<()> {
         serve_http1(Exchanges::new(link, Some(host), false), stream).await;
         return Ok(());
     }
-    let exchanges = Exchanges::new(link, Some(host), true);
-    let mut server = http2::Builder::new(TokioExecutor::new());
-    // Twice the limit, so that a head which is over it is still seen, and recorded.
-    server.max_concurrent_streams(MAX_STREAMS).max_header_list_size(2 * MAX_HEAD_BYTES as u32);
-    let service = service_fn(|request| exchanges.clone().answer(request, None));
-    server
-        .auto_date_header(false)
-        .serve_connection(TokioIo::new(stream), service)
-        .await
-        .map_err(io::Error::other)
+    serve_http2(Exchanges::new(link, Some(host), true), stream).await;
+    Ok(())
 }
 
 async fn tunnel(
@@ -127,6 +122,34 @@ async fn serve_http1(
     if let Some(error) = served.err().filter(hyper::Error::is_parse) {
         let fault = if error.is_parse_too_large() { Fault::TooLarge } else { Fault::Framing };
         exchanges.record_unparsed(&heads.take(), fault);
+    }
+}
+
+async fn serve_http2(
+    exchanges: Exchanges,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) {
+    let unread = Unread::default();
+    let mut server = http2::Builder::new(TokioExecutor::new());
+    // Twice the limit, so that a head which is over it is still recorded with its path.
+    server.max_concurrent_streams(MAX_STREAMS).max_header_list_size(2 * MAX_HEAD_BYTES as u32);
+    server.auto_date_header(false);
+    let service = service_fn(|request| {
+        unread.note_request();
+        exchanges.clone().answer(request, None)
+    });
+    let mut serving = pin!(server.serve_connection(TokioIo::new(unread.watch(stream)), service));
+    let served = std::future::poll_fn(|task| {
+        let polled = serving.as_mut().poll(task);
+        if polled.is_pending() {
+            (0..unread.take()).for_each(|_| exchanges.record_unparsed(&[], Fault::Unread));
+        }
+        polled
+    });
+    let error = served.await.err();
+    let cause = error.as_ref().and_then(|it| it.source()?.downcast_ref::<h2::Error>());
+    if cause.is_some_and(h2::Error::is_library) {
+        exchanges.record_unparsed(&[], Fault::Unread);
     }
 }
 

@@ -1,6 +1,6 @@
 //! One request and its answer.
 
-use super::body::Answer;
+use super::body::{Answer, REVOKED, Upload, drain};
 use super::link::Permit;
 use super::raw_heads::{self, RawHeads};
 use super::scrub::Scrubber;
@@ -12,16 +12,13 @@ use fence_policy::requests::{Fault, HttpRequest, MAX_PATH_BYTES, judge_request};
 use http::header::{self, HeaderValue};
 use http::request::Parts;
 use http::{Request, Response, StatusCode, Uri, Version};
-use hyper::body::{Body, Incoming};
+use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use std::convert::Infallible;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-const DRAINING_TIME: Duration = Duration::from_secs(10);
 const MAX_METHOD_BYTES: usize = 32;
 
 /// Those of one connection.
@@ -57,6 +54,16 @@ impl Exchange<'_> {
         self.judgement = fault.judge(self.policy.0.mode, std::mem::take(&mut self.judgement));
         // The record has room for one, and must keep a violation.
         self.fault = self.fault.or(Some(fault));
+    }
+
+    /// Judges it anew if the policy has changed.
+    fn renew(&mut self) {
+        let policy = self.link.shared.session.policy();
+        if policy.1 != self.policy.1 {
+            self.judgement = judge_request(&policy.0, &self.request, None);
+            self.policy = policy;
+            self.fault.into_iter().for_each(|fault| self.note(fault));
+        }
     }
 
     fn refuse(mut self, status: StatusCode) -> Response<Answer> {
@@ -121,13 +128,11 @@ impl Exchanges {
         let exchange = self.examine(&head, has_two_lengths).await;
         let (is_head, mut unread) = (head.method == http::Method::HEAD, Some(body));
         let mut response = self.forward(exchange, head, &mut unread).await;
-        // HTTP/2 would reset the stream for either, and curl would then lose the answer.
+        // HTTP/2 would reset the stream for a body, and curl would then lose the answer.
         if is_head {
             *response.body_mut() = Answer::nothing();
         }
-        if let Some(body) = unread.filter(|_| heads.is_none()) {
-            tokio::spawn(tokio::time::timeout(DRAINING_TIME, drain(body)));
-        }
+        unread.filter(|_| heads.is_none()).into_iter().for_each(drain);
         heads
             .filter(|_| response.status() != StatusCode::SWITCHING_PROTOCOLS)
             .inspect(RawHeads::await_next);
@@ -169,7 +174,11 @@ impl Exchanges {
         mut head: Parts,
         body: &mut Option<Incoming>,
     ) -> Response<Answer> {
-        let credentials = &self.link.shared.credentials;
+        let (credentials, mut turn) = (&self.link.shared.credentials, None);
+        if !exchange.judgement.stops {
+            turn = self.link.shared.turns.clone().acquire_owned().await.ok();
+            exchange.renew();
+        }
         if exchange.fault == Some(Fault::Unreachable)
             && exchange.judgement.verdict == Verdict::Quiet
         {
@@ -197,16 +206,21 @@ impl Exchanges {
         let Ok(uri) = uri.path_and_query(path).build() else { return exchange.fail(Fault::Path) };
         (head.uri, head.version) = (uri, Version::HTTP_11);
 
-        let turn = self.link.shared.turns.clone().acquire_owned().await.ok();
         let permit = || Permit {
             link: self.link.clone(),
             request: exchange.request.clone(),
             generation: exchange.policy.1,
         };
         let permits = [permit(), permit()];
-        let Some(body) = body.take() else { return exchange.fail(Fault::Framing) };
-        let mut response = match self.client.request(Request::from_parts(head, body)).await {
+        let request = Request::from_parts(head, Upload { stream: body.take(), permit: permit() });
+        let mut response = match self.client.request(request).await {
             Ok(response) => response,
+            // Its start was allowed, and may have been sent. So each part has an event.
+            Err(_) if !permit().holds() => {
+                let rest = self.begin(exchange.request.clone());
+                drop(exchange);
+                return rest.refuse(StatusCode::FORBIDDEN);
+            }
             Err(error) => return exchange.fail(upstream::fault_of(&error)),
         };
         let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
@@ -241,12 +255,6 @@ impl Exchanges {
     }
 }
 
-async fn drain(mut body: Incoming) {
-    while let Some(Ok(_)) = std::future::poll_fn(|task| Pin::new(&mut body).poll_frame(task)).await
-    {
-    }
-}
-
 /// A WebSocket's bytes, until either end closes it or its request is no longer allowed.
 async fn relay(
     near: OnUpgrade,
@@ -269,7 +277,7 @@ async fn copy(
     loop {
         let mut piece = bytes::BytesMut::with_capacity(16 << 10);
         let is_end = from.read_buf(&mut piece).await? == 0;
-        anyhow::ensure!(permit.holds(), "it is revoked");
+        anyhow::ensure!(permit.holds(), REVOKED);
         let piece = match &mut scrubber {
             Some(scrubber) if is_end => scrubber.finish(),
             Some(scrubber) => scrubber.feed(piece.freeze()),

@@ -10,6 +10,7 @@ mod head;
 mod link;
 mod raw_heads;
 mod scrub;
+mod unread;
 mod upstream;
 
 pub use credentials::{Hidden, placeholder_for};

@@ -1,10 +1,10 @@
 //! Connections to the real servers.
 
+use super::body::Upload;
 use super::link::{Link, Way};
 use fence_policy::requests::Fault;
 use futures_util::future::select_ok;
 use http::Uri;
-use hyper::body::Incoming;
 use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::client::legacy::{self, Error};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -28,7 +28,7 @@ const MAX_ADDRESSES: usize = 4;
 /// What a server may send ahead of a slow client, on one stream and on all.
 const WINDOW_BYTES: [u32; 2] = [1 << 20, 4 << 20];
 
-pub type Client = legacy::Client<Connector, Incoming>;
+pub type Client = legacy::Client<Connector, Upload>;
 
 /// For HTTP/1, and for either version.
 pub struct Verifier([Arc<ClientConfig>; 2]);

@@ -38,6 +38,7 @@ faults! {
     Certificate CONFINEMENT "The server's certificate cannot be verified. If a private authority signs it, name that as `upstream_ca` in the daemon's config."
     Unreachable CONFINEMENT "The server cannot be reached, or broke off."
     Compressed CONFINEMENT "The server compressed its answer though it was asked not to, so the secret cannot be taken out of it."
+    Unread AMBIGUOUS_REQUEST "It is not valid HTTP/2, its head is far over 64 KiB, or its connection has 100 requests open already."
 }
 
 impl Fault {

@@ -141,18 +141,65 @@ pub fn is_kernels(mount: &Mount) -> bool {
 
 /// Closes the kernel's file systems wherever the host has them mounted, as in a chroot.
 pub fn cover_kernel_mounts(host_mounts: &[Mount], stubs: &Stubs) -> Result<()> {
-    for Mount { path, file_system } in host_mounts.iter().filter(|mount| is_kernels(mount)) {
-        let is_hidden = HIDDEN_FILE_SYSTEMS.contains(&&**file_system);
+    for mount in host_mounts.iter().filter(|mount| is_kernels(mount)) {
+        let Mount { path, file_system } = mount;
         if path.starts_with("/proc") || path.starts_with("/dev") {
             continue;
         }
         let Some(handle) = mounts::find(path)? else { continue };
-        let cover = || match is_hidden {
-            true => stubs.hide(&handle),
-            false if mounts::is_read_only(&handle)? => Ok(()),
-            false => mounts::attach(mounts::read_only_clone(&handle)?, &handle),
-        };
-        cover().with_context(|| format!("cannot close the {file_system} at {}", path.display()))?;
+        cover(mount, &handle, stubs)
+            .with_context(|| format!("cannot close the {file_system} at {}", path.display()))?;
     }
     Ok(())
+}
+
+fn cover(mount: &Mount, handle: &OwnedFd, stubs: &Stubs) -> Result<()> {
+    let attempt = || match HIDDEN_FILE_SYSTEMS.contains(&&*mount.file_system) {
+        true => stubs.hide(handle),
+        false if mounts::is_read_only(handle)? => Ok(()),
+        false => mounts::attach(mounts::read_only_clone(handle)?, handle),
+    };
+    let Err(error) = attempt() else { return Ok(()) };
+    // The host may have just unmounted it, as when a container ends, or then removed its folder.
+    let is_removed = |it: &OwnedFd| rustix::fs::fstat(it).is_ok_and(|it| it.st_nlink == 0);
+    match mounts::find(&mount.path)? {
+        Some(now) if mounts::id(&now)? == mounts::id(handle)? && !is_removed(handle) => {
+            Err(error.into())
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rustix::mount::{MountPropagationFlags, UnmountFlags};
+
+    #[test]
+    fn a_mount_that_the_host_takes_away_meanwhile_is_no_failure() {
+        let test = || {
+            let own = rustix::thread::UnshareFlags::NEWNS | rustix::thread::UnshareFlags::FS;
+            // SAFETY: the descriptor table stays shared.
+            unsafe { rustix::thread::unshare_unsafe(own) }.unwrap();
+            let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+            rustix::mount::mount_change("/", private).unwrap();
+            let (stubs, path) = (Stubs::mount().unwrap(), Path::new("/dev/place"));
+            let find = || mounts::find(path).unwrap().unwrap();
+            for file_system in ["bpf", "mqueue"] {
+                let mount = Mount { path: path.into(), file_system: file_system.into() };
+                std::fs::create_dir(path).unwrap();
+                let folder = find();
+                mounts::attach(mounts::create(file_system, &[], NO_EXEC).unwrap(), &folder)
+                    .unwrap();
+                let root = find();
+                rustix::mount::unmount(path, UnmountFlags::DETACH).unwrap();
+                assert!(stubs.hide(&root).is_err());
+                cover(&mount, &root, &stubs).unwrap();
+                std::fs::remove_dir(path).unwrap();
+                cover(&mount, &root, &stubs).unwrap();
+                cover(&mount, &folder, &stubs).unwrap();
+            }
+        };
+        std::thread::spawn(test).join().unwrap();
+    }
 }

@@ -106,7 +106,7 @@ impl Registry {
         if has_files && live.is_attached {
             let attached = Attached { has_lsm: self.kernel.lsm() == LsmState::On, filtered: None };
             let mut assessed = fence_policy::assess_attached(new.policy.bound(), attached);
-            let is_cut = |id: &str| fence_policy::builtin::DEFAULT_RULES.contains(&id);
+            let is_cut = fence_policy::builtin::is_default;
             assessed.coverage.retain(|id, _| is_cut(id));
             assessed.caveats.retain(|caveat| is_cut(&caveat.rule));
             self.pipeline.update(live.key, move |session| lower_coverage(session, &assessed));

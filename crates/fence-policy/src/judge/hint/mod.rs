@@ -53,7 +53,7 @@ impl Hint {
             for rule in naming {
                 is_named = true;
                 match &*rule.id {
-                    id if builtin::DEFAULT_RULES.contains(&id) => needs_entry = true,
+                    id if builtin::is_default(id) => needs_entry = true,
                     builtin::PROGRAMS_ON_PATH => (needs_entry, hint.needs_policy) = (true, true),
                     id if builtin::is_reserved(id) || id == ESCALATION => return None,
                     _ => hint.lift(bound, rule, attempt, case.question)?,
