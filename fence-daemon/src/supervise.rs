@@ -4,7 +4,7 @@ use fence_common::maps::Effect;
 use fence_gateway::{Reporter, Resolver, System};
 use fence_policy::{Bound, History, HostRules, PeerPattern};
 use fence_sandbox::grant_log::{self, GrantLog};
-use fence_sandbox::{Messenger, NameServer};
+use fence_sandbox::{Messenger, NameServer, OpenNameServer, fork_server};
 use parking_lot::Mutex;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -15,12 +15,16 @@ use std::time::Duration;
 
 /// It never returns, and fails unless the process has one thread.
 pub fn main() -> i32 {
-    fence_sandbox::main(|spec| {
+    let open: OpenNameServer = |spec| {
         let reporter = KernelReporter::open(spec.key, &spec.bound, &spec.folder)?;
         let log = reporter.log.clone();
         let resolver = Resolver::open(spec.bound.host_rules(), spec.resolver, reporter)?;
         Ok(Box::new(SessionResolver(resolver, spec.resolver, log)))
-    })
+    };
+    match std::env::args_os().nth(2) {
+        Some(flag) if flag == fork_server::FLAG => fork_server::main(open),
+        _ => fence_sandbox::main(open),
+    }
 }
 
 /// `fence-daemon sidecar`, likewise.

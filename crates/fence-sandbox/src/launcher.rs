@@ -1,84 +1,87 @@
-//! `fence-daemon supervise`: starts a supervisor, says how that went, and leaves.
+//! A supervisor's first steps: it reads its session's description, confines it, and says how that went.
 
 use super::amending::Amending;
 use super::host_handles::{HostHandles, open_folder};
-use super::name_server::{NameServer, OpenNameServer};
+use super::name_server::OpenNameServer;
 use super::process;
 use super::serve::Supervisor;
 use super::spec::{Ready, Spec};
 use super::{confine, log_file, privileges};
-use anyhow::{Context, Result, anyhow, ensure};
-use rustix::process::{Resource, Rlimit, WaitOptions};
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Resource, Rlimit};
+use rustix::thread::UnshareFlags;
 use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 
-const NAMESPACES: i32 = libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC;
-
-type Report = Result<Ready, String>;
-
-/// Reads a [`Spec`] on stdin, prints a `Result<Ready, String>`, both as JSON, and exits.
+/// `fence-daemon supervise`: starts one supervisor without a fork server. That prints a
+/// `Result<Ready, String>` for the [`Spec`] on stdin, both as JSON.
 pub fn main(open_name_server: OpenNameServer) -> ! {
-    let report: Report = launch(open_name_server).map_err(|error| format!("{error:#}"));
-    let printed = writeln!(io::stdout(), "{}", serde_json::json!(report));
-    process::exit(i32::from(report.is_err() || printed.is_err()))
+    let start = || {
+        prepare_process()?;
+        let spec = read_spec()?;
+        // SAFETY: there is one thread.
+        if unsafe { fork(open_folder(&spec.supervisor_cgroup)?.as_fd()) }?.is_none() {
+            run(Ok(spec), open_name_server)
+        }
+        Ok(())
+    };
+    process::exit(start().map_or_else(|error| run(Err(error), open_name_server), |()| 0))
 }
 
-fn launch(open_name_server: OpenNameServer) -> Result<Ready> {
+pub(crate) fn prepare_process() -> Result<()> {
     ensure!(process::has_one_thread()?, "a supervisor must be started before any thread is");
-    // SAFETY: there is no other thread, and `main` never returns to whoever opened them.
+    // SAFETY: there is no other thread, and no caller returns to whoever opened them.
     unsafe { process::close_all_but(&[]) }?;
     log_file::install();
-    process::block_signals()?;
-    let text = io::read_to_string(io::stdin())?;
-    let spec: Spec =
-        serde_json::from_str(&text).context("cannot read the session's description")?;
-    drop(text);
-
-    let host = HostHandles::open(&spec)?;
-    let resolver = open_name_server(&spec).context("cannot start the session's resolver")?;
-    let cgroup = open_folder(&spec.supervisor_cgroup)?;
-    let (mut reader, mut writer) = io::pipe()?;
-    // SAFETY: it had one thread above, and has started none.
-    let forked = unsafe { process::fork_into(cgroup.as_fd(), NAMESPACES) }
-        .context("cannot make the session's mount, PID and IPC namespaces")?;
-    let Some(pid) = forked else {
-        drop((reader, cgroup));
-        let started = become_supervisor(spec, host, resolver);
-        let report: Report = match &started {
-            Ok((_, ready)) => Ok(ready.clone()),
-            Err(error) => Err(format!("{error:#}")),
-        };
-        let told = writer.write_all(serde_json::json!(report).to_string().as_bytes());
-        drop(writer);
-        // The kernel takes a while over a filter, in which the daemon can do its part.
-        if let (Ok((supervisor, _)), Ok(())) = (started, told) {
-            match privileges::seal_supervisor() {
-                Ok(()) => supervisor.serve(),
-                Err(error) => supervisor.refuse_first_caller(error),
-            }
-        }
-        process::exit(1)
-    };
-    drop(writer);
-    let mut answer = Vec::new();
-    reader.read_to_end(&mut answer)?;
-    let died = |_| Err("the supervisor died while it confined the session".to_owned());
-    match serde_json::from_slice::<Report>(&answer).unwrap_or_else(died) {
-        Ok(ready) => Ok(Ready { pid: pid.as_raw_pid() as u32, ..ready }),
-        Err(why) => {
-            // Its cgroup cannot be removed until it has gone.
-            rustix::process::waitpid(Some(pid), WaitOptions::empty())?;
-            Err(anyhow!(why))
-        }
-    }
+    Ok(process::block_signals()?)
 }
 
-fn become_supervisor(
-    spec: Spec,
-    host: HostHandles,
-    resolver: Box<dyn NameServer>,
-) -> Result<(Supervisor, Ready)> {
+/// `None` in the child, which is to be the supervisor.
+///
+/// # Safety
+/// As for [`process::fork`].
+pub(crate) unsafe fn fork(cgroup: BorrowedFd) -> Result<Option<Pid>> {
+    // SAFETY: the caller has seen to the locks.
+    unsafe { process::fork_into(cgroup, libc::CLONE_NEWPID | libc::CLONE_NEWIPC) }
+        .context("cannot make the session's PID and IPC namespaces")
+}
+
+/// In the child of [`fork`].
+pub(crate) fn supervise(open_name_server: OpenNameServer) -> ! {
+    run(read_spec(), open_name_server)
+}
+
+fn read_spec() -> Result<Spec> {
+    let text = io::read_to_string(io::stdin())?;
+    serde_json::from_str(&text).context("cannot read the session's description")
+}
+
+fn run(spec: Result<Spec>, open_name_server: OpenNameServer) -> ! {
+    let Ok(answer) = io::stdout().as_fd().try_clone_to_owned() else { process::exit(1) };
+    let (supervisor, report) = match spec.and_then(|it| become_supervisor(it, open_name_server)) {
+        Ok((supervisor, ready)) => (Some(supervisor), Ok(ready)),
+        Err(error) => (None, Err(format!("{error:#}"))),
+    };
+    let line = serde_json::to_string(&report).unwrap_or_default() + "\n";
+    let told = File::from(answer).write_all(line.as_bytes());
+    // The kernel takes a while over a filter, in which the daemon can do its part.
+    if let (Some(supervisor), Ok(())) = (supervisor, told) {
+        match privileges::seal_supervisor() {
+            Ok(()) => supervisor.serve(),
+            Err(error) => supervisor.refuse_first_caller(error),
+        }
+    }
+    process::exit(1)
+}
+
+fn become_supervisor(spec: Spec, open_name_server: OpenNameServer) -> Result<(Supervisor, Ready)> {
+    let host = HostHandles::open(&spec)?;
+    let pid = host.pid_of(rustix::process::getpid()).context("cannot find its own pid")?;
+    let resolver = open_name_server(&spec).context("cannot start the session's resolver")?;
+    // SAFETY: there is one thread.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }
+        .context("cannot make the session's mount namespace")?;
     rustix::process::setsid()?;
     rustix::thread::set_name(c"fence-session")?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
@@ -104,7 +107,7 @@ fn become_supervisor(
     Ok((
         supervisor,
         Ready {
-            pid: 0,
+            pid,
             resolver_port,
             abstract_sockets_scoped,
             assessment,

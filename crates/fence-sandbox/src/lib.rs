@@ -1,6 +1,6 @@
 //! The processes that confine one session and run its commands. They run as root and face the agent.
 //!
-//! `launcher` forks the supervisor (`serve`), PID 1 of the session's namespaces, which sets up
+//! `fork_server` forks the supervisor (`launcher`, then `serve`), PID 1 of the session's namespaces, which sets up
 //! `confine`. It forks a `monitor` for each command, and a resolver at the first lookup. Each of
 //! them sheds what it does not need (`privileges`). All stay in the supervisor's cgroup; only a
 //! monitor's child, the `agent`, is born in the session's. That runs a program, stands for a line
@@ -16,6 +16,7 @@ pub mod client;
 mod compat;
 pub mod confine;
 pub mod excerpt;
+pub mod fork_server;
 pub mod gatehouse;
 pub mod grant_log;
 mod host_handles;

@@ -18,6 +18,8 @@ use serde_json::{Map, Value};
 use std::io::Write;
 
 const CHUNK_BYTES: usize = 128 * 1024;
+/// Of gzip. Higher ones take twice the time, and gain little.
+const LEVEL: u32 = 3;
 
 pub struct Archive {
     /// From the most worth keeping to the least.
@@ -109,7 +111,7 @@ impl Tier {
 }
 
 fn pack(json: &str) -> String {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::new(LEVEL));
     let packed = encoder.write_all(json.as_bytes()).and_then(|()| encoder.finish());
     format!("\"{}\"", BASE64_STANDARD.encode(packed.expect("writing to memory does not fail")))
 }
@@ -130,10 +132,11 @@ struct Chunk {
 impl Chunk {
     fn add(&mut self, order: u64, event: &Event) {
         let millis = event.time.0.div_euclid(1_000_000);
-        let pairs = event.target.chars().zip(self.target.chars());
-        let (bytes, units) = pairs
-            .take_while(|(new, old)| new == old)
-            .fold((0, 0), |(bytes, units), (c, _)| (bytes + c.len_utf8(), units + c.len_utf16()));
+        let shared =
+            event.target.bytes().zip(self.target.bytes()).take_while(|(new, old)| new == old);
+        let bytes = event.target.floor_char_boundary(shared.count());
+        let start = &event.target[..bytes];
+        let units = if start.is_ascii() { bytes } else { start.encode_utf16().count() };
         let (step, wait, tail) = (order - self.order, millis - self.millis, &event.target[bytes..]);
         let row = match self.changed_fields(event) {
             Some(changed) => embed::json(&(step, wait, units, tail, changed)),
@@ -149,11 +152,11 @@ impl Chunk {
 
     /// A field that the last event had and this one lacks comes back as null.
     fn changed_fields(&mut self, event: &Event) -> Option<Map<String, Value>> {
-        let rest =
-            Event { seq: 0, time: Default::default(), target: String::new(), ..event.clone() };
-        if self.rest.as_ref() == Some(&rest) {
+        if self.rest.as_ref().is_some_and(|last| is_alike(last, event)) {
             return None;
         }
+        let rest =
+            Event { seq: 0, time: Default::default(), target: String::new(), ..event.clone() };
         let Ok(Value::Object(mut fields)) = serde_json::to_value(&rest) else {
             unreachable!("an event is a JSON object")
         };
@@ -167,6 +170,20 @@ impl Chunk {
         (self.rest, self.fields) = (Some(rest), fields);
         Some(changed)
     }
+}
+
+/// But for their order, time and target.
+fn is_alike(a: &Event, b: &Event) -> bool {
+    macro_rules! same {
+        ($($field:ident),+) => {{
+            let Event { seq: _, time: _, target: _, $($field),+ } = a;
+            $(*$field == b.$field)&&+
+        }};
+    }
+    same!(
+        pid, kind, op, result, verdict, outcome, rule, ppid, exe, command, call, count, labels,
+        truncated, unresolved, escaped, details, session, v
+    )
 }
 
 #[cfg(test)]

@@ -241,15 +241,8 @@ pub async fn list_commands(
     app.sync(Some(&key)).await?;
     app.answer(Work::Scan, move |app| {
         let id = app.find(caller, &key)?.id;
-        let mut query = Query { limit: MAX_PAGE_EVENTS, ..Query::of_session(&id) };
-        // A busy session would otherwise keep this going for ever.
-        let end = app.journal.last_seq();
         let mut commands = Commands::default();
-        while query.after < end {
-            let page = app.journal.events(&query)?;
-            page.events.iter().for_each(|event| commands.feed(event));
-            query.after = page.next.unwrap_or(end);
-        }
+        app.journal.each_event(&id, &mut 0, |event| commands.feed(event))?;
         Ok(commands.finish())
     })
     .await

@@ -137,6 +137,7 @@ fn router(app: Arc<App>) -> Router {
         .routes(routes!(ephemeral::discard))
         .routes(routes!(events::list_commands))
         .routes(routes!(summary::get_summary))
+        .routes(routes!(summary::get_report))
         .routes(routes!(events::list_events))
         .routes(routes!(events::stream_events))
         .routes(routes!(events::sync, events::read_sync))

@@ -1,16 +1,15 @@
-//! The route that the live page draws from.
+//! The routes that give a session to the viewer: live, or as a report.
 
 use super::budget::Work;
 use super::extract::SessionKey;
 use super::sessions::SessionPath;
 use super::{App, Problem};
-use crate::journal::{Journal, Query};
 use crate::service::Caller;
-use crate::store::MAX_PAGE_EVENTS;
 use axum::Extension;
 use axum::extract::State;
-use axum::response::Response;
-use fence_viewer::Summary;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use fence_viewer::{Report, Summary};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -74,22 +73,6 @@ impl Summaries {
     }
 }
 
-impl Progress {
-    fn catch_up(&mut self, journal: &Journal, id: &str) -> anyhow::Result<()> {
-        // A busy session would otherwise keep this going for ever.
-        let end = journal.last_seq();
-        while self.after < end {
-            let query =
-                Query { after: self.after, limit: MAX_PAGE_EVENTS, ..Query::of_session(id) };
-            let page = journal.events(&query)?;
-            page.events.iter().for_each(|event| self.summary.add(event));
-            let last = page.events.last().map_or(0, |event| event.seq);
-            self.after = page.next.unwrap_or(end.max(last));
-        }
-        Ok(())
-    }
-}
-
 /// Summarise a session for the live page
 ///
 /// The answer's shape belongs to the page, and may change with its `v`.
@@ -109,9 +92,33 @@ pub async fn get_summary(
             let sweeper = app.clone();
             tokio::spawn(async move { sweeper.summaries.sweep().await });
             let mut progress = progress.lock();
-            progress.catch_up(&app.journal, &session.id)?;
+            let Progress { summary, after } = &mut *progress;
+            app.journal.each_event(&session.id, after, |event| summary.add(event))?;
             let expired = app.journal.expired(&session.id);
-            app.budget.json(&progress.summary.view(&session, expired))
+            app.budget.json(&summary.view(&session, expired))
         })
         .await
+}
+
+/// Get a session as one HTML page that needs no server
+#[utoipa::path(get, path = "/v1/sessions/{id}/report", tag = "events", params(SessionPath),
+    responses((status = 200, description = "The page, as a download",
+        content_type = "application/octet-stream", body = String)))]
+pub async fn get_report(
+    State(app): State<Arc<App>>,
+    Extension(caller): Extension<Caller>,
+    SessionKey(key): SessionKey,
+) -> Result<Response, Problem> {
+    app.sync(Some(&key)).await?;
+    let budget = app.budget.clone();
+    let report = move || {
+        let (id, mut report) = (app.find(caller, &key)?.id, Report::default());
+        app.journal.each_event(&id, &mut 0, |event| report.add(event))?;
+        // Read last, so that it counts what was lost or has expired meanwhile.
+        let page = report.of_session(&app.find(caller, &id)?, app.journal.expired(&id));
+        // Never shown at the daemon's origin, where the live page keeps its token.
+        let head = [(header::CONTENT_TYPE, "application/octet-stream")];
+        Ok((head, app.budget.charge(page.into())).into_response())
+    };
+    budget.run(Work::Scan, report).await
 }

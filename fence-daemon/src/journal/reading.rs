@@ -4,8 +4,9 @@
 //! cannot be read is an error, unless the backlog has the whole answer.
 
 use super::{Journal, Page, Query, SessionFilter};
+use crate::store::MAX_PAGE_EVENTS;
 use anyhow::Result;
-use fence_model::{Search, Session};
+use fence_model::{Event, Search, Session};
 use std::sync::atomic::Ordering;
 
 impl Journal {
@@ -15,6 +16,25 @@ impl Journal {
 
     pub fn search(&self, search: &Search) -> Result<Page> {
         self.events_up_to(search, self.last_seq())
+    }
+
+    /// Passes on the session's events so far that follow `after`, and moves that past them.
+    pub(crate) fn each_event(
+        &self,
+        session: &str,
+        after: &mut u64,
+        mut each: impl FnMut(&Event),
+    ) -> Result<()> {
+        // A busy session would otherwise keep this going for ever.
+        let end = self.last_seq();
+        while *after < end {
+            let query =
+                Query { after: *after, limit: MAX_PAGE_EVENTS, ..Query::of_session(session) };
+            let page = self.events_up_to(&query.into(), end)?;
+            page.events.iter().for_each(&mut each);
+            *after = page.next.unwrap_or(end);
+        }
+        Ok(())
     }
 
     pub(super) fn events_up_to(&self, query: &Search, horizon: u64) -> Result<Page> {

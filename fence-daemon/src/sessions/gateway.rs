@@ -1,6 +1,5 @@
 //! Giving a session placeholders for its secrets, and a gateway if any of its hosts needs one.
 
-use super::launcher::{Launcher, Role};
 use super::live::Live;
 use super::{Cgroup, Registry};
 use crate::gateway::{ENDED, Job, Started};
@@ -9,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use fence_common::gateway::{Gate, MAX_GATED_PORTS};
 use fence_model::{Kind, NewSession};
 use fence_policy::{Bound, Policy};
+use fence_sandbox::fork_server::Role;
 use fence_sandbox::spec::Spec;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -111,8 +111,7 @@ impl Registry {
         if wanted.is_empty() {
             return Ok(None);
         }
-        let (launcher, cgroup) =
-            (Launcher::spawn(Role::Gateway, self.site.through_systemd)?, own.child(CGROUP));
+        let (launch, cgroup) = (self.launcher.spawn(Role::Gateway, None)?, own.child(CGROUP));
         cgroup.make()?;
         let job = Job {
             id: spec.id.clone(),
@@ -125,7 +124,7 @@ impl Registry {
             resolver: self.site.resolver,
             upstream_ca: self.site.upstream_ca.clone(),
         };
-        let Started { port, certificate } = launcher.launch(&job, || {})?;
+        let Started { port, certificate } = launch.run(&job, || {})?;
         let mut ports = [0; _];
         ports.iter_mut().zip(wanted).for_each(|(place, port)| *place = port.to_be());
         self.kernel.put_gate(

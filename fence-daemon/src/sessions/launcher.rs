@@ -1,79 +1,178 @@
-//! Starting a session's supervisor, its gateway, or a sidecar.
+//! Starting a session's supervisor, its gateway, or a sidecar, by way of the fork server.
 
+use super::cgroup::Cgroup;
 use crate::service::{START_TIME, too_slow_to_start};
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use fence_sandbox::fork_server::{self, Role};
+use fence_sandbox::protocol::Channel;
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use std::io::{BufRead, BufReader, Write};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-/// A process that waits for the session that it is to confine.
-pub struct Launcher(Option<Child>, &'static str);
+/// For a fork server to take a request, and to leave.
+const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_COMPLAINT_BYTES: u64 = 4096;
 
-#[derive(Clone, Copy)]
-pub enum Role<'a> {
-    /// Of the session with this id.
-    Supervisor(&'a str),
-    Sidecar,
-    Gateway,
+pub struct Launcher {
+    through_systemd: bool,
+    server: Mutex<Option<ForkServer>>,
+}
+
+struct ForkServer {
+    channel: Channel,
+    /// Under systemd, the `systemd-run` that stands for it.
+    process: Child,
+}
+
+/// A process that waits for its job. It exits if this is dropped first.
+pub struct Launch<'a> {
+    launcher: &'a Launcher,
+    role: Role,
+    stdin: io::PipeWriter,
+    stdout: PipeReader,
+    stderr: PipeReader,
 }
 
 impl Launcher {
-    /// Called early, so that the program loads while the daemon prepares the session.
-    pub fn spawn(role: Role, through_systemd: bool) -> Result<Self> {
-        let (argument, name, id) = match role {
-            Role::Supervisor(id) => ("supervise", "supervisor", id.to_owned()),
-            Role::Sidecar => ("sidecar", "sidecar", ulid::Ulid::generate().to_string()),
-            Role::Gateway => ("gateway", "gateway", ulid::Ulid::generate().to_string()),
-        };
-        let unit = format!("fence-{name}-{id}");
-        let mut command = if through_systemd { as_service(&unit) } else { as_child() };
-        command.arg(argument).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Ok(Self(Some(command.spawn().with_context(|| format!("cannot start a {name}"))?), name))
+    /// If the fork server cannot be started now, the first session tries again and says why.
+    pub fn new(through_systemd: bool) -> Self {
+        Self { through_systemd, server: Mutex::new(ForkServer::start(through_systemd).ok()) }
     }
 
-    /// Returns once the session is confined and its supervisor listens. `meanwhile` runs as it does so.
-    pub fn launch<Ready: DeserializeOwned>(
-        mut self,
-        spec: &impl Serialize,
+    /// A supervisor is born in `cgroup`.
+    pub fn spawn(&self, role: Role, cgroup: Option<&Cgroup>) -> Result<Launch<'_>> {
+        let spawn = || {
+            let cgroup = cgroup.map(|it| File::open(&it.0)).transpose()?;
+            let ((input, stdin), (stdout, output), (stderr, errors)) =
+                (io::pipe()?, io::pipe()?, io::pipe()?);
+            let mut given = vec![input.as_fd(), output.as_fd(), errors.as_fd()];
+            given.extend(cgroup.as_ref().map(AsFd::as_fd));
+            self.send(role, &given)?;
+            anyhow::Ok(Launch { launcher: self, role, stdin, stdout, stderr })
+        };
+        spawn().with_context(|| format!("cannot start a {}", role.name()))
+    }
+
+    fn send(&self, role: Role, descriptors: &[BorrowedFd]) -> Result<()> {
+        let mut server = self.server.lock();
+        if server.as_ref().is_some_and(|it| it.channel.send(&role, descriptors).is_ok()) {
+            return Ok(());
+        } else if let Some(gone) = server.take() {
+            log::warn!("the fork server is gone, so another is started: {}", gone.end());
+        }
+        let new = server.insert(ForkServer::start(self.through_systemd)?);
+        Ok(new.channel.send(&role, descriptors)?)
+    }
+
+    /// Why the fork server has gone, if it has.
+    fn complaint(&self) -> Option<String> {
+        let has_hung_up = |server: &mut ForkServer| {
+            is_readable(server.channel.as_fd(), Instant::now()).unwrap_or(false)
+        };
+        self.server.lock().take_if(has_hung_up).map(ForkServer::end)
+    }
+
+    /// What the fork server has started goes on. A later start gets another.
+    pub fn close(&self) {
+        self.server.lock().take().map(ForkServer::end);
+    }
+}
+
+impl ForkServer {
+    fn start(through_systemd: bool) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_write_timeout(Some(PATIENCE))?;
+        let mut command = if through_systemd { as_service() } else { as_child() };
+        command.args(["supervise", fork_server::FLAG]).stdin(OwnedFd::from(theirs));
+        let process = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+        let program = command.get_program().display();
+        let process = process.with_context(|| format!("cannot run {program}"))?;
+        Ok(Self { channel: Channel::new(ours), process })
+    }
+
+    /// Gives its last words.
+    fn end(self) -> String {
+        let Self { channel, mut process } = self;
+        drop(channel);
+        let words = process.stderr.take().map(last_words).unwrap_or_default();
+        let _ = process.kill();
+        let status = process.wait().map_or_else(|it| it.to_string(), |it| it.to_string());
+        if words.is_empty() { status } else { words }
+    }
+}
+
+impl Launch<'_> {
+    /// Returns once the process has answered. `meanwhile` runs as it works on its job.
+    pub fn run<Ready: DeserializeOwned>(
+        self,
+        job: &impl Serialize,
         meanwhile: impl FnOnce(),
     ) -> Result<Ready> {
-        let launcher = self.0.as_mut().context("the launcher has gone")?;
-        let (mut stdin, stdout) =
-            launcher.stdin.take().zip(launcher.stdout.take()).context("it has no pipes")?;
+        let Self { launcher, role, stdin, stdout, stderr } = self;
+        let (name, deadline) = (role.name(), Instant::now() + START_TIME);
         // If it has gone, its output says why.
-        let _ = stdin.write_all(&serde_json::to_vec(spec)?);
-        drop(stdin);
+        let _ = write_by(stdin, &serde_json::to_vec(job)?, deadline);
         meanwhile();
-        let (mut answer, deadline) =
-            ([PollFd::new(&stdout, PollFlags::IN)], Instant::now() + START_TIME);
-        while answer[0].revents().is_empty() {
-            ensure!(Instant::now() < deadline, too_slow_to_start());
-            fence_sandbox::process::poll_until(&mut answer, Some(deadline))?;
+        if !is_readable(stdout.as_fd(), deadline)? {
+            // The fork server itself may be what hangs.
+            launcher.close();
+            bail!(too_slow_to_start());
         }
         let mut line = String::new();
         BufReader::new(stdout)
             .read_line(&mut line)
-            .with_context(|| format!("cannot hear from the {}", self.1))?;
+            .with_context(|| format!("cannot hear from the {name}"))?;
         if let Ok(answer) = serde_json::from_str::<Result<Ready, String>>(&line) {
             return answer.map_err(|why| anyhow!(why));
         }
-        let output = self.0.take().context("the launcher has gone")?.wait_with_output()?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        bail!("the {} did not start ({}): {}", self.1, output.status, complaint.trim())
+        let why = Some(last_words(stderr)).filter(|it| !it.is_empty());
+        let why = why.or_else(|| Some(format!("the fork server: {}", launcher.complaint()?)));
+        bail!("the {name} did not start: {}", why.as_deref().unwrap_or("it died"))
     }
 }
 
-impl Drop for Launcher {
-    /// The launcher exits once its stdin is closed. Another thread reaps it.
-    fn drop(&mut self) {
-        if let Some(launcher) = self.0.take() {
-            let _ = std::thread::Builder::new().spawn(|| launcher.wait_with_output());
+/// A job may be more than a pipe holds.
+fn write_by(mut pipe: io::PipeWriter, mut bytes: &[u8], deadline: Instant) -> Result<()> {
+    rustix::io::ioctl_fionbio(&pipe, true)?;
+    while !bytes.is_empty() {
+        ensure!(is_ready(pipe.as_fd(), PollFlags::OUT, deadline)?, "nobody reads the job");
+        bytes = &bytes[pipe.write(bytes)?..];
+    }
+    Ok(())
+}
+
+fn is_readable(source: BorrowedFd, deadline: Instant) -> io::Result<bool> {
+    is_ready(source, PollFlags::IN, deadline)
+}
+
+fn is_ready(end: BorrowedFd, wanted: PollFlags, deadline: Instant) -> io::Result<bool> {
+    let mut polled = [PollFd::new(&end, wanted)];
+    loop {
+        fence_sandbox::process::poll_until(&mut polled, Some(deadline))?;
+        if !polled[0].revents().is_empty() || deadline <= Instant::now() {
+            return Ok(!polled[0].revents().is_empty());
         }
     }
+}
+
+/// What a process that is leaving writes to `pipe`.
+fn last_words(pipe: impl Read + AsFd) -> String {
+    let (mut pipe, deadline) = (pipe.take(MAX_COMPLAINT_BYTES), Instant::now() + PATIENCE);
+    let (mut words, mut piece) = (Vec::new(), [0; 512]);
+    while is_readable(pipe.get_ref().as_fd(), deadline).unwrap_or(false)
+        && let Ok(length @ 1..) = pipe.read(&mut piece)
+    {
+        words.extend(&piece[..length]);
+    }
+    String::from_utf8_lossy(&words).trim().into()
 }
 
 /// By way of /proc, since an upgrade may have replaced the file.
@@ -84,11 +183,12 @@ fn as_child() -> Command {
 }
 
 /// A child would inherit the daemon's hardening, and hand it to the agent.
-fn as_service(unit: &str) -> Command {
+fn as_service() -> Command {
     let mut command = Command::new("systemd-run");
     command
         .args(["--pipe", "--wait", "--collect", "--quiet", "--property=KillMode=process"])
-        .arg(format!("--unit={unit}"))
+        .arg("--description=fence: starts the processes of its sessions")
+        .arg(format!("--unit=fence-fork-{}", ulid::Ulid::generate()))
         .arg(format!("/proc/{}/exe", std::process::id()))
         .env_remove("NOTIFY_SOCKET");
     command

@@ -2,6 +2,7 @@
 
 mod adopt;
 mod attach;
+mod bind_cache;
 mod calls;
 mod cgroup;
 mod choice;
@@ -66,6 +67,8 @@ pub struct Registry {
     metrics: Arc<Metrics>,
     cgroup_root: Cgroup,
     base: own_cgroups::Base,
+    launcher: launcher::Launcher,
+    bind_cache: bind_cache::BindCache,
     policy_cache: policy_cache::PolicyCache,
     rules: Mutex<Arc<[rules::Rule]>>,
     /// By cgroup.
@@ -108,6 +111,8 @@ impl Registry {
             base: own_cgroups::Base::new(&cgroup_root, &site.instance, site.through_systemd),
             followed: Mutex::default(),
             tagger: tags::Tagger::default(),
+            launcher: launcher::Launcher::new(site.through_systemd),
+            bind_cache: bind_cache::BindCache::default(),
             policy_cache: policy_cache::PolicyCache::default(),
             rules: Mutex::new(Arc::new([])),
             live: Mutex::default(),
@@ -165,6 +170,7 @@ impl Registry {
         }
         self.kernel.attachments.stop_answering().unwrap_or_else(|error| log::error!("{error:#}"));
         self.pipeline.stop();
+        self.launcher.close();
         if is_unused() { self.remove_traces() } else { Ok(()) }
     }
 

@@ -1,7 +1,7 @@
 //! Starting a session of fence's own.
 
 use super::gateway::Secrets;
-use super::launcher::{Launcher, Role};
+use super::launcher::Launch;
 use super::live::Live;
 use super::policy_cache::InstalledPolicy;
 use super::request::{self, Named, User};
@@ -16,6 +16,7 @@ use fence_common::maps::SessionFlags;
 use fence_model::{End, NewSession, Session};
 use fence_policy::host::{self, CheckedSymlinks};
 use fence_policy::{Assessment, Bound};
+use fence_sandbox::fork_server::Role;
 use fence_sandbox::grant_log::GrantLog;
 use fence_sandbox::protocol::SOCKET_NAME;
 use fence_sandbox::spec::{Ready, Spec};
@@ -35,8 +36,6 @@ impl Registry {
         named: Named,
         mut session: Session,
     ) -> Result<Session, Refusal> {
-        let launcher = Launcher::spawn(Role::Supervisor(&session.id), self.site.through_systemd)
-            .map_err(unavailable)?;
         let mut user = User::find(request.user.as_deref(), caller)?;
         if !caller.is_root() {
             // The account may have groups that the caller has dropped.
@@ -69,7 +68,7 @@ impl Registry {
             let context = self.site.context(own, &named.files);
             let entries = request.allow_read.iter().chain(&request.allow_write);
             let links = CheckedSymlinks::new(&context, entries, &request.allow_connect)?;
-            let bound = named.policy.bind(&context, &links)?;
+            let bound = self.bind_cache.bind(&named.policy, &context, &links)?;
             request::check_options(request, &bound, &context, &links).map(|()| bound)
         };
         // Symlinks are read with the caller's rights, or root's would show where they lead.
@@ -116,7 +115,7 @@ impl Registry {
             .context("cannot note in the state folder where the session may write")
             .map_err(unavailable)?;
         self.make_cgroups(&cgroup, &named.policy.limits)?;
-        self.supervise(launcher, spec, secrets, &named, &installed, session).map_err(unavailable)
+        self.supervise(spec, secrets, &named, &installed, session).map_err(unavailable)
     }
 
     /// A policy's `~` is this session's home, and another session's may hold the same secrets.
@@ -140,7 +139,6 @@ impl Registry {
 
     fn supervise(
         self: &Arc<Self>,
-        launcher: Launcher,
         mut spec: Spec,
         secrets: Secrets,
         named: &Named,
@@ -148,13 +146,14 @@ impl Registry {
         session: Session,
     ) -> Result<Session> {
         let own = self.own_cgroup(&spec.id);
+        let launch = self.launcher.spawn(Role::Supervisor, Some(&own.child("supervisor")))?;
         spec.key = own.child("agent").id()?;
         make_folder(&spec.folder)?;
         make_grant_log(&spec.folder);
         let supervisor = own.child("supervisor").id()?;
         let started = self.start_gateway(&spec, &own, secrets).and_then(|certificate| {
             spec.gateway_ca = certificate;
-            self.run_supervisor(launcher, &spec, named, installed, supervisor, session)
+            self.run_supervisor(launch, &spec, named, installed, supervisor, session)
         });
         started.inspect_err(|_| match own.empty() {
             Ok(()) => self.kernel.remove_session(spec.key),
@@ -164,7 +163,7 @@ impl Registry {
 
     fn run_supervisor(
         self: &Arc<Self>,
-        launcher: Launcher,
+        launch: Launch,
         spec: &Spec,
         named: &Named,
         installed: &InstalledPolicy,
@@ -175,7 +174,7 @@ impl Registry {
         let mut rules = rules_of(&installed.policy, &installed.lease, supervisor);
         self.kernel.put_session(spec.key, rules)?;
         let bpf_links = self.kernel.wake()?;
-        let ready: Ready = launcher.launch(spec, || session.policy_digest = named.digest())?;
+        let ready: Ready = launch.run(spec, || session.policy_digest = named.digest())?;
         rules.resolver_port = ready.resolver_port.to_be().into();
         let Assessment { coverage, caveats } = match self.kernel.lsm() {
             LsmState::On => fence_policy::assess_with_lsm(&spec.bound),

@@ -87,17 +87,17 @@ fn row(title: String, target: Target, rounds: &[Round], daemon_cpu: &Sample) -> 
     let cost = |runner: Runner| -> Sample {
         let against_bare = |round: &Round| {
             let (took, bare) = (round[runner as usize]?, round[Runner::Bare as usize]?);
-            Some(if let Target::AddedMillis(_) = target { took - bare } else { took / bare })
+            Some(if let Target::Bubblewrap = target { took - bare } else { took / bare })
         };
         rounds.iter().filter_map(against_bare).collect()
     };
     let shown = |runner| match target {
-        Target::AddedMillis(_) => cost(runner).show(1, " ms more"),
+        Target::Bubblewrap => cost(runner).show(1, " ms more"),
         Target::Ratio(_) | Target::Unset => cost(runner).show(2, "×"),
     };
     let met = |most| yes_or_no(cost(Runner::Fence).median() <= most);
     let (target, met) = match target {
-        Target::AddedMillis(most) => (format!("{most} ms more"), met(most)),
+        Target::Bubblewrap => ("bubblewrap's".into(), met(cost(Runner::Bubblewrap).median())),
         Target::Ratio(most) => (format!("{most:.2}×"), met(most)),
         Target::Unset => ("none".into(), String::new()),
     };

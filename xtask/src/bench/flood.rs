@@ -10,10 +10,13 @@ use anyhow::{Result, ensure};
 use std::io::BufRead;
 use std::sync::mpsc;
 
-const TARGET_RATE: u64 = 300_000;
+const TARGET_RATE: u64 = 600_000;
+/// This much leaves a little of two cores idle.
+pub const STEADY_RATE: u64 = 300_000;
 /// The time runs until the session has ended, which takes a moment after its last open.
 const END_ALLOWANCE_SECONDS: f64 = 0.5;
-const TARGET_LATENCY_MS: f64 = 10.0;
+const QUICK_RATE: u64 = 5000;
+const TARGET_LATENCY_MS: f64 = 5.0;
 
 pub struct Flood {
     pub opens: u64,
@@ -24,28 +27,32 @@ pub struct Flood {
 }
 
 /// Runs one session that makes `opens` distinct opens, with a violation now and then.
-pub fn pour(site: &Site, daemon: &Daemon, opens: u64) -> Result<Flood> {
+pub fn pour(site: &Site, daemon: &Daemon, opens: u64, rate: u64) -> Result<Flood> {
     let files = site.tree()?;
     let passes = opens.div_ceil(files);
     let mut run = daemon.fencectl(&["run", "--quiet", "--", "./xtask", "bench-load", "opens"]);
     run.args([files, passes].map(|number| number.to_string()));
-    run.args(["--flood", "--probe", "--rate", &rate(site).to_string()]);
+    run.args(["--flood", "--probe", "--rate", &site.size(rate, QUICK_RATE).to_string()]);
     let ((printed, session), took) = timed(|| Ok((output(&mut run)?, daemon.last_session()?)))?;
     let (_, probes) = parse_opens(&printed)?;
     Ok(Flood { opens: passes * files, probes, seconds: took.as_secs_f64(), session })
 }
 
-fn rate(site: &Site) -> u64 {
-    site.size(TARGET_RATE, 5000)
+pub fn measure(site: &Site) -> Result<Vec<Figure>> {
+    let mut figures = at_rate(site, STEADY_RATE)?;
+    figures
+        .extend(site.size(Some(TARGET_RATE), None).map_or(Ok(Vec::new()), |it| at_rate(site, it))?);
+    Ok(figures)
 }
 
-pub fn measure(site: &Site) -> Result<Vec<Figure>> {
+fn at_rate(site: &Site, rate: u64) -> Result<Vec<Figure>> {
+    let rate = site.size(rate, QUICK_RATE);
     site.tree()?;
     let daemon = Daemon::start(site)?;
     let delays = Delays::follow(&daemon, "")?;
 
-    let (planned, cpu_before) = (site.size(60, 2), daemon.cpu_time()?);
-    let Flood { opens, probes, seconds, session } = pour(site, &daemon, planned * rate(site))?;
+    let (planned, cpu_before) = (site.size(30, 2), daemon.cpu_time()?);
+    let Flood { opens, probes, seconds, session } = pour(site, &daemon, planned * rate, rate)?;
     let cpu = (daemon.cpu_time()? - cpu_before).as_secs_f64();
     let Counts { events, violations, missing, .. } = session;
     ensure!(events + missing >= opens, "{events} stored and {missing} missing, of {opens} made");
@@ -53,7 +60,7 @@ pub fn measure(site: &Site) -> Result<Vec<Figure>> {
 
     let delays = delays.of(violations)?;
     let stored = Figure {
-        what: format!("{} distinct opens a second, for {planned} s", figure(rate(site))),
+        what: format!("{} distinct opens a second, for {planned} s", figure(rate)),
         result: format!(
             "stored in {seconds:.1} s, {} lost; the daemon took {:.2} µs of CPU an event, and \
              {:.0} MB at most",
@@ -73,7 +80,7 @@ pub fn measure(site: &Site) -> Result<Vec<Figure>> {
             delays.quantile(1.0),
             figure(violations),
         ),
-        target: "10 ms",
+        target: "5 ms",
         met: violations == probes && delays.quantile(0.99) <= TARGET_LATENCY_MS,
     };
     Ok(vec![stored, latency])

@@ -6,6 +6,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::WaitOptions;
 use std::ffi::CString;
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -14,6 +15,8 @@ use std::time::{Duration, Instant};
 pub const PROBE_PREFIX: &str = "/.ssh/probe-";
 /// Files are closed together, so that most of the time goes to what fence watches.
 const OPEN_AT_ONCE: usize = 50;
+/// A session's /tmp is its own, and in memory. Two cores would contend for one tree's files.
+const FLOOD_TREES: [&str; 2] = ["/tmp/tree0", "/tmp/tree1"];
 const PROBE_PERIOD: Duration = Duration::from_millis(10);
 
 #[derive(clap::Subcommand)]
@@ -28,7 +31,7 @@ pub enum Generator {
         /// Meanwhile try a forbidden path at intervals, and print how often
         #[arg(long)]
         probe: bool,
-        /// Make the tree in /tmp, and run two passes at a time: one core cannot open files on a
+        /// Make two trees in /tmp, and run a pass in each at a time: one core cannot open files on a
         /// disk fast enough for a flood
         #[arg(long)]
         flood: bool,
@@ -43,13 +46,14 @@ impl Generator {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Opens { files, passes, rate, probe, flood } => {
+                let trees = if flood { &FLOOD_TREES[..] } else { &["tree"] };
                 if flood {
-                    enter_tree_in_memory(files)?;
+                    trees.iter().try_for_each(|tree| make_tree(tree, files))?;
                 }
                 let done = AtomicBool::new(!probe);
                 std::thread::scope(|scope| {
                     let prober = scope.spawn(|| probe_until(&done));
-                    let took = open_in_passes(files, passes, rate, if flood { 2 } else { 1 });
+                    let took = open_in_passes(files, passes, rate, trees);
                     done.store(true, Ordering::Relaxed);
                     let probes = prober.join().expect("the prober does not panic")?;
                     println!("{} {probes}", took?.as_secs_f64());
@@ -83,9 +87,15 @@ pub fn monotonic_nanos() -> i64 {
 }
 
 /// No process opens a file twice, so no event is a repeat that could be folded.
-fn open_in_passes(files: u64, passes: u64, rate: Option<f64>, at_once: u64) -> Result<Duration> {
-    let path = |number| CString::new(format!("tree/{}", file_name(number)));
-    let paths = (0..files).map(path).collect::<Result<Vec<_>, _>>()?;
+fn open_in_passes(files: u64, passes: u64, rate: Option<f64>, trees: &[&str]) -> Result<Duration> {
+    let (mut batches, at_once) = (Vec::new(), trees.len() as u64);
+    for first in (0..files).step_by(OPEN_AT_ONCE) {
+        let paths = Vec::from_iter((first..files).take(OPEN_AT_ONCE).map(file_name));
+        let (folder, _) = paths[0].split_once('/').context("a file has no folder")?;
+        let names = paths.iter().map(|path| CString::new(&path[folder.len() + 1..]));
+        batches.push((CString::new(folder)?, names.collect::<Result<_, _>>()?));
+    }
+    let trees = trees.iter().map(File::open).collect::<Result<Vec<_>, _>>()?;
     let began = Instant::now();
     for pass in 0..passes {
         if pass >= at_once {
@@ -99,7 +109,7 @@ fn open_in_passes(files: u64, passes: u64, rate: Option<f64>, at_once: u64) -> R
         let child = unsafe { libc::fork() };
         ensure!(child >= 0, "cannot fork: {}", std::io::Error::last_os_error());
         if child == 0 {
-            open_all_and_exit(&paths);
+            open_all_and_exit(&trees[(pass % at_once) as usize], &batches);
         }
     }
     (0..at_once.min(passes)).try_for_each(|_| finish_a_pass())?;
@@ -112,10 +122,8 @@ fn finish_a_pass() -> Result<()> {
     Ok(())
 }
 
-/// A session's /tmp is its own, and in memory.
-fn enter_tree_in_memory(files: u64) -> Result<()> {
-    std::env::set_current_dir("/tmp")?;
-    for path in (0..files).map(|number| Path::new("tree").join(file_name(number))) {
+fn make_tree(tree: &str, files: u64) -> Result<()> {
+    for path in (0..files).map(|number| Path::new(tree).join(file_name(number))) {
         if File::create(&path).is_err() {
             std::fs::create_dir_all(path.parent().context("a file has no folder")?)?;
             File::create(&path)?;
@@ -125,15 +133,17 @@ fn enter_tree_in_memory(files: u64) -> Result<()> {
 }
 
 /// Calls libc directly: xtask is built without optimisation, and wrappers would then cost too much.
-fn open_all_and_exit(paths: &[CString]) -> ! {
-    let mut status = 0;
-    for paths in paths.chunks(OPEN_AT_ONCE) {
-        for path in paths {
-            // SAFETY: `path` ends in a zero byte.
-            status |= (unsafe { libc::open(path.as_ptr(), libc::O_RDONLY) } < 0) as i32;
+fn open_all_and_exit(tree: &File, batches: &[(CString, Vec<CString>)]) -> ! {
+    let (mut status, tree) = (0, tree.as_raw_fd());
+    for (folder, names) in batches {
+        // SAFETY: `folder` ends in a zero byte.
+        status |= unsafe { libc::fchdir(tree) | libc::chdir(folder.as_ptr()) };
+        for name in names {
+            // SAFETY: so does `name`.
+            status |= (unsafe { libc::open(name.as_ptr(), libc::O_RDONLY) } < 0) as i32;
         }
-        // SAFETY: this process uses no descriptor again.
-        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+        // SAFETY: this process uses none of those descriptors again.
+        unsafe { libc::syscall(libc::SYS_close_range, tree + 1, u32::MAX, 0) };
     }
     // SAFETY: `_exit` runs no handler of the parent's.
     unsafe { libc::_exit(status) }

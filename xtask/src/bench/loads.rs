@@ -17,7 +17,8 @@ pub struct Load {
 /// The most that fence may cost, against a bare run.
 #[derive(Clone, Copy)]
 pub enum Target {
-    AddedMillis(f64),
+    /// No more time than bubblewrap adds.
+    Bubblewrap,
     Ratio(f64),
     Unset,
 }
@@ -30,10 +31,10 @@ pub struct Job {
 }
 
 pub const ALL: [Load; 5] = [
-    Load { measure: Measure::Start, rounds: 41, target: Target::AddedMillis(10.0), prepare: start },
+    Load { measure: Measure::Start, rounds: 41, target: Target::Bubblewrap, prepare: start },
     Load { measure: Measure::Compile, rounds: 9, target: Target::Ratio(1.03), prepare: compile },
-    Load { measure: Measure::Grep, rounds: 9, target: Target::Ratio(1.30), prepare: grep },
-    Load { measure: Measure::Execs, rounds: 9, target: Target::Ratio(1.15), prepare: execs },
+    Load { measure: Measure::Grep, rounds: 9, target: Target::Ratio(1.10), prepare: grep },
+    Load { measure: Measure::Execs, rounds: 9, target: Target::Ratio(1.05), prepare: execs },
     Load { measure: Measure::GitNpm, rounds: 5, target: Target::Unset, prepare: git_and_npm },
 ];
 

@@ -1,7 +1,7 @@
 //! Reading a large record back.
 
 use super::daemon::Daemon;
-use super::flood::{Flood, pour};
+use super::flood::{Flood, STEADY_RATE, pour};
 use super::site::{Site, millis, output, timed};
 use super::stats::{Sample, figure};
 use super::table::Figure;
@@ -12,11 +12,12 @@ use std::path::Path;
 const PAGE_EVENTS: u64 = 1000;
 const TARGET_PAGE_MS: f64 = 50.0;
 const TARGET_REPORT_BYTES: usize = 10_000_000;
+const TARGET_PRINTING_MS: f64 = 1500.0;
 const TARGET_OPENING_MS: f64 = 2000.0;
 
 /// A session of at least `events` stored events, with violations spread among them.
 fn fill(site: &Site, daemon: &Daemon, events: u64) -> Result<Flood> {
-    let flood = pour(site, daemon, events)?;
+    let flood = pour(site, daemon, events, STEADY_RATE)?;
     let (stored, missing) = (flood.session.events, flood.session.missing);
     ensure!(missing == 0 && stored >= events, "{stored} events were stored; {missing} are missing");
     Ok(flood)
@@ -63,8 +64,10 @@ pub fn report(site: &Site) -> Result<Vec<Figure>> {
             printing.as_secs_f64(),
             times.show(0, " ms"),
         ),
-        target: "10 MB, 2 s to show",
-        met: html.len() < TARGET_REPORT_BYTES && times.median() <= TARGET_OPENING_MS,
+        target: "10 MB, 1.5 s to print, 2 s to show",
+        met: html.len() < TARGET_REPORT_BYTES
+            && millis(printing) <= TARGET_PRINTING_MS
+            && times.median() <= TARGET_OPENING_MS,
     }])
 }
 

@@ -16,7 +16,8 @@ use std::time::{Duration, Instant};
 pub const PATIENCE: Duration = Duration::from_secs(20);
 const ANSWER_TIME: Duration = Duration::from_secs(300);
 /// These take as long as their session's work or changes call for.
-const LONG_ROUTES: [&str; 9] = [
+const LONG_ROUTES: [&str; 10] = [
+    "/report",
     "/exec",
     "/files",
     "/archive",

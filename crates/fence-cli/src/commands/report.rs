@@ -1,7 +1,7 @@
 //! `fencectl report`: prints a session, recording or strace log as one HTML page.
 
 use super::check::Setting;
-use crate::client::{Address, Client, session_path};
+use crate::client::{Address, Client, session_path, status_of};
 use crate::offline::{self, Gap, Judged, Options, ShellStrings};
 use anyhow::{Context, Result, ensure};
 use fence_model::{Kind, SessionDetail};
@@ -46,13 +46,21 @@ pub fn run(args: Args, daemon: &Address) -> Result<i32> {
 fn of_session(key: &str, daemon: &Address) -> Result<String> {
     let client = crate::launch::reach(daemon)?;
     let id = client.session(key)?.id;
+    match client.get_text(&format!("{}/report", session_path(&id))) {
+        Err(error) if status_of(&error) == Some(404) => of_events(&client, &id),
+        page => page,
+    }
+}
+
+/// For the daemon of a release that makes no reports.
+fn of_events(client: &Client, id: &str) -> Result<String> {
     let mut report = Report::default();
     client.each_event(&format!("session={id}"), |event| {
         report.add(&event);
         Ok(())
     })?;
     // Read last, so that it counts what was lost or has expired meanwhile.
-    let SessionDetail { session, expired } = client.get(&session_path(&id))?;
+    let SessionDetail { session, expired } = client.get(&session_path(id))?;
     Ok(report.of_session(&session, expired))
 }
 

@@ -23,7 +23,7 @@ const PROGRAM_FOLDERS: [&str; 5] = ["/usr/local/bin", "/usr/bin", "/usr/sbin", "
 const MULTI_CALL: [&str; 3] = ["busybox", "toybox", "coreutils"];
 
 /// What a policy needs to know of its session.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Context {
     pub workdir: String,
     pub home: String,

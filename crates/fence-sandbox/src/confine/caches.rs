@@ -26,6 +26,8 @@ pub struct Caches {
     made: Vec<(PathBuf, u64)>,
     /// Removing a folder would unmount it in every session, so each holds a shared lock on it.
     locks: BTreeMap<PathBuf, OwnedFd>,
+    /// The last close of a removed folder frees its blocks, for which no caller should wait.
+    released: Vec<OwnedFd>,
 }
 
 impl Caches {
@@ -36,6 +38,7 @@ impl Caches {
             holding_dir: None,
             made: Vec::new(),
             locks: BTreeMap::new(),
+            released: Vec::new(),
         }
     }
 
@@ -122,7 +125,10 @@ impl Caches {
                 Err(error) => log::warn!("cannot remove the unused cache folders: {error:#}"),
             }
         }
-        self.locks.clear();
+        for folder in std::mem::take(&mut self.locks).into_values() {
+            let _ = rustix::fs::flock(&folder, FlockOperation::Unlock);
+            self.released.push(folder);
+        }
         left == 0
     }
 }

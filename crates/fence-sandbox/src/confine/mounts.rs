@@ -101,9 +101,13 @@ pub fn is_mount_root(handle: impl AsFd) -> io::Result<bool> {
 
 /// The number of the mount that `handle` is on. Before Linux 6.8 a later mount can get the same.
 pub fn id(handle: impl AsFd) -> io::Result<u64> {
+    Ok(kind_and_id(handle)?.1)
+}
+
+pub(super) fn kind_and_id(handle: impl AsFd) -> io::Result<(FileType, u64)> {
     const UNIQUE: StatxFlags = StatxFlags::from_bits_retain(0x4000);
-    let wanted = StatxFlags::MNT_ID | UNIQUE;
-    Ok(known_status(handle, wanted)?.stx_mnt_id)
+    let status = known_status(handle, StatxFlags::TYPE | StatxFlags::MNT_ID | UNIQUE)?;
+    Ok((FileType::from_raw_mode(status.stx_mode.into()), status.stx_mnt_id))
 }
 
 /// A copy of the mounts at and below `handle`, attached nowhere.

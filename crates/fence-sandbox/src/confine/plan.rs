@@ -218,8 +218,10 @@ impl Plan {
             }
             _ => return Ok(()),
         };
+        // It spares the others a look at the disk.
+        let is_near = |entry: &PathPattern| entry.prefix().as_bytes().starts_with(bytes(&path));
         let is_staged_too = matches!(place, Place::Scratch(_))
-            && bound.kept().any(|it| stage_for(spec, it).is_some_and(|folder| folder == path));
+            && bound.kept().any(|it| is_near(it) && stage_for(spec, it) == Some(&path));
         if is_staged_too {
             self.staged_in_temp.extend(mounts::find(&path)?.map(|handle| (path.clone(), handle)));
         }

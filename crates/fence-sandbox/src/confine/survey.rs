@@ -28,6 +28,14 @@ struct Survey<'a> {
     writable_trees: Vec<PathBuf>,
     ruleset: &'a Ruleset,
     looks: RefCell<FxHashMap<OsString, Look>>,
+    mounts: RefCell<FxHashMap<u64, MountFacts>>,
+}
+
+#[derive(Clone, Copy)]
+struct MountFacts {
+    ground: Ground,
+    is_hidden: bool,
+    is_sealed: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -49,7 +57,8 @@ pub fn assess(
     let trees = layout.writable().chain(layout.writable_in_stages()).map(Path::to_owned);
     let writable_trees = trees.chain(masks.shown.iter().cloned()).collect();
     let bound = masks.bound();
-    let survey = Survey { layout, masks, writable_trees, ruleset, looks: RefCell::default() };
+    let (looks, mounts) = Default::default();
+    let survey = Survey { layout, masks, writable_trees, ruleset, looks, mounts };
     let mut all = fence_policy::assess(bound, &survey);
     for rule in bound.denies.iter().filter(|rule| rule.stops(bound.mode)) {
         let is_cut_short = |entry: &PathPattern| {
@@ -100,8 +109,8 @@ impl Survey<'_> {
     }
 
     fn look_into(&self, handle: &OwnedFd, above: Option<Look>) -> Result<Look> {
-        let (kind, ground) = (mounts::kind(handle)?, self.ground(handle)?);
-        let is_hidden = self.masks.stubs().holds(handle)?;
+        let (kind, mount) = mounts::kind_and_id(handle)?;
+        let MountFacts { ground, is_hidden, is_sealed } = self.facts_of(mount, handle)?;
         let own = match kind {
             FileType::Directory if is_hidden => Ground::Closed.into(),
             FileType::Directory => ground.into(),
@@ -119,7 +128,7 @@ impl Survey<'_> {
             }
         };
         let below = match kind {
-            FileType::Directory if self.layout.is_sealed(handle)? => Ground::Closed.into(),
+            FileType::Directory if is_sealed => Ground::Closed.into(),
             // No path that the kernel resolves leads through a link.
             FileType::Symlink => Ground::Closed.into(),
             _ => own,
@@ -127,14 +136,27 @@ impl Survey<'_> {
         Ok(Look { own, below, ground: (kind == FileType::Directory).then_some(ground) })
     }
 
-    fn ground(&self, handle: &OwnedFd) -> Result<Ground> {
+    fn facts_of(&self, mount: u64, handle: &OwnedFd) -> Result<MountFacts> {
+        if let Some(&known) = self.mounts.borrow().get(&mount) {
+            return Ok(known);
+        }
+        let facts = MountFacts {
+            ground: self.ground(mount, handle)?,
+            is_hidden: self.masks.stubs().holds(handle)?,
+            is_sealed: self.layout.is_sealed(handle)?,
+        };
+        self.mounts.borrow_mut().insert(mount, facts);
+        Ok(facts)
+    }
+
+    fn ground(&self, mount: u64, handle: &OwnedFd) -> Result<Ground> {
         Ok(if mounts::is_read_only(handle)? {
             Ground::ReadOnly
         } else if rustix::fs::fstatfs(handle)?.f_type == rustix::fs::PROC_SUPER_MAGIC {
             Ground::Proc
         } else if self.layout.is_stand_in(handle)? {
             Ground::StandIn
-        } else if self.layout.scratch.mount_ids.contains(&mounts::id(handle)?) {
+        } else if self.layout.scratch.mount_ids.contains(&mount) {
             Ground::Scratch
         } else {
             Ground::Writable

@@ -2,7 +2,8 @@
 
 use super::budget::{Budget, clip};
 use fence_model::{Event, Outcome};
-use serde::Serialize;
+use rustc_hash::FxHashMap;
+use serde::{Serialize, Serializer};
 use std::collections::BTreeMap;
 
 const MAX_DEPTH: usize = 40;
@@ -30,11 +31,15 @@ pub struct Node {
     /// Calls on paths for which there was no room.
     #[serde(skip_serializing_if = "is_zero")]
     unlisted: u64,
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    children: BTreeMap<String, Node>,
+    #[serde(skip_serializing_if = "FxHashMap::is_empty", serialize_with = "by_name")]
+    children: FxHashMap<String, Node>,
     /// Some call succeeded on this very path.
     #[serde(skip)]
     touched: bool,
+}
+
+fn by_name<S: Serializer>(children: &FxHashMap<String, Node>, to: S) -> Result<S::Ok, S::Error> {
+    BTreeMap::from_iter(children).serialize(to)
 }
 
 fn is_zero(count: &u64) -> bool {
@@ -79,9 +84,12 @@ impl Node {
             None if event.outcome != Outcome::Allowed => Placed::Counted,
             None if std::mem::replace(&mut self.touched, true) => Placed::Counted,
             None => Placed::New,
-            Some(name) => match self.child(name, depth, has_room) {
+            Some(name) => match self.children.get_mut(name) {
                 Some(child) => child.add(names, depth + 1, event, has_room),
-                None => Placed::Unlisted,
+                None => match self.new_child(name, depth, has_room) {
+                    Some(child) => child.add(names, depth + 1, event, has_room),
+                    None => Placed::Unlisted,
+                },
             },
         };
         match placed {
@@ -96,19 +104,17 @@ impl Node {
         placed
     }
 
-    fn child(
+    /// A long name may have one already, by its clipped form.
+    fn new_child(
         &mut self,
         name: &str,
         depth: usize,
         has_room: &mut impl FnMut(&str, usize, usize) -> bool,
     ) -> Option<&mut Node> {
-        if self.children.contains_key(name) {
-            return self.children.get_mut(name);
-        }
-        let name = clip(name);
-        let siblings = self.children.len();
-        let fits = self.children.contains_key(&name) || has_room(&name, depth, siblings);
-        fits.then(|| self.children.entry(name).or_default())
+        let (clipped, siblings) = (clip(name), self.children.len());
+        let is_known = clipped != name && self.children.contains_key(&clipped);
+        let fits = is_known || has_room(&clipped, depth, siblings);
+        fits.then(|| self.children.entry(clipped).or_default())
     }
 }
 

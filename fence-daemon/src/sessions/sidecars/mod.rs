@@ -5,7 +5,6 @@ mod resolvers;
 mod stored;
 
 use super::Registry;
-use super::launcher::{Launcher, Role};
 use super::live::Live;
 use super::rules::Origin;
 use crate::kernel::Waiter;
@@ -13,6 +12,7 @@ use crate::pipeline::{Arrival, lower_coverage};
 use anyhow::Result;
 use fence_model::Time;
 use fence_policy::Compiled;
+use fence_sandbox::fork_server::Role;
 use fence_sandbox::sidecar::{Done, Job, MountJob, ResolverJob, Serving, Target};
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
@@ -241,9 +241,8 @@ impl Sidecars {
         resolver: Option<ResolverJob>,
         mounts: Option<MountJob>,
     ) -> Result<Done> {
-        let launcher = Launcher::spawn(Role::Sidecar, registry.site.through_systemd)?;
-        launcher
-            .launch(&Job { target, bound: self.policy.bound().clone(), resolver, mounts }, || {})
+        let launch = registry.launcher.spawn(Role::Sidecar, None)?;
+        launch.run(&Job { target, bound: self.policy.bound().clone(), resolver, mounts }, || {})
     }
 
     fn show_masks(&self, live: &Live) {
