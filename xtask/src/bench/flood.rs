@@ -38,11 +38,12 @@ pub fn pour(site: &Site, daemon: &Daemon, opens: u64, rate: u64) -> Result<Flood
     Ok(Flood { opens: passes * files, probes, seconds: took.as_secs_f64(), session })
 }
 
-pub fn measure(site: &Site) -> Result<Vec<Figure>> {
-    let mut figures = at_rate(site, STEADY_RATE)?;
-    figures
-        .extend(site.size(Some(TARGET_RATE), None).map_or(Ok(Vec::new()), |it| at_rate(site, it))?);
-    Ok(figures)
+pub fn throughput(site: &Site) -> Result<Vec<Figure>> {
+    Ok(at_rate(site, TARGET_RATE)?.into_iter().take(1).collect())
+}
+
+pub fn latency(site: &Site) -> Result<Vec<Figure>> {
+    at_rate(site, STEADY_RATE)
 }
 
 fn at_rate(site: &Site, rate: u64) -> Result<Vec<Figure>> {

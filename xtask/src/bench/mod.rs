@@ -87,7 +87,7 @@ enum Measure {
     Docker,
     /// Store a flood of distinct events
     Flood,
-    /// How soon a violation reaches a subscriber during the flood
+    /// How soon a violation reaches a subscriber during a flood of half that rate
     Latency,
     /// What each kind of trouble in one session costs the others
     Neighbours,
@@ -129,14 +129,15 @@ pub fn run(Args { measures, quick, bin_dir }: Args) -> Result<()> {
     for load in loads::ALL.iter().filter(|load| any(&[load.measure])) {
         tables.add_load(load.measure, || compare::measure(&site, load));
     }
-    let groups: [(&[Measure], table::Measurement); 15] = [
+    let groups: [(&[Measure], table::Measurement); 16] = [
         (&[Measure::Call], tool_calls::call),
         (&[Measure::Files], tool_calls::files),
         (&[Measure::Grants], grants::measure),
         (&[Measure::Gateway], gateway::measure),
         (&[Measure::Machine], machine::measure),
         (&[Measure::Docker], docker::measure),
-        (&[Measure::Flood, Measure::Latency], flood::measure),
+        (&[Measure::Flood], flood::throughput),
+        (&[Measure::Latency], flood::latency),
         (&[Measure::Neighbours], neighbours::measure),
         (&[Measure::Page], record::page),
         (&[Measure::Report], record::report),
