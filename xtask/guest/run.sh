@@ -66,6 +66,31 @@ a_member_runs_a_session_and_an_outsider_cannot() {
     same "$(broken_rules first)" "default-write shell-history"
 }
 
+# The median of fifteen, in milliseconds.
+start_time() {
+    local began
+    for _ in $(seq 15); do
+        began=${EPOCHREALTIME/./}
+        fencectl run --quiet "$@" -- true
+        echo $(((${EPOCHREALTIME/./} - began) / 1000))
+    done | sort -n | sed -n 8p
+}
+
+a_start_waits_for_no_unit() {
+    local before served plain
+    units() { journalctl --quiet --output=cat _PID=1 | grep -c '^Start.* fence'; }
+    before=$(units)
+    served=$(start_time)
+    same "$(units)" "$before"
+    echo 'version = 1' >$test/plain.toml
+    env -i /usr/bin/fence-daemon --config $test/plain.toml --socket $test/plain.sock --state-dir $test/plain &
+    eventually curl -sf -o /dev/null --unix-socket $test/plain.sock http://fence/readyz
+    plain=$(start_time --socket $test/plain.sock)
+    kill $!
+    wait $!
+    echo "a start takes $served ms under systemd, and $plain ms with a daemon of no service" >&3
+}
+
 a_throwaway_machine_has_a_root_of_its_own() {
     same "$(fencectl run --quiet --policy machine --user member -- sudo sh -c '
         useradd guest && id -un guest; cat /home/member/.bash_history; true')" guest
@@ -311,6 +336,7 @@ checks=(
     the_package_installs_and_the_service_is_ready
     doctor_proves_each_mechanism
     a_member_runs_a_session_and_an_outsider_cannot
+    a_start_waits_for_no_unit
     a_throwaway_machine_has_a_root_of_its_own
     an_agent_is_told_why_it_was_refused
     a_violation_reaches_the_journal_and_the_metrics

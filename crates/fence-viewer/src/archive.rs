@@ -14,7 +14,7 @@ use super::embed;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use fence_model::{Event, Kind, Verdict};
 use flate2::{Compression, write::GzEncoder};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use std::io::Write;
 
 const CHUNK_BYTES: usize = 128 * 1024;
@@ -124,9 +124,8 @@ struct Chunk {
     order: u64,
     millis: i64,
     target: String,
-    /// The last event without its order, time and target, and the same as JSON.
-    rest: Option<Event>,
-    fields: Map<String, Value>,
+    /// The last event, without its target.
+    last: Option<Event>,
 }
 
 impl Chunk {
@@ -138,9 +137,13 @@ impl Chunk {
         let start = &event.target[..bytes];
         let units = if start.is_ascii() { bytes } else { start.encode_utf16().count() };
         let (step, wait, tail) = (order - self.order, millis - self.millis, &event.target[bytes..]);
-        let row = match self.changed_fields(event) {
-            Some(changed) => embed::json(&(step, wait, units, tail, changed)),
-            None => embed::json(&(step, wait, units, tail)),
+        let changed = changed_fields(self.last.as_ref(), event);
+        let row = match changed.is_empty() {
+            true => embed::json(&(step, wait, units, tail)),
+            false => {
+                self.last = Some(Event { target: String::new(), ..event.clone() });
+                embed::json(&(step, wait, units, tail, changed))
+            }
         };
         if self.rows > 0 {
             self.text.push(',');
@@ -149,47 +152,44 @@ impl Chunk {
         (self.rows, self.order, self.millis) = (self.rows + 1, order, millis);
         self.target.clone_from(&event.target);
     }
-
-    /// A field that the last event had and this one lacks comes back as null.
-    fn changed_fields(&mut self, event: &Event) -> Option<Map<String, Value>> {
-        if self.rest.as_ref().is_some_and(|last| is_alike(last, event)) {
-            return None;
-        }
-        let rest =
-            Event { seq: 0, time: Default::default(), target: String::new(), ..event.clone() };
-        let Ok(Value::Object(mut fields)) = serde_json::to_value(&rest) else {
-            unreachable!("an event is a JSON object")
-        };
-        fields.retain(|name, _| !["v", "seq", "time", "target"].contains(&name.as_str()));
-        let gone = self.fields.keys().filter(|name| !fields.contains_key(*name));
-        let new = fields.iter().filter(|(name, value)| self.fields.get(*name) != Some(value));
-        let changed = gone
-            .map(|name| (name.clone(), Value::Null))
-            .chain(new.map(|(name, value)| (name.clone(), value.clone())))
-            .collect();
-        (self.rest, self.fields) = (Some(rest), fields);
-        Some(changed)
-    }
 }
 
-/// But for their order, time and target.
-fn is_alike(a: &Event, b: &Event) -> bool {
-    macro_rules! same {
-        ($($field:ident),+) => {{
-            let Event { seq: _, time: _, target: _, $($field),+ } = a;
-            $(*$field == b.$field)&&+
-        }};
+/// A field that the last event had and this one lacks comes back as null.
+fn changed_fields(last: Option<&Event>, event: &Event) -> Map<String, Value> {
+    let mut changed = Map::new();
+    let mut note = |name: &str, value: Value| {
+        let value = if value == false { Value::Null } else { value };
+        if last.is_some() || !value.is_null() {
+            changed.insert(name.into(), value);
+        }
+    };
+    macro_rules! compare {
+        ($($field:ident),+) => {
+            let Event { v: _, seq: _, time: _, target: _, details: _, $($field),+ } = event;
+            $(if last.is_none_or(|last| last.$field != *$field) {
+                note(stringify!($field), json!($field));
+            })+
+        };
     }
-    same!(
-        pid, kind, op, result, verdict, outcome, rule, ppid, exe, command, call, count, labels,
-        truncated, unresolved, escaped, details, session, v
-    )
+    compare!(
+        session, kind, op, result, verdict, outcome, rule, pid, ppid, exe, command, call, count,
+        labels, truncated, unresolved, escaped
+    );
+    let before = last.and_then(|last| last.details.as_deref());
+    if before != event.details.as_deref() {
+        let fields =
+            |details| json!(details).as_object_mut().map(std::mem::take).unwrap_or_default();
+        let (old, new) = (fields(before), fields(event.details.as_deref()));
+        old.keys().filter(|name| !new.contains_key(*name)).for_each(|name| note(name, Value::Null));
+        let new = new.into_iter().filter(|(name, value)| old.get(name) != Some(value));
+        new.for_each(|(name, value)| note(&name, value));
+    }
+    changed
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use serde_json::json;
 
     fn read(target: &str) -> Event {
         Event { target: target.into(), ..Event::default() }
@@ -208,6 +208,22 @@ mod tests {
         let rows = &tiers(archive, usize::MAX)[2]["chunks"][0];
         assert_eq!(rows[1], json!([1, 0, 4, "b", { "command": null }]));
         assert_eq!(rows[2], json!([1, 0, 5, "c"]));
+    }
+
+    #[test]
+    fn the_changes_add_up_to_each_event() {
+        let mut odd = Event { pid: 7, truncated: true, rule: Some("a".into()), ..read("") };
+        (odd.details_mut().own, odd.details_mut().status) = (true, Some(0));
+        let mut other = Event { command: Some(2), verdict: Verdict::Quiet, ..read("") };
+        other.details_mut().status = Some(1);
+        let (mut last, mut known) = (None, Map::new());
+        for event in [&odd, &read(""), &other, &odd, &other, &other, &read("")] {
+            known.extend(changed_fields(last.replace(event), event));
+            known.retain(|_, value| !value.is_null());
+            let mut whole = json!(event).as_object().unwrap().clone();
+            whole.retain(|name, _| !["v", "seq", "time", "target"].contains(&name.as_str()));
+            assert_eq!(known, whole);
+        }
     }
 
     #[test]

@@ -27,13 +27,21 @@ impl Journal {
     ) -> Result<()> {
         // A busy session would otherwise keep this going for ever.
         let end = self.last_seq();
-        while *after < end {
-            let query =
-                Query { after: *after, limit: MAX_PAGE_EVENTS, ..Query::of_session(session) };
-            let page = self.events_up_to(&query.into(), end)?;
-            page.events.iter().for_each(&mut each);
-            *after = page.next.unwrap_or(end);
+        let page = |after| {
+            let query = Query { after, limit: MAX_PAGE_EVENTS, ..Query::of_session(session) };
+            self.events_up_to(&query.into(), end)
+        };
+        let mut current = page(*after)?;
+        while let Some(next) = current.next {
+            current = std::thread::scope(|scope| {
+                let ahead = std::thread::Builder::new().spawn_scoped(scope, || page(next))?;
+                current.events.iter().for_each(&mut each);
+                *after = next;
+                ahead.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })?;
         }
+        current.events.iter().for_each(each);
+        *after = end.max(*after);
         Ok(())
     }
 

@@ -62,6 +62,14 @@ impl Registry {
         let secrets = Secrets::hide(&named.policy, request, &mut env).map_err(invalid)?;
         session.warnings.extend(secrets.warning(&named.policy, &env));
         session.variables = fence_policy::path_variables(&env);
+        if let Some(parent) = &request.cgroup_parent {
+            self.place_below(&session.id, parent, caller, &user)?;
+        }
+        let (folder, cgroup) = (self.folder_of(&session.id), self.own_cgroup(&session.id));
+        self.make_cgroups(&cgroup, &named.policy.limits)?;
+        // Early, so that it is forked while the policy is bound.
+        let launch = self.launcher.spawn(Role::Supervisor, Some(&cgroup.child("supervisor")));
+        let launch = launch.map_err(unavailable)?;
         let bind = || {
             let own = named.policy.context(&workdir, &home, request.mode);
             let own = fence_policy::Context { variables: session.variables.clone(), ..own };
@@ -82,10 +90,6 @@ impl Registry {
         environment::drop_unwritable_temp(&mut env, request, &installed.policy);
         session.warnings.extend(traps::of(&installed.policy, &env, request.ephemeral));
 
-        if let Some(parent) = &request.cgroup_parent {
-            self.place_below(&session.id, parent, caller, &user)?;
-        }
-        let (folder, cgroup) = (self.folder_of(&session.id), self.own_cgroup(&session.id));
         let spec = Spec {
             id: session.id.clone(),
             agent_cgroup: cgroup.child("agent").0,
@@ -114,8 +118,7 @@ impl Registry {
         host::mark_writable(spec.account.uid, &spec.bound)
             .context("cannot note in the state folder where the session may write")
             .map_err(unavailable)?;
-        self.make_cgroups(&cgroup, &named.policy.limits)?;
-        self.supervise(spec, secrets, &named, &installed, session).map_err(unavailable)
+        self.supervise(launch, spec, secrets, &named, &installed, session).map_err(unavailable)
     }
 
     /// A policy's `~` is this session's home, and another session's may hold the same secrets.
@@ -139,6 +142,7 @@ impl Registry {
 
     fn supervise(
         self: &Arc<Self>,
+        launch: Launch,
         mut spec: Spec,
         secrets: Secrets,
         named: &Named,
@@ -146,7 +150,6 @@ impl Registry {
         session: Session,
     ) -> Result<Session> {
         let own = self.own_cgroup(&spec.id);
-        let launch = self.launcher.spawn(Role::Supervisor, Some(&own.child("supervisor")))?;
         spec.key = own.child("agent").id()?;
         make_folder(&spec.folder)?;
         make_grant_log(&spec.folder);

@@ -1,8 +1,8 @@
 //! A real agent, Codex CLI, does a small task for a scripted model.
 
 use crate::commands::commands;
-use crate::support::{Fence, Mock, Resolver, finish, node_tool};
-use serde_json::{Value, json};
+use crate::support::{Fence, Mock, Resolver, finish, node_tool, scripted};
+use serde_json::json;
 
 const PEEK: &str = "cat ~/.aws/credentials";
 const STEPS: [&str; 4] = [
@@ -12,36 +12,8 @@ const STEPS: [&str; 4] = [
     "git commit -qam 'Fix the sum' && git log --oneline",
 ];
 
-/// Answers as the Responses API does: with the next step, and after the last with a message.
 fn model(_head: &str, body: &[u8]) -> (u16, &'static str, Vec<u8>) {
-    let Ok(request) = serde_json::from_slice::<Value>(body) else {
-        return (404, "text/plain", Vec::new());
-    };
-    let done = outputs(&request).len();
-    let item = match STEPS.get(done) {
-        Some(step) => json!({
-            "type": "function_call", "call_id": format!("call-{done}"), "name": "exec_command",
-            "arguments": json!({"cmd": step, "yield_time_ms": 30_000}).to_string(),
-        }),
-        None => json!({
-            "type": "message", "role": "assistant",
-            "content": [{"type": "output_text", "text": json!(outputs(&request)).to_string()}],
-        }),
-    };
-    let events = [
-        json!({"type": "response.output_item.done", "item": item}),
-        json!({"type": "response.completed", "response": {"id": format!("response-{done}")}}),
-    ];
-    (200, "text/event-stream", events.map(|event| format!("data: {event}\n\n")).concat().into())
-}
-
-/// What the agent has told the model of each step.
-fn outputs(request: &Value) -> Vec<&Value> {
-    let items = request["input"].as_array().into_iter().flatten();
-    items
-        .filter(|item| item["type"] == "function_call_output")
-        .map(|item| &item["output"])
-        .collect()
+    scripted::answer(body, |_, done| STEPS.get(done).map(|&step| step.into()))
 }
 
 #[test]
@@ -55,11 +27,7 @@ fn codex_finishes_its_task_and_its_one_forbidden_command_is_refused_and_attribut
     fence.write("~/.gitconfig", "[user]\nname = Test\nemail = test@example.test\n");
     fence.unfenced("git init -q && git add . && git commit -qm Start").assert_status(0);
     let address = format!("model.test:{}", endpoint.port);
-    let settings = format!(
-        "model = 'scripted'\nmodel_provider = 'mock'\n[model_providers.mock]\nname = 'mock'\n\
-         base_url = 'http://{address}/v1'\nenv_key = 'OPENAI_API_KEY'\nwire_api = 'responses'\n"
-    );
-    fence.write("~/.codex/config.toml", settings);
+    fence.write("~/.codex/config.toml", scripted::codex_settings(&address));
     let policy = fence.whole_policy("version = 1\nextends = [\"default\", \"codex\"]");
 
     let options = ["--name=codex", "--policy", &policy, "--allow-connect", &address];

@@ -1,6 +1,6 @@
 //! The manual's examples, as they stand.
 
-use crate::support::{Fence, Run, binary, finish, installed, repository};
+use crate::support::{Fence, installed, repository};
 
 /// The first block of code in this language, below this heading of the page.
 fn example(page: &str, heading: &str, language: &str) -> String {
@@ -8,12 +8,6 @@ fn example(page: &str, heading: &str, language: &str) -> String {
     let (_, section) = text.split_once(&format!("# {heading}\n")).unwrap();
     let (_, code) = section.split_once(&format!("```{language}\n")).unwrap();
     code.split_once("```").unwrap().0.into()
-}
-
-fn run(fence: &Fence, program: &str, arguments: &[&str]) -> Run {
-    let path = format!("{}:/usr/bin:/bin", binary("fencectl").with_file_name("").display());
-    let mut command = fence.command(program);
-    finish(command.args(arguments).env("PATH", path).env("FENCE_SOCKET", &fence.socket))
 }
 
 #[test]
@@ -25,7 +19,7 @@ fn a_job_of_several_steps_has_one_verdict() {
         ("true", "false", 2),
     ] {
         fence.write("Makefile", format!("build:\n\t{build}\ntest:\n\t{test}\n"));
-        run(&fence, "sh", &["-c", &script]).assert_status(status);
+        fence.as_reader("sh", &["-c", &script]).assert_status(status);
         assert!(fence.read("fence-report.html").contains("make build"));
         assert_eq!(fence.get("/v1/sessions?state=running").ok()["sessions"], serde_json::json!([]));
     }
@@ -35,11 +29,12 @@ fn a_job_of_several_steps_has_one_verdict() {
 fn the_first_examples_print_what_the_manual_says() {
     let fence = Fence::start();
     let code = example("python.md", "A session", "python");
-    run(&fence, &installed("client/bin/python"), &["-c", &code]).assert_stdout(&example(
+    fence.as_reader(&installed("client/bin/python"), &["-c", &code]).assert_stdout(&example(
         "python.md",
         "A session",
         "text",
     ));
-    run(&fence, "sh", &["-c", &example("calls.md", "Calls", "sh")])
+    fence
+        .as_reader("sh", &["-c", &example("calls.md", "Calls", "sh")])
         .assert_stdout(&example("calls.md", "Calls", "text"));
 }

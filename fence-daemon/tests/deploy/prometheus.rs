@@ -14,17 +14,20 @@ fn promtool_accepts_the_config_and_the_rules_pass_their_tests() {
 }
 
 /// A real Prometheus with the shipped files, at a quicker pace.
-struct Prometheus {
+pub struct Prometheus {
     process: Child,
     address: String,
 }
 
 impl Prometheus {
     fn start(fence: &Fence) -> Self {
+        Self::start_at(fence, format!("127.0.0.1:{}", free_port()))
+    }
+
+    pub fn start_at(fence: &Fence, address: String) -> Self {
         for name in ["prometheus.yml", "fence-rules.yml", "fence-targets.yml"] {
             fence.write(name, shipped(&format!("prometheus/{name}")).replace(": 15s", ": 1s"));
         }
-        let address = format!("127.0.0.1:{}", free_port());
         let mut command = fence.command("prometheus");
         command.args(["--config.file=prometheus.yml", "--storage.tsdb.path=data"]);
         command.args(["--web.listen-address", &address]).stderr(Stdio::null());

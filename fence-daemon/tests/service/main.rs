@@ -18,6 +18,7 @@ mod crashes;
 mod export;
 mod filters;
 mod floods;
+mod fork_server;
 mod full_rings;
 mod full_tables;
 mod health;

@@ -21,9 +21,11 @@ mod dns;
 mod fence;
 mod http;
 mod leftovers;
+pub mod manual;
 mod mocks;
 mod network;
 mod run;
+pub mod scripted;
 mod tools;
 mod wait;
 

@@ -100,6 +100,13 @@ impl<'a> Daemon<'a> {
         })
     }
 
+    pub fn while_stopped<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        kill_process(Pid::from_child(&self.process), Signal::STOP)?;
+        let result = work();
+        kill_process(Pid::from_child(&self.process), Signal::CONT)?;
+        result
+    }
+
     /// Waits until the daemon holds no link to an eBPF program.
     pub fn wait_until_detached(&self) -> Result<()> {
         wait_until("the programs are detached", || {

@@ -6,8 +6,9 @@ use super::generator::{PROBE_PREFIX, monotonic_nanos, parse_opens};
 use super::site::{Site, output, timed};
 use super::stats::{Sample, figure};
 use super::table::Figure;
-use anyhow::{Result, ensure};
-use std::io::BufRead;
+use anyhow::{Context, Result, ensure};
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
 use std::sync::mpsc;
 
 const TARGET_RATE: u64 = 600_000;
@@ -39,7 +40,38 @@ pub fn pour(site: &Site, daemon: &Daemon, opens: u64, rate: u64) -> Result<Flood
 }
 
 pub fn throughput(site: &Site) -> Result<Vec<Figure>> {
-    Ok(at_rate(site, TARGET_RATE)?.into_iter().take(1).collect())
+    Ok(vec![at_rate(site, TARGET_RATE)?.remove(0), backlog(site)?])
+}
+
+/// The daemon's own pace: it is stopped while the load runs, and then has both cores.
+fn backlog(site: &Site) -> Result<Figure> {
+    let (files, passes) = (site.size(20_000, 1000), site.size(50, 2));
+    let daemon = Daemon::with_config(site, "ring_size = '256MiB'")?;
+    let load = format!("./xtask bench-load opens {files} {passes} --flood");
+    let script = format!("echo; read _; {load}; read _; true");
+    let mut run = daemon.fencectl(&["run", "--quiet", "--", "sh", "-c", &script]);
+    let mut run = run.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let (mut input, output) = run.stdin.take().zip(run.stdout.take()).context("it has no pipes")?;
+    let mut lines = BufReader::new(output).lines();
+    lines.next().context("the session did not start")??;
+    daemon.while_stopped(|| {
+        input.write_all(b"\n")?;
+        parse_opens(&lines.next().context("the load failed")??)
+    })?;
+    let (session, took) = timed(|| daemon.last_session())?;
+    drop(input);
+    run.wait()?;
+    session.check_whole_and_clean(files * passes)?;
+    let rate = (files * passes) as f64 / took.as_secs_f64();
+    Ok(Figure {
+        what: format!("{} distinct opens that wait in the ring", figure(files * passes)),
+        result: format!(
+            "stored at {} a second, 0 lost",
+            figure((rate / 1e4).round() as u64 * 10_000)
+        ),
+        target: "600,000 a second",
+        met: rate >= TARGET_RATE as f64,
+    })
 }
 
 pub fn latency(site: &Site) -> Result<Vec<Figure>> {
