@@ -260,7 +260,7 @@ pub async fn sync(
     Ok(Json(Synced { seq: app.journal.last_seq() }))
 }
 
-/// The same, for a token that may only read
+/// As `POST /v1/sync`, for a token that may only read
 #[utoipa::path(get, path = "/v1/sync", tag = "events",
     params(("session" = Option<String>, Query, description = "Wait only for the session with this id or name")),
     responses((status = 200, description = "It is", body = Synced)))]

@@ -10,8 +10,8 @@ use std::path::Path;
 /// parsed here, and the tests of those features run their like.
 const NEEDS_MORE: [&str; 6] =
     ["--container", "--cgroup-parent", "--nats", "--url", "--follow", "flush"];
-/// These are scripts, which other tests run whole.
-const SCRIPTS: [&str; 2] = ["docs/tutorial.md", "docs/testing.md"];
+/// Lines with these belong to scripts, which other tests run whole, as one does the tutorial.
+const IN_SCRIPTS: [&str; 2] = ["$id", "$job"];
 
 /// As GitHub makes it.
 fn anchor(heading: &str) -> String {
@@ -61,7 +61,7 @@ fn every_policy_is_valid_every_scenario_passes_and_every_config_loads() {
             };
             kinds[kind] += 1;
             let failure = match is_config {
-                true => Config::load(file.as_ref()).err().map(|it| format!("{it:#}")),
+                true => Config::load(&file).err().map(|it| format!("{it:#}")),
                 false => Some(fence.fencectl(&command))
                     .filter(|run| run.status != 0)
                     .map(|run| run.stdout + &run.stderr),
@@ -101,16 +101,16 @@ fn set_the_stage(fence: &Fence) {
 
 #[test]
 fn every_command_runs() {
-    let (fence, mut ran) = (Fence::start(), 0);
+    let (fence, mut ran, mut failed) = (Fence::start(), 0, Vec::new());
     set_the_stage(&fence);
-    for page in Page::all().into_iter().filter(|page| !SCRIPTS.contains(&&*page.path)) {
+    for page in Page::all().into_iter().filter(|page| page.path != "docs/tutorial.md") {
         for line in commands(&page) {
-            let words = shlex::split(&line).unwrap();
+            let words = shlex::split(&line.replace("; ", " && ")).unwrap();
             let words = words.iter().take_while(|word| !["&&", "|"].contains(&word.as_str()));
             let words = words.take_while(|word| !word.starts_with('>'));
             let parsed = fence_daemon::cli::Cli::try_parse_from(words).map(drop);
             assert_eq!(parsed.map_err(|it| it.to_string()), Ok(()), "{}: {line}", page.path);
-            if NEEDS_MORE.iter().any(|word| line.contains(word)) {
+            if NEEDS_MORE.iter().chain(&IN_SCRIPTS).any(|word| line.contains(word)) {
                 continue;
             }
             let before = match &line {
@@ -128,9 +128,10 @@ fn every_command_runs() {
             // That is how `explain` says "denied", and how `cat` fails at a mask.
             let may_refuse = line.contains("explain") || line.contains("_history");
             let is_fine = run.status == 0 || (run.status == 1 && may_refuse);
-            assert!(is_fine, "{}: {line}: {}{}", page.path, run.stdout, run.stderr);
+            failed.extend((!is_fine).then(|| format!("{}: {line}: {}", page.path, run.stderr)));
             ran += 1;
         }
     }
+    assert!(failed.is_empty(), "{}", failed.join("\n"));
     assert!(ran >= 35, "only {ran} commands were found");
 }

@@ -136,26 +136,30 @@ fn describe_route(path: &str, method: &str, route: &Value) -> String {
     format!(
         "\n### {} {path}\n\n{}.\n{}{}",
         method.to_uppercase(),
-        route["summary"].as_str().unwrap(),
+        route["summary"].as_str().unwrap().trim_end_matches('.'),
         paragraph(description(route)),
         table(["Part", "Holds"], parameters.chain(body).chain(answers))
     )
 }
 
+/// What a schema is put together from.
+fn parts_of(schema: &Value) -> Vec<&Value> {
+    let all = schema["allOf"].as_array().or(schema["oneOf"].as_array());
+    all.map_or(vec![schema], |all| all.iter().flat_map(parts_of).collect())
+}
+
 fn describe_type(name: &str, schema: &Value) -> String {
-    let parts = schema["allOf"].as_array().map_or(vec![schema], |all| all.iter().collect());
-    let fields = parts.iter().flat_map(|part| entries(&part["properties"]));
-    let fields =
-        fields.map(|(name, it)| [format!("`{name}`: {}", type_of(it)), description(it).into()]);
-    let others =
-        parts.iter().filter(|it| it.get("properties").is_none()).map(|it| match it.get("enum") {
-            None if schema.get("allOf").is_some() => {
-                format!("\nIt has the fields of {} too.\n", type_of(it))
-            }
-            _ => format!("\nIt is: {}.\n", type_of(it)),
+    let parts = parts_of(schema);
+    let mut text = format!("\n### {name}\n{}", paragraph(description(schema)));
+    for part in parts.iter().filter(|it| it.get("properties").is_none() && it["type"] != "null") {
+        text += &paragraph(&match part.get("$ref") {
+            Some(_) => format!("It also takes the fields of {}.", type_of(part)),
+            None => format!("Type: {}.", type_of(part)),
         });
-    let (about, others) = (paragraph(description(schema)), String::from_iter(others));
-    format!("\n### {name}\n{about}{others}{}", table(["Field", "Holds"], fields))
+    }
+    let fields = parts.iter().flat_map(|part| entries(&part["properties"]));
+    let row = |(name, it)| [format!("`{name}`: {}", type_of(it)), description(it).into()];
+    text + &table(["Field", "Holds"], fields.map(row))
 }
 
 #[test]
