@@ -50,7 +50,8 @@ fn serve(open_name_server: OpenNameServer) -> Result<()> {
     }
     // SAFETY: it runs no code. The kernel then reaps the children.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
-    process::block_only(&[])?;
+    // The daemon may have given up on a start, and closed its pipes.
+    process::block_only(&[libc::SIGPIPE])?;
     let mut daemon = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
     loop {
         let (role, mut streams): (Role, Vec<OwnedFd>) = match daemon.receive() {
@@ -80,7 +81,11 @@ fn become_child(role: Role, streams: &[OwnedFd], open_name_server: OpenNameServe
         rustix::stdio::dup2_stdin(&streams[0])?;
         // SAFETY: this process ends in an exec or in `exit`, and so drops nothing.
         unsafe { process::close_all_but(&[]) }?;
-        process::block_signals()
+        if role == Role::Supervisor {
+            process::block_signals()
+        } else {
+            process::unblock_signals(&[])
+        }
     };
     let error = match settle() {
         Ok(()) if role == Role::Supervisor => launcher::supervise(open_name_server),

@@ -117,7 +117,10 @@ pub async fn get_report(
         // Read last, so that it counts what was lost or has expired meanwhile.
         let page = report.of_session(&app.find(caller, &id)?, app.journal.expired(&id));
         // Never shown at the daemon's origin, where the live page keeps its token.
-        let head = [(header::CONTENT_TYPE, "application/octet-stream")];
+        let head = [
+            (header::CONTENT_TYPE, "application/octet-stream"),
+            (header::CONTENT_DISPOSITION, "attachment"),
+        ];
         Ok((head, app.budget.charge(page.into())).into_response())
     };
     budget.run(Work::Scan, report).await

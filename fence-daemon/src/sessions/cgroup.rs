@@ -110,8 +110,14 @@ impl Cgroup {
     /// With its processes and the cgroups below it.
     pub fn remove(&self) -> Result<()> {
         self.empty()?;
-        self.remove_empty()
-            .with_context(|| format!("cannot remove the cgroup {}", self.0.display()))
+        let removed = match self.remove_empty() {
+            // The fork server may have been late with the supervisor of a start that has failed.
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+                self.empty().map(|()| self.remove_empty())?
+            }
+            removed => removed,
+        };
+        removed.with_context(|| format!("cannot remove the cgroup {}", self.0.display()))
     }
 
     fn remove_empty(&self) -> io::Result<()> {

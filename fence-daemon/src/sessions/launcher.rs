@@ -24,6 +24,8 @@ const MAX_COMPLAINT_BYTES: u64 = 4096;
 pub struct Launcher {
     through_systemd: bool,
     server: Mutex<Option<ForkServer>>,
+    /// Why the last one has gone, and when that was noticed.
+    last_loss: Mutex<Option<(Instant, String)>>,
 }
 
 struct ForkServer {
@@ -36,6 +38,7 @@ struct ForkServer {
 pub struct Launch<'a> {
     launcher: &'a Launcher,
     role: Role,
+    since: Instant,
     stdin: io::PipeWriter,
     stdout: PipeReader,
     stderr: PipeReader,
@@ -44,7 +47,8 @@ pub struct Launch<'a> {
 impl Launcher {
     /// If the fork server cannot be started now, the first session tries again and says why.
     pub fn new(through_systemd: bool) -> Self {
-        Self { through_systemd, server: Mutex::new(ForkServer::start(through_systemd).ok()) }
+        let server = Mutex::new(ForkServer::start(through_systemd).ok());
+        Self { through_systemd, server, last_loss: Mutex::default() }
     }
 
     /// A supervisor is born in `cgroup`.
@@ -56,7 +60,14 @@ impl Launcher {
             let mut given = vec![input.as_fd(), output.as_fd(), errors.as_fd()];
             given.extend(cgroup.as_ref().map(AsFd::as_fd));
             self.send(role, &given)?;
-            anyhow::Ok(Launch { launcher: self, role, stdin, stdout, stderr })
+            anyhow::Ok(Launch {
+                launcher: self,
+                role,
+                since: Instant::now(),
+                stdin,
+                stdout,
+                stderr,
+            })
         };
         spawn().with_context(|| format!("cannot start a {}", role.name()))
     }
@@ -65,19 +76,31 @@ impl Launcher {
         let mut server = self.server.lock();
         if server.as_ref().is_some_and(|it| it.channel.send(&role, descriptors).is_ok()) {
             return Ok(());
-        } else if let Some(gone) = server.take() {
-            log::warn!("the fork server is gone, so another is started: {}", gone.end());
         }
-        let new = server.insert(ForkServer::start(self.through_systemd)?);
-        Ok(new.channel.send(&role, descriptors)?)
+        self.bury(server.take());
+        let new = ForkServer::start(self.through_systemd)?;
+        if new.channel.send(&role, descriptors).is_err() {
+            bail!("the fork server did not start: {}", new.end());
+        }
+        *server = Some(new);
+        Ok(())
     }
 
-    /// Why the fork server has gone, if it has.
-    fn complaint(&self) -> Option<String> {
+    fn bury(&self, gone: Option<ForkServer>) {
+        if let Some(why) = gone.map(ForkServer::end) {
+            log::warn!("the fork server is gone, so the next start gets another: {why}");
+            *self.last_loss.lock() = Some((Instant::now(), why));
+        }
+    }
+
+    /// Why the fork server has gone, if it has since then.
+    fn loss_since(&self, since: Instant) -> Option<String> {
         let has_hung_up = |server: &mut ForkServer| {
             is_readable(server.channel.as_fd(), Instant::now()).unwrap_or(false)
         };
-        self.server.lock().take_if(has_hung_up).map(ForkServer::end)
+        let mut server = self.server.lock();
+        self.bury(server.take_if(has_hung_up));
+        self.last_loss.lock().clone().filter(|(when, _)| *when >= since).map(|(_, why)| why)
     }
 
     /// What the fork server has started goes on. A later start gets another.
@@ -116,7 +139,7 @@ impl Launch<'_> {
         job: &impl Serialize,
         meanwhile: impl FnOnce(),
     ) -> Result<Ready> {
-        let Self { launcher, role, stdin, stdout, stderr } = self;
+        let Self { launcher, role, since, stdin, stdout, stderr } = self;
         let (name, deadline) = (role.name(), Instant::now() + START_TIME);
         // If it has gone, its output says why.
         let _ = write_by(stdin, &serde_json::to_vec(job)?, deadline);
@@ -124,7 +147,7 @@ impl Launch<'_> {
         if !is_readable(stdout.as_fd(), deadline)? {
             // The fork server itself may be what hangs.
             launcher.close();
-            bail!(too_slow_to_start());
+            bail!("{}; or else the fork server was, which is now replaced", too_slow_to_start());
         }
         let mut line = String::new();
         BufReader::new(stdout)
@@ -134,7 +157,7 @@ impl Launch<'_> {
             return answer.map_err(|why| anyhow!(why));
         }
         let why = Some(last_words(stderr)).filter(|it| !it.is_empty());
-        let why = why.or_else(|| Some(format!("the fork server: {}", launcher.complaint()?)));
+        let why = why.or_else(|| Some(format!("the fork server: {}", launcher.loss_since(since)?)));
         bail!("the {name} did not start: {}", why.as_deref().unwrap_or("it died"))
     }
 }

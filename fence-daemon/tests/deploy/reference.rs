@@ -1,12 +1,14 @@
 //! The reference pages that are made from the code. `FENCE_WRITE_DOCS=1` writes them anew.
 
 use crate::support::{Fence, repository};
-use clap::{Arg, Command, CommandFactory};
+use clap::{Arg, Command, CommandFactory, Id};
 use serde_json::Value;
 use std::fmt::Write;
 
 const NOTE: &str =
     "<!-- Generated: FENCE_WRITE_DOCS=1 cargo xtask test --test deploy reference -->";
+/// The document's name for a map of labels.
+const LABELS: &str = "BTreeMap";
 const SESSION_OPTIONS: &str = "Session options";
 
 fn assert_current(page: &str, text: &str) {
@@ -49,16 +51,22 @@ fn is_for_sessions(argument: &&Arg) -> bool {
     argument.get_help_heading() == Some(SESSION_OPTIONS)
 }
 
-fn describe(command: &Command, page: &mut String) {
+fn describe(command: &Command, inherited: &[&Id], page: &mut String) {
     let name = command.get_bin_name().unwrap_or(command.get_name());
     let about = command.get_long_about().or(command.get_about()).unwrap().to_string();
     writeln!(page, "\n## {name}\n\n{}.", about.trim_end_matches('.')).unwrap();
-    let own = command.get_arguments().filter(|it| !it.is_global_set() || !name.contains(' '));
+    let own = command.get_arguments().filter(|it| !inherited.contains(&it.get_id()));
     *page += &options(own.filter(|it| !is_for_sessions(it)));
     if command.get_arguments().any(|it| is_for_sessions(&it)) {
         *page += "\nIt also takes the [session options](#session-options).\n";
     }
-    command.get_subcommands().filter(|it| !it.is_hide_set()).for_each(|it| describe(it, page));
+    let global =
+        Vec::from_iter(command.get_arguments().filter(|it| it.is_global_set()).map(Arg::get_id));
+    *page += &paragraph(&command.get_after_help().map(ToString::to_string).unwrap_or_default());
+    command
+        .get_subcommands()
+        .filter(|it| !it.is_hide_set())
+        .for_each(|it| describe(it, &global, page));
 }
 
 #[test]
@@ -70,10 +78,10 @@ fn the_page_of_commands_is_current() {
     let [mut fencectl, mut daemon] = programs.map(|it| it.disable_help_subcommand(true));
     fencectl.build();
     daemon.build();
-    describe(&fencectl, &mut page);
+    describe(&fencectl, &[], &mut page);
     let shared = fencectl.find_subcommand("run").unwrap().get_arguments().filter(is_for_sessions);
     write!(page, "\n## {SESSION_OPTIONS}\n{}", options(shared)).unwrap();
-    describe(&daemon, &mut page);
+    describe(&daemon, &[], &mut page);
     assert_current("commands.md", &page);
 }
 
@@ -82,7 +90,7 @@ fn type_of(schema: &Value) -> String {
         Vec::from_iter(all.iter().map(each).filter(|it| it != "null")).join(" or ")
     };
     if let Some(name) = schema["$ref"].as_str().and_then(|it| it.rsplit('/').next()) {
-        format!("[{name}](#{})", name.to_lowercase())
+        if name == LABELS { "object".into() } else { format!("[{name}](#{})", name.to_lowercase()) }
     } else if let Some(words) = schema["enum"].as_array() {
         list(words, |word| format!("`{}`", word.as_str().unwrap_or_default()))
     } else if let Some(all) = schema["oneOf"].as_array().or(schema["allOf"].as_array()) {
@@ -173,7 +181,9 @@ fn the_page_of_routes_is_current() {
     }
     page += "\n## Types\n";
     page.extend(
-        entries(&document["components"]["schemas"]).map(|(name, it)| describe_type(name, it)),
+        entries(&document["components"]["schemas"])
+            .filter(|it| it.0 != LABELS)
+            .map(|(name, it)| describe_type(name, it)),
     );
     assert_current("routes.md", &page);
 }

@@ -119,8 +119,8 @@ fn a_lookup_that_the_resolver_never_read_is_a_loss() {
 fn a_mask_that_cannot_be_renewed_lowers_its_rule() {
     let fence = Fence::without_lsm();
     // Supervisors inherit this, and need a descriptor for each exception that shows through a mask.
-    let daemon = Pid::from_raw(fence.daemon_pid().unwrap() as i32);
-    prlimit(daemon, Resource::Nofile, Rlimit { current: Some(256), maximum: Some(256) }).unwrap();
+    let server = Pid::from_raw(fence.fork_server() as i32);
+    prlimit(server, Resource::Nofile, Rlimit { current: Some(256), maximum: Some(256) }).unwrap();
     let folder = fence.mkdir("keys");
     let rule = "[[deny]]\nid = 'key'\nread = '$WORKDIR/keys'\nexcept = '$WORKDIR/keys/*.pub'";
     let id = fence.session(&["--policy", &fence.policy(rule)]);

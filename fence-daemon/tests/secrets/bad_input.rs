@@ -53,7 +53,7 @@ fn an_ambiguous_or_oversized_request_is_refused_and_recorded() {
     stage.fence.run(&["--allow-http=api.test"], &fine).assert_stdout("200\n").assert_clean();
 }
 
-/// Sends one request with these headers, by HTTP/2 and unchecked. Then it waits, or leaves at once.
+/// Sends one request with these headers, by HTTP/2 and unchecked. Then it waits, or ends at once in some way.
 const SEND_HTTP2: &str = r#"
 import socket, ssl, sys
 context = ssl.create_default_context()
@@ -67,12 +67,16 @@ head = [(":method", "POST"), (":scheme", "https"), (":authority", "api.test"), (
 block = b"".join(b"\0" + text(name) + text(value) for name, value in head + eval(sys.argv[1]))
 pieces = [block[at:at + 16000] for at in range(0, len(block), 16000)]
 frames = [frame(9 if at else 1, (at == 0) + 4 * (at == len(pieces) - 1), 1, it) for at, it in enumerate(pieces)]
+if sys.argv[2] == "cancel":
+    frames = [frame(1, 5, n, block) + frame(3, 0, n, bytes([0, 0, 0, 8])) for n in range(1, 300, 2)]
+if sys.argv[2] == "quit":
+    frames.append(frame(7, 0, 0, bytes(8)))
 try:
     link.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, b"") + b"".join(frames))
-    if sys.argv[2] == "leave":
+    if sys.argv[2] != "wait":
         socket.socket.shutdown(link, socket.SHUT_WR)
     stream = link.makefile("rb")
-    while (head := stream.read(9)) and (sys.argv[2] == "leave" or head[3] not in (1, 3)):
+    while (head := stream.read(9)) and (sys.argv[2] != "wait" or head[3] not in (1, 3)):
         stream.read(int.from_bytes(head[:3], "big"))
 except OSError:
     pass
@@ -100,6 +104,8 @@ fn a_request_that_http2_refuses_unread_is_recorded() {
     send("[]", "wait").assert_clean();
     assert_eq!(stage.server.take_lines(), ["POST /a"]);
     send("[]", "leave").assert_clean();
+    assert!(send("[]", "cancel").assert_clean().find(json!({"kind": "http"})).len() > 100);
+    send("[('transfer-encoding', 'chunked')]", "quit").assert_event(json!({"kind": "http"}));
 }
 
 #[test]

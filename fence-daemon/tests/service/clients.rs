@@ -1,10 +1,10 @@
 //! Clients that stall, and a daemon that does.
 
 use crate::common::{Talker, open_many};
-use crate::support::{Fence, finish, wait_until};
+use crate::support::{Fence, Run, finish, wait_until};
 use rustix::process::Signal;
 use std::io::{Read, Write};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 
 const MAX_DAEMON_BYTES: u64 = 200 << 20;
 
@@ -103,4 +103,34 @@ fn a_url_is_not_taken_for_a_socket() {
     let run = finish(fence.ctl(&["sessions"]).env("FENCE_SOCKET", "http://127.0.0.1:9477"));
     run.assert_status(2).assert_stderr_has("is a URL");
     fence.unfenced("ls -A").assert_stdout("");
+}
+
+/// Runs `fencectl report` by way of a relay, which changes each answer to a request for a report.
+fn report_by_relay(fence: &Fence, change: fn(Vec<u8>) -> Vec<u8>) -> Run {
+    let (path, daemon) = (fence.fresh("relay", "sock"), fence.socket.clone());
+    let listener = UnixListener::bind(&path).unwrap();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let (mut request, mut answer) = ([0; 4096], Vec::new());
+            let Ok(length @ 1..) = client.read(&mut request) else { continue };
+            let mut real = UnixStream::connect(&daemon).unwrap();
+            real.write_all(&request[..length]).unwrap();
+            real.read_to_end(&mut answer).unwrap();
+            let is_report = String::from_utf8_lossy(&request).contains("/report ");
+            client.write_all(&if is_report { change(answer) } else { answer }).unwrap();
+        }
+    });
+    fence.fencectl(&["--socket", &path, "report", "job"])
+}
+
+#[test]
+fn a_report_is_whole_or_fails_and_is_the_same_from_a_daemon_that_makes_none() {
+    let fence = Fence::start();
+    fence.run(&["--name=job"], &["cat", "/etc/hostname"]);
+    let whole = report_by_relay(&fence, |answer| answer);
+    whole.assert_status(0).assert_stdout_has("/etc/hostname");
+    let cut = report_by_relay(&fence, |answer| answer[..answer.len() - 9].into());
+    cut.assert_status(2).assert_stdout("").assert_stderr_has("9 bytes early");
+    report_by_relay(&fence, |_| "HTTP/1.0 404 Not Found\r\n\r\n".into())
+        .assert_stdout(&whole.stdout);
 }

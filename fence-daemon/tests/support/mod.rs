@@ -24,6 +24,7 @@ mod leftovers;
 pub mod manual;
 mod mocks;
 mod network;
+pub mod processes;
 mod run;
 pub mod scripted;
 mod tools;

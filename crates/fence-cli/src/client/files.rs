@@ -58,6 +58,11 @@ impl Read for Download {
 }
 
 impl Client {
+    /// For the routes that do not answer in JSON, such as `/metrics`.
+    pub fn get_text(&self, path: &str) -> Result<String> {
+        Ok(String::from_utf8(self.read_rest(self.download(&Route(path.into()))?)?)?)
+    }
+
     pub fn download(&self, Route(path): &Route) -> Result<Download> {
         let mut stream = self.open(path)?;
         let head = self.address.head("GET", path) + "\r\n";

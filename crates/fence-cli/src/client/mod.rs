@@ -142,11 +142,6 @@ impl Client {
         self.call("DELETE", path, &[])
     }
 
-    /// For the routes that do not answer in JSON: `/metrics`, `/healthz` and `/readyz`.
-    pub fn get_text(&self, path: &str) -> Result<String> {
-        Ok(String::from_utf8(self.read_rest(self.send("GET", path, &[])?)?)?)
-    }
-
     pub fn session(&self, id_or_name: &str) -> Result<Session> {
         self.get(&session_path(id_or_name))
     }

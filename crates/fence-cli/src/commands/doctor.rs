@@ -277,7 +277,8 @@ impl Fixture {
     fn limits(&self) -> Result<String> {
         let reply = self.within("[limits]\npids = 1\nmemory = '1GiB'\ncpus = 1", |session| {
             self.attempt(session, Attempt::Thread, "-")
-        })?;
+        });
+        let reply = reply.context("a policy with [limits] would be refused")?;
         ensure!(
             reply.exit_code == libc::EAGAIN,
             "a thread past the limit gave status {}",

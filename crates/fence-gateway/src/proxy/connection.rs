@@ -133,7 +133,7 @@ async fn serve_http2(
     let mut server = http2::Builder::new(TokioExecutor::new());
     // Twice the limit, so that a head which is over it is still recorded with its path.
     server.max_concurrent_streams(MAX_STREAMS).max_header_list_size(2 * MAX_HEAD_BYTES as u32);
-    server.auto_date_header(false);
+    server.max_pending_accept_reset_streams(MAX_STREAMS as usize).auto_date_header(false);
     let service = service_fn(|request| {
         unread.note_request();
         exchanges.clone().answer(request, None)
@@ -148,9 +148,15 @@ async fn serve_http2(
     });
     let error = served.await.err();
     let cause = error.as_ref().and_then(|it| it.source()?.downcast_ref::<h2::Error>());
-    if cause.is_some_and(h2::Error::is_library) {
+    // Past the library's limits on cancelled streams and small frames, a client may mean no harm.
+    let is_hasty = |it: &h2::Error| {
+        it.reason() == Some(h2::Reason::ENHANCE_YOUR_CALM) && unread.head_bytes() <= MAX_HEAD_BYTES
+    };
+    let is_invalid = cause.is_some_and(|it| it.is_library() && !is_hasty(it));
+    if is_invalid {
         exchanges.record_unparsed(&[], Fault::Unread);
     }
+    (is_invalid.into()..unread.left()).for_each(|_| exchanges.record_dropped());
 }
 
 pub fn is_too_large(headers: &http::HeaderMap) -> bool {

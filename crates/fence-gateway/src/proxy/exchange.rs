@@ -59,7 +59,7 @@ impl Exchange<'_> {
     /// Judges it anew if the policy has changed.
     fn renew(&mut self) {
         let policy = self.link.shared.session.policy();
-        if policy.1 != self.policy.1 {
+        if !Arc::ptr_eq(&policy.0, &self.policy.0) {
             self.judgement = judge_request(&policy.0, &self.request, None);
             self.policy = policy;
             self.fault.into_iter().for_each(|fault| self.note(fault));
@@ -114,6 +114,10 @@ impl Exchanges {
             .begin(self.request_for(path.and(method).unwrap_or("CONNECT"), path.unwrap_or("/")));
         exchange.note(fault);
         exchange.status = if fault == Fault::TooLarge { 431 } else { 400 };
+    }
+
+    pub fn record_dropped(&self) {
+        self.link.refuse_connection(&self.request_for("", "").host, true, Fault::Dropped);
     }
 
     pub async fn answer(
@@ -174,11 +178,7 @@ impl Exchanges {
         mut head: Parts,
         body: &mut Option<Incoming>,
     ) -> Response<Answer> {
-        let (credentials, mut turn) = (&self.link.shared.credentials, None);
-        if !exchange.judgement.stops {
-            turn = self.link.shared.turns.clone().acquire_owned().await.ok();
-            exchange.renew();
-        }
+        let credentials = &self.link.shared.credentials;
         if exchange.fault == Some(Fault::Unreachable)
             && exchange.judgement.verdict == Verdict::Quiet
         {
@@ -206,10 +206,15 @@ impl Exchanges {
         let Ok(uri) = uri.path_and_query(path).build() else { return exchange.fail(Fault::Path) };
         (head.uri, head.version) = (uri, Version::HTTP_11);
 
+        let turn = self.link.shared.turns.clone().acquire_owned().await.ok();
+        exchange.renew();
+        if exchange.judgement.stops {
+            return exchange.refuse(StatusCode::FORBIDDEN);
+        }
         let permit = || Permit {
             link: self.link.clone(),
             request: exchange.request.clone(),
-            generation: exchange.policy.1,
+            bound: exchange.policy.0.clone(),
         };
         let permits = [permit(), permit()];
         let request = Request::from_parts(head, Upload { stream: body.take(), permit: permit() });

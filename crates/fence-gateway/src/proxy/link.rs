@@ -33,15 +33,18 @@ pub enum Way {
 pub struct Permit {
     pub link: Arc<Link>,
     pub request: HttpRequest,
-    pub generation: u32,
+    /// The last policy that allowed it.
+    pub bound: Arc<Bound>,
 }
 
 impl Permit {
     pub fn holds(&mut self) -> bool {
-        let (bound, generation) = self.link.shared.session.policy();
+        let (bound, _) = self.link.shared.session.policy();
         let holds =
-            generation == self.generation || !judge_request(&bound, &self.request, None).stops;
-        self.generation = if holds { generation } else { self.generation };
+            Arc::ptr_eq(&bound, &self.bound) || !judge_request(&bound, &self.request, None).stops;
+        if holds {
+            self.bound = bound;
+        }
         holds
     }
 }

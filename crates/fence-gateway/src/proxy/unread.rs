@@ -34,12 +34,14 @@ struct Frames {
     ends_request_head: bool,
     last_stream: u32,
     requests: u64,
+    /// Of the last request's head, as it was sent.
+    head_bytes: usize,
 }
 
 impl Default for Frames {
     fn default() -> Self {
         let (head, to_skip) = (Vec::new(), PREFACE_BYTES);
-        Self { head, to_skip, ends_request_head: false, last_stream: 0, requests: 0 }
+        Self { head, to_skip, ends_request_head: false, last_stream: 0, requests: 0, head_bytes: 0 }
     }
 }
 
@@ -60,6 +62,11 @@ impl Frames {
             // Trailers are on a stream that is known.
             let stream = u32::from_be_bytes([s0 & 0x7f, s1, s2, s3]);
             let ends_head = matches!(kind, HEADERS | CONTINUATION) && flags & END_HEADERS != 0;
+            match kind {
+                HEADERS => self.head_bytes = self.to_skip,
+                CONTINUATION => self.head_bytes += self.to_skip,
+                _ => {}
+            }
             if ends_head && stream > self.last_stream {
                 (self.ends_request_head, self.last_stream) = (true, stream);
             }
@@ -75,6 +82,16 @@ impl Unread {
 
     pub fn note_request(&self) {
         self.0.lock().settled += 1;
+    }
+
+    /// How many were never handed over or counted, once the connection has ended.
+    pub fn left(&self) -> u64 {
+        let tally = self.0.lock();
+        tally.frames.requests.saturating_sub(tally.settled)
+    }
+
+    pub fn head_bytes(&self) -> usize {
+        self.0.lock().frames.head_bytes
     }
 
     /// How many were refused since the last call. Ask while the connection waits.

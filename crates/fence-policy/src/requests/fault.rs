@@ -39,6 +39,7 @@ faults! {
     Unreachable CONFINEMENT "The server cannot be reached, or broke off."
     Compressed CONFINEMENT "The server compressed its answer though it was asked not to, so the secret cannot be taken out of it."
     Unread AMBIGUOUS_REQUEST "It is not valid HTTP/2, its head is far over 64 KiB, or its connection has 100 requests open already."
+    Dropped CONFINEMENT "Its HTTP/2 connection ended before the gateway had read it, and nothing of it was sent on."
 }
 
 impl Fault {
@@ -47,14 +48,17 @@ impl Fault {
         let is_violation = self.rule() != CONFINEMENT;
         let stops = self != Self::Foreign || mode != Mode::Audit;
         let outcome = match self {
-            Self::Distrusted | Self::Unreachable => Outcome::Failed,
+            Self::Distrusted | Self::Unreachable | Self::Dropped => Outcome::Failed,
             _ if stops => Outcome::Blocked,
             _ => Outcome::Allowed,
         };
         let is_outranked = match self.rule() {
             AMBIGUOUS_REQUEST => false,
             OTHER_CREDENTIALS => by_policy.stops,
-            _ => by_policy.verdict != Verdict::Allow && self != Self::Distrusted,
+            _ => {
+                by_policy.verdict != Verdict::Allow
+                    && !matches!(self, Self::Distrusted | Self::Dropped)
+            }
         };
         if is_outranked {
             let (outcome, stops) = (if by_policy.stops { Outcome::Blocked } else { outcome }, true);

@@ -154,18 +154,17 @@ pub fn cover_kernel_mounts(host_mounts: &[Mount], stubs: &Stubs) -> Result<()> {
 }
 
 fn cover(mount: &Mount, handle: &OwnedFd, stubs: &Stubs) -> Result<()> {
-    let attempt = || match HIDDEN_FILE_SYSTEMS.contains(&&*mount.file_system) {
+    let attempt = |handle: &OwnedFd| match HIDDEN_FILE_SYSTEMS.contains(&&*mount.file_system) {
         true => stubs.hide(handle),
         false if mounts::is_read_only(handle)? => Ok(()),
         false => mounts::attach(mounts::read_only_clone(handle)?, handle),
     };
-    let Err(error) = attempt() else { return Ok(()) };
+    if attempt(handle).is_ok() {
+        return Ok(());
+    }
     // The host may have just unmounted it, as when a container ends, or then removed its folder.
-    let is_removed = |it: &OwnedFd| rustix::fs::fstat(it).is_ok_and(|it| it.st_nlink == 0);
     match mounts::find(&mount.path)? {
-        Some(now) if mounts::id(&now)? == mounts::id(handle)? && !is_removed(handle) => {
-            Err(error.into())
-        }
+        Some(now) if mounts::is_mount_root(&now)? => Ok(attempt(&now)?),
         _ => Ok(()),
     }
 }
