@@ -194,6 +194,8 @@ fn linked(functions: offsets::Functions) -> Vec<u64> {
     let instruction = |code: u64, operand: u32| code | u64::from(operand) << 32;
     let mut words = vec![0u64; OBJECT.len().div_ceil(8)];
     bytemuck::cast_slice_mut(&mut words)[..OBJECT.len()].copy_from_slice(OBJECT);
+    // SAFETY: `include_bytes` puts it among the program's read-only data.
+    unsafe { crate::memory::unmap(OBJECT) };
     for (stand_in, id) in functions {
         let linked = id.map_or(CLEAR_R0, |id| instruction(CALL_KERNEL_FUNCTION, id));
         let calls = words.iter_mut().filter(|word| **word == instruction(CALL, stand_in));
