@@ -51,7 +51,8 @@ the_package_installs_and_the_service_is_ready() {
 }
 
 doctor_proves_each_mechanism() {
-    fencectl doctor >&3
+    fencectl doctor | tee $test/doctor >&3
+    grep -q '^ok  *limits' $test/doctor
 }
 
 a_member_runs_a_session_and_an_outsider_cannot() {
@@ -79,6 +80,7 @@ start_time() {
 a_start_waits_for_no_unit() {
     local before served plain
     units() { journalctl --quiet --output=cat _PID=1 | grep -c '^Start.* fence'; }
+    cd /root
     before=$(units)
     served=$(start_time)
     same "$(units)" "$before"

@@ -182,7 +182,9 @@ impl Calls {
     /// Starts a standby after a call that could have used one, or lets an idle one go.
     pub fn tend_standby(&mut self, session: Session) {
         self.standby.take_if(|standby| process::has_passed(Some(standby.expires)));
-        if std::mem::take(&mut self.wants_standby) {
+        if std::mem::take(&mut self.wants_standby)
+            && session.2.pid_limit().is_none_or(|limit| limit >= standby::MIN_PID_LIMIT)
+        {
             // Without it, a call is only slower.
             self.standby = Standby::start(session).ok();
         }

@@ -86,6 +86,12 @@ impl HostHandles {
         open_in(&self.folder, log_file::NAME, OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND)
     }
 
+    /// `None` if the session has no limit on its processes.
+    pub fn pid_limit(&self) -> Option<u64> {
+        let file = open_in(&self.agent_cgroup, "pids.max", OFlags::RDONLY).ok()?;
+        io::read_to_string(file).ok()?.trim().parse().ok()
+    }
+
     pub fn kill_agents(&self) -> io::Result<()> {
         open_in(&self.agent_cgroup, "cgroup.kill", OFlags::WRONLY)?.write_all(b"1")
     }

@@ -22,6 +22,8 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 const IDLE_TIME: Duration = Duration::from_secs(120);
+/// The spawner counts towards a limit on processes, and would be missed under a lower one.
+pub const MIN_PID_LIMIT: u64 = 64;
 /// A larger call might not fit its socket at once.
 const MAX_CALL_BYTES: usize = 64 << 10;
 
