@@ -32,10 +32,10 @@ pub struct Job {
 
 pub const ALL: [Load; 5] = [
     Load { measure: Measure::Start, rounds: 41, target: Target::Bubblewrap, prepare: start },
-    Load { measure: Measure::Compile, rounds: 9, target: Target::Ratio(1.03), prepare: compile },
-    Load { measure: Measure::Grep, rounds: 9, target: Target::Ratio(1.10), prepare: grep },
-    Load { measure: Measure::Execs, rounds: 9, target: Target::Ratio(1.05), prepare: execs },
-    Load { measure: Measure::GitNpm, rounds: 5, target: Target::Unset, prepare: git_and_npm },
+    Load { measure: Measure::Compile, rounds: 21, target: Target::Ratio(1.03), prepare: compile },
+    Load { measure: Measure::Grep, rounds: 21, target: Target::Ratio(1.10), prepare: grep },
+    Load { measure: Measure::Execs, rounds: 21, target: Target::Ratio(1.05), prepare: execs },
+    Load { measure: Measure::GitNpm, rounds: 9, target: Target::Unset, prepare: git_and_npm },
 ];
 
 fn script(title: String, text: &str, least_events: u64) -> Result<Job> {
