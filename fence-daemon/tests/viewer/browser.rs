@@ -216,8 +216,10 @@ impl Browser {
     pub fn press_on(&mut self, selector: &str) {
         let element = query(selector);
         self.wait_until(&element);
+        // The made-up press holds a live page still, so that the real one lands where it was aimed.
         self.mouse = self.eval(&format!(
-            "{{ {element}.scrollIntoView({{ block: 'center' }});
+            "{{ dispatchEvent(new Event('pointerdown'));
+                {element}.scrollIntoView({{ block: 'center' }});
                 addEventListener('pointerdown', (event) => (window.pressed = event.target), {{ once: true }});
                 const box = {element}.getBoundingClientRect();
                 [box.x + box.width / 2, box.y + box.height / 2] }}"
