@@ -359,7 +359,7 @@ checks=(
 
 exec 3>&1
 echo "Linux $(uname -r), $(nproc) CPUs, $(systemctl --version | head -n 1)"
-echo "$(dmesg --notime | grep -m 1 Preempt:); LSMs: $(cat /sys/kernel/security/lsm)"
+echo "$(dmesg --notime | grep Preempt: | tail -n 1); LSMs: $(cat /sys/kernel/security/lsm)"
 as member sh -c 'mkdir ~/work; echo decoy >~/.bash_history'
 cd $work || exit
 files >$test/files-before
