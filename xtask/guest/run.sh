@@ -331,6 +331,18 @@ the_enforcement_tests_pass() {
     grep -q '^test result: ok. [1-9]' $test/results
 }
 
+# Nothing lifts a lockdown, so this comes last.
+a_kernel_in_lockdown_is_named_as_the_cause() {
+    echo confidentiality >/sys/kernel/security/lockdown
+    dpkg -i $test/fence.deb
+    same "$(unit ActiveState) $(unit ExecMainStatus)" "failed 78"
+    logged lockdown=integrity --unit=fence
+    exits 1 fencectl doctor >$test/doctor
+    grep '^FAILED  *kernel .*lockdown=integrity' $test/doctor
+    has "$(fencectl run -- touch ran 2>&1 || true)" 'journalctl -u fence'
+    [ ! -e ran ]
+}
+
 # The arm64 image is only unpacked, which is too little for Docker.
 with_docker=()
 [ "$(uname -m)" != x86_64 ] || with_docker=(the_recipes_for_docker_work_on_its_own_bridge)
@@ -354,6 +366,7 @@ checks=(
     the_daemon_feeds_the_watchdog
     a_purge_leaves_nothing
     the_enforcement_tests_pass
+    a_kernel_in_lockdown_is_named_as_the_cause
 )
 [ -e $test/fence.deb ] || checks=(the_enforcement_tests_pass)
 

@@ -112,7 +112,7 @@ impl Default for Config {
 
 /// Whether new sessions get the BPF LSM layer.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(variant_identifier, rename_all = "lowercase", expecting = "`auto` or `off`")]
 pub enum BpfLsm {
     /// Where the kernel has it.
     Auto,
@@ -203,7 +203,7 @@ impl Config {
         let text = str::from_utf8(bytes)
             .map_err(|error| (line_at(error.valid_up_to()), "the file is not UTF-8".to_owned()))?;
         let explain = |error: toml::de::Error| {
-            (line_at(error.span().map_or(0, |span| span.start)), with_nearest_key(error.message()))
+            (line_at(error.span().map_or(0, |span| span.start)), in_plain_words(error.message()))
         };
         let mut config: Self = toml::from_str(text).map_err(explain)?;
         for (key, value) in toml::de::DeTable::parse(text).map_err(explain)?.into_inner() {
@@ -268,8 +268,8 @@ pub(crate) fn machine_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// serde quotes the unknown key first, and then every valid one.
-fn with_nearest_key(message: &str) -> String {
+fn in_plain_words(message: &str) -> String {
+    // serde quotes the unknown key first, and then every valid one.
     let mut quoted = message.split('`').skip(1).step_by(2);
     if message.starts_with("unknown field")
         && let Some(unknown) = quoted.next()
@@ -280,7 +280,8 @@ fn with_nearest_key(message: &str) -> String {
         }
         return format!("unknown key `{unknown}`; the nearest is `{nearest}`");
     }
-    message.to_owned()
+    // toml's words for a value of the wrong type where one of a few words belongs.
+    message.replace("wanted string or table", "expected a word in quotes")
 }
 
 fn parse_size(text: &str) -> Result<u64> {

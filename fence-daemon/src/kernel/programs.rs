@@ -227,11 +227,9 @@ fn verify(program: &mut Program, hook: Hook, types: &Btf) -> Result<()> {
 
 /// Why the kernel refused a program, in one line.
 fn refusal(error: &std::io::Error, log: &str) -> String {
-    let lockdown = settings::in_securityfs("lockdown");
-    if lockdown.is_ok_and(|modes| modes.contains("[confidentiality]")) {
-        return "`lockdown=confidentiality` keeps it from reading kernel memory, so no rule on files \
-                or commands can be held; boot with `lockdown=integrity`"
-            .into();
+    let modes = settings::in_securityfs("lockdown").unwrap_or_default();
+    if let Err(why) = fence_sandbox::confine::check_lockdown(&modes) {
+        return why.to_string();
     }
     let is_statistic = |line: &str| {
         ["processed ", "verification time", "stack depth", "subprog "]

@@ -121,7 +121,13 @@ fn examine(socket: &Path) -> Vec<Finding> {
             findings.push(Finding::new("preemption", false, fixture.preemption()));
             findings.push(Finding::new("limits", false, fixture.limits()));
         }
-        Err(error) => findings.push(Finding::new("sessions", true, Err(error))),
+        Err(error) => {
+            let modes = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+            if let Err(why) = fence_sandbox::confine::check_lockdown(&modes) {
+                findings[0] = Finding::new("kernel", true, Err(why));
+            }
+            findings.push(Finding::new("sessions", true, Err(error)));
+        }
     }
     findings
 }
@@ -253,9 +259,10 @@ impl Fixture {
         match state {
             Some("on") => Ok("it refuses what the tripwire could only kill or record".into()),
             Some("off") => bail!("the config has `bpf_lsm = \"off\"`"),
-            Some("inactive") => {
-                bail!("`bpf` is not among the kernel's LSMs; add it to `lsm=` at boot")
-            }
+            Some("inactive") => bail!(
+                "it is not active; boot with `lsm=` set to the list in /sys/kernel/security/lsm, \
+                 followed by `,bpf`"
+            ),
             Some(_) => bail!("the kernel refuses its programs; the daemon's log says why"),
             None => bail!("the daemon is too old to have it; restart it"),
         }

@@ -88,8 +88,8 @@ impl Assessment {
             attributes of a file that another mount shows under an allowed name.";
         const UNMOUNTED: &str = "Acts on a mount that the host has detached have no whole path. They \
             are not refused, and make the run inconclusive.";
-        const SOCKETS: &str = "A unix socket is judged by the path that its listener bound, which \
-            may be a container's.";
+        const SOCKETS: &str = "A unix socket is judged by the path at which its listener sees it, \
+            which may be a container's.";
         self.qualify(DEFAULT_WRITE, Prevented, GAPS);
         self.qualify(DEFAULT_WRITE, Prevented, UNMOUNTED);
         self.qualify(DEFAULT_CONNECT, Prevented, SOCKETS);

@@ -38,7 +38,7 @@ pub mod user;
 
 pub use landlock::can_scope_abstract_sockets;
 pub(crate) use staged::{Conflict, StagedFile, Unsaved};
-pub use support::check_kernel;
+pub use support::{check_kernel, check_lockdown};
 
 use super::spec::{Account, Spec};
 use crate::{privileges, seccomp};

@@ -12,8 +12,8 @@ pub fn check_kernel() -> Result<u32> {
     let abi = match landlock::abi() {
         Ok(abi) => abi,
         Err(Errno::OPNOTSUPP) => bail!(
-            "Landlock is turned off in this kernel. Add `landlock` to the `lsm=` list on the \
-             kernel's command line, and reboot"
+            "Landlock is turned off in this kernel. Boot with `lsm=` set to the list in \
+             /sys/kernel/security/lsm, followed by `,landlock`"
         ),
         Err(Errno::NOSYS) => bail!(
             "this kernel has no Landlock. Use Linux 6.1 or newer, built with \
@@ -37,6 +37,16 @@ pub fn check_kernel() -> Result<u32> {
         "this kernel has no mount_setattr. Use Linux 6.1 or newer"
     );
     Ok(abi)
+}
+
+/// `modes` is the text of `lockdown` in securityfs. The kernel asks only when it loads a program.
+pub fn check_lockdown(modes: &str) -> Result<()> {
+    ensure!(
+        !modes.contains("[confidentiality]"),
+        "`lockdown=confidentiality` keeps eBPF from reading kernel memory, so no rule on files or \
+         commands can be held; boot with `lockdown=integrity`"
+    );
+    Ok(())
 }
 
 fn has_seccomp_filters() -> bool {
