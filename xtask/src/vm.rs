@@ -15,8 +15,8 @@ const KERNELS: [&str; 3] = ["6.1", "6.12", "7"];
 /// run.sh's last line when all went well. A guest that hangs or crashes never prints it.
 const PASSED: &str = "guest: passed";
 /// These variables are passed on to the guest's tests.
-const TEST_SIZES: [&str; 3] =
-    ["FENCE_MODEL_SEQUENCES", "FENCE_PREEMPTION_TRIES", "FENCE_PREEMPTION_PAUSE"];
+const TEST_SIZES: [&str; 4] =
+    ["FENCE_CHANGES", "FENCE_MODEL_SEQUENCES", "FENCE_PREEMPTION_TRIES", "FENCE_PREEMPTION_PAUSE"];
 /// The emulator translates a program anew at each new address, hence `norandmaps`.
 const BOOT: &str = "root=/dev/nvme0n1 rw panic=-1 mitigations=off norandmaps init_on_alloc=0 \
                     systemd.unit=guest-test.service";
