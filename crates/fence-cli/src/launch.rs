@@ -63,9 +63,9 @@ fn awaits_owner(socket: &Path, since: Instant) -> Result<bool> {
     }
     match serde_json::from_slice(&text) {
         Ok(SocketOwner { config: Some(config), .. }) if Path::new(&config).exists() => bail!(
-            "the daemon that {config} sets up is not running at {}. If it will not start, its log \
-             says why, as in `journalctl -u fence`. Remove {} to have fencectl start one without \
-             that config",
+            "the daemon that {config} sets up is not running at {}. Start it; if that fails, its \
+             log says why, as in `journalctl -u fence`. Or remove {} to have fencectl start one \
+             without that config",
             socket.display(),
             note.display()
         ),
