@@ -8,6 +8,7 @@ import { Explorer } from "./explorer.js";
 import { drawFiles } from "./files.js";
 import { drawGrants } from "./grants.js";
 import { drawHosts } from "./hosts.js";
+import { whenStill } from "./patch.js";
 import { drawTimeline } from "./timeline.js";
 import { drawHeading, drawVerdict, verdictOf } from "./verdict.js";
 import { drawViolations } from "./violations.js";
@@ -47,7 +48,8 @@ export function sessionView(origin, controls, signal) {
 
   /** @type {Parameters<typeof show> | null} */
   let last = null;
-  const catchUp = () => last && draw(...last);
+  // All of it waits for a press to end, since what is in use is only known after the click.
+  const catchUp = () => whenStill(element, () => last && draw(...last));
   for (const change of ["selectionchange", "toggle"]) document.addEventListener(change, catchUp, { signal, capture: true });
   latest.addEventListener("pointerleave", catchUp);
   const goBack = () => {
@@ -63,7 +65,7 @@ export function sessionView(origin, controls, signal) {
    */
   function show(summary, granter) {
     last = [summary, granter];
-    draw(summary, granter);
+    catchUp();
     explorer.catchUp().then(() => signal.aborted || returnToPlace());
   }
 

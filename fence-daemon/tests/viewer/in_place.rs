@@ -68,6 +68,28 @@ fn a_hundred_slow_clicks_on_a_busy_session_all_act() {
 }
 
 #[test]
+fn a_row_that_is_clicked_outlasts_the_events_that_came_during_the_press() {
+    let (fence, url) = serve();
+    let id = fence.session(&[]);
+    fence.exec(&id, "true");
+    let mut browser = Browser::start();
+    browser.open(&format!("{url}#token={TOKEN}&session={id}"));
+    browser.wait_for("#latest", "true");
+    // As a finger does, which hovers over nothing. The press is renewed, since one can time out.
+    browser.eval(
+        "{ window.row = document.querySelector('#latest details');
+           const press = () => dispatchEvent(new Event('pointerdown'));
+           press(); window.pressing = setInterval(press, 100) }",
+    );
+    fence.exec(&id, "for n in $(seq 100); do : > file-$n; done; cat ~/.bash_history");
+    // Time for the page to hear of them.
+    std::thread::sleep(Duration::from_secs(3));
+    browser.eval("clearInterval(pressing); dispatchEvent(new Event('pointerup')); row.open = true");
+    browser.wait_for("#violations", ".bash_history");
+    assert_eq!(browser.eval("row.isConnected"), true);
+}
+
+#[test]
 fn a_reload_and_back_keep_the_view_and_a_name_stays_with_its_session() {
     let (fence, url) = serve();
     let first = fence.session(&["--name=job", "--label=team=web"]);
