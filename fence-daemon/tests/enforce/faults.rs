@@ -182,6 +182,8 @@ fn nothing_in_a_sessions_folder_can_be_written_by_others() {
     assert!(fence.exists(&format!("{folder}/changes/manifest.json")));
     // A layer has the mode of the tree that it covers.
     let open = [&folder, "-name", "upper", "-prune", "-o", "-perm", "/022", "-print"];
+    // The daemon may still be saving notes there, by rename.
+    fence.stop_daemon();
     finish(fence.command("find").args(open)).assert_status(0).assert_stdout("");
 }
 
