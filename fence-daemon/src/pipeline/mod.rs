@@ -108,8 +108,8 @@ enum ReaderCommand {
     Stop,
 }
 
-/// Each method but [`Self::watch`] returns once its own effect, and all that happened before it in
-/// the sessions that it is about, can be read from the journal.
+/// Each method but [`Self::watch`] and those that queue returns once its own effect, and all that
+/// happened before it in the sessions that it is about, can be read from the journal.
 pub struct Pipeline {
     arrivals: mpsc::Sender<Watched>,
     commands: mpsc::Sender<(ReaderCommand, mpsc::Sender<()>)>,
@@ -200,6 +200,20 @@ impl Pipeline {
         update: impl FnOnce(&mut Session) -> Vec<Event> + Send + 'static,
     ) -> bool {
         self.command(ReaderCommand::Update(key, Box::new(update)))
+    }
+
+    /// As [`Self::update`], for a caller that a session's backlog must not hold up. A later sync
+    /// waits for it.
+    pub(crate) fn queue_update(
+        &self,
+        key: u64,
+        update: impl FnOnce(&mut Session) -> Vec<Event> + Send + 'static,
+    ) {
+        self.send(ReaderCommand::Update(key, Box::new(update)));
+    }
+
+    pub(crate) fn queue_state(&self, key: u64, state: State) {
+        self.send(ReaderCommand::SetState(key, state));
     }
 
     /// False if the pipeline has stopped, which leaves the session to the next daemon.

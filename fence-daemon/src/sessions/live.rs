@@ -248,7 +248,7 @@ impl Registry {
             let Session { ephemeral, workdir, home, .. } = own.snapshot();
             let baseline = ephemeral.then(|| BaselineTaker::start(own.folder.clone(), workdir));
             let end = own.wait_for_end(&registry, sidecars);
-            own.grants.close();
+            registry.close_grants(&own);
             registry.settle_gateway(&own);
             baseline.into_iter().for_each(BaselineTaker::finish);
             own.unsaved.lock().take();

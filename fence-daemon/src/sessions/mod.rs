@@ -367,12 +367,12 @@ impl Sessions for Arc<Registry> {
         let live = self.by_id(id)?;
         let set = |state| {
             // A change of its policy may freeze it for a moment.
-            let _alone = live.grants.hold();
+            let alone = live.grants.hold();
             let done = live.agent.set_frozen(state == State::Frozen);
-            self.pipeline.set_state(
-                live.key,
-                if live.agent.is_frozen() { State::Frozen } else { State::Running },
-            );
+            let now = if live.agent.is_frozen() { State::Frozen } else { State::Running };
+            self.pipeline.queue_state(live.key, now);
+            drop(alone);
+            self.pipeline.sync_session(live.key);
             done
         };
         match action {

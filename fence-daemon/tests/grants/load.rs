@@ -1,9 +1,11 @@
-//! Many changes under a loop of connects.
+//! Changes while the daemon has more to record than it can.
 
-use crate::stage::Stage;
-use crate::support::Mock;
+use crate::stage::{Line, Stage};
+use crate::support::{Mock, Stopped, wait_until};
 use fence_daemon::model::{Kind, Outcome, Verdict};
 use serde_json::json;
+use std::io::Write;
+use std::net::TcpListener;
 
 /// It prints how many tries it has made, and how many got through to each peer.
 const LOOP: &str = r#"
@@ -28,7 +30,7 @@ fn a_thousand_changes_let_through_no_stranger_and_lose_no_event() {
     stage.fence.write("loop.py", LOOP);
     let targets = peers.each_ref().map(|peer| &*peer.target).join(" ");
     stage.shell.say(&format!("python3 loop.py {targets} > counts"));
-    crate::support::wait_until("the loop", || always.hits() > 0);
+    wait_until("the loop", || always.hits() > 0);
     let route = format!("/v1/sessions/{}/grants", stage.id);
     for change in 0..changes {
         stage
@@ -56,4 +58,46 @@ fn a_thousand_changes_let_through_no_stranger_and_lose_no_event() {
     // A flood of refusals is folded whatever their targets, so only their sum is exact.
     let refused = connects.filter(|it| it.is_violation() && it.outcome == Outcome::Blocked);
     assert_eq!(refused.map(|it| it.count).sum::<u64>(), 2 * rounds - to_toggled);
+}
+
+#[test]
+fn no_change_waits_for_the_record_or_for_a_freeze_that_does() {
+    let mut stage = Stage::start(&["--allow-connect=127.0.0.2"]);
+    let listener = TcpListener::bind("127.0.0.2:0").unwrap();
+    let mut line = Line::open(&mut stage.shell, 5, "127.0.0.2", &listener);
+    let outside = stage.fence.outside.clone();
+    let frozen = stage.fence.cgroup(&stage.id).join("agent/cgroup.freeze");
+
+    let stopped = Stopped::thread(&stage.fence, "pipeline");
+    stage.ask("revoke", &["--network"]).assert_stderr_has("1 open connection was cut");
+    line.assert_cut(&mut stage.shell, 5);
+    let mut freeze = stage.fence.connect().unwrap();
+    write!(freeze, "POST /v1/sessions/{}/freeze HTTP/1.0\r\n\r\n", stage.id).unwrap();
+    wait_until("the freeze", || std::fs::read(&frozen).unwrap() == b"1\n");
+    stage.change("allow", &["--write", &outside]);
+    drop(stopped);
+
+    let session = stage.fence.describe(&stage.id);
+    assert_eq!((&session["state"], &session["policy_changes"]), (&json!("frozen"), &json!(2)));
+    let events = stage.record().events;
+    let own = events.iter().filter(|it| it.kind == Kind::Session).map(|it| &*it.op);
+    assert_eq!(Vec::from_iter(own), ["start", "revoke", "freeze", "grant"]);
+}
+
+#[test]
+fn a_change_that_was_answered_but_not_yet_recorded_is_recorded_by_the_next_daemon() {
+    let stage = Stage::start(&[]);
+    let (fence, ending) = (&stage.fence, stage.fence.session(&[]));
+    let kill = fence.cgroup(&ending).join("cgroup.kill");
+    let stopped = Stopped::thread(fence, "pipeline");
+    for id in [&stage.id, &ending] {
+        fence.fencectl(&["allow", id, "--connect", "127.0.0.2"]).assert_status(0);
+    }
+    stopped.kill_daemon(fence);
+    std::fs::write(kill, "1").unwrap();
+    fence.restart();
+    fence.wait_for_end(&ending);
+    assert_eq!(fence.fencectl(&["grants", &ending, "--json"]).json()[0]["grant"], 1);
+    wait_until("its record", || fence.describe(&stage.id)["policy_changes"] == 1);
+    assert_eq!(stage.record().find(json!({"op": "grant"})).len(), 1);
 }

@@ -27,6 +27,7 @@ mod network;
 pub mod processes;
 mod run;
 pub mod scripted;
+mod stopped;
 mod tools;
 mod wait;
 
@@ -38,6 +39,7 @@ pub use leftovers::cgroup_root;
 pub use mocks::Mock;
 pub use network::{free_port, isolate_network};
 pub use run::{Run, finish, finish_with_input, matches, parse_events};
+pub use stopped::Stopped;
 pub use tools::{
     binary, container_tools, installed, node_modules, node_tool, repository, tools, venv_tool,
 };

@@ -48,7 +48,7 @@ impl Registry {
             let caught_up = self.catch_up(live, &mut writer);
             if std::mem::take(&mut writer.is_paused) {
                 Pause::end_left(live);
-                self.pipeline.set_state(live.key, State::Running);
+                self.pipeline.queue_state(live.key, State::Running);
             }
             if let Err(error) = caught_up {
                 drop(writer);

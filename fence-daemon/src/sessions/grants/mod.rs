@@ -69,12 +69,6 @@ impl Grants {
         self.writer.lock()
     }
 
-    /// Waits for a change that is being made, and lets no other follow.
-    pub fn close(&self) {
-        self.writer.lock().is_closed = true;
-        self.changed.notify_all();
-    }
-
     fn begin(&self, id: &str) -> Result<MutexGuard<'_, Writer>, Refusal> {
         let writer = Some(self.writer.lock()).filter(|writer| !writer.is_closed);
         writer.ok_or_else(|| Refusal::Conflict(format!("session {id} has ended")))
@@ -138,6 +132,15 @@ impl Registry {
                 self.take_step(&live, writer, step)
             }
         }
+    }
+
+    /// Waits for a change that is being made, and lets no other follow.
+    pub(super) fn close_grants(&self, live: &Live) {
+        let mut writer = live.grants.writer.lock();
+        // An earlier daemon may have died before it recorded them.
+        self.record_steps(live, &mut writer, None);
+        writer.is_closed = true;
+        live.grants.changed.notify_all();
     }
 
     /// `None` once the session is gone.

@@ -9,7 +9,7 @@ use crate::sessions::live::Live;
 use crate::sessions::{Registry, invalid, unavailable};
 use anyhow::{Context, Result};
 use fence_model::{Event, Grant, GrantEnd, Kind, Reach, Time};
-use fence_policy::{Attached, Compiled, History, Step};
+use fence_policy::{Assessment, Attached, Compiled, History, Step};
 use fence_sandbox::client::SupervisorClient;
 use fence_sandbox::grant_log::{self, GrantLog};
 use fence_sandbox::protocol::Declined;
@@ -103,14 +103,6 @@ impl Registry {
         self.tell_helpers(live, supervisor, has_files);
         drop(pause);
 
-        if has_files && live.is_attached {
-            let attached = Attached { has_lsm: self.kernel.lsm() == LsmState::On, filtered: None };
-            let mut assessed = fence_policy::assess_attached(new.policy.bound(), attached);
-            let is_cut = fence_policy::builtin::is_default;
-            assessed.coverage.retain(|id, _| is_cut(id));
-            assessed.caveats.retain(|caveat| is_cut(&caveat.rule));
-            self.pipeline.update(live.key, move |session| lower_coverage(session, &assessed));
-        }
         self.record_steps(live, writer, Some(since));
         switched
             .context("the change is saved, and fence goes on trying to put it in force")
@@ -163,20 +155,41 @@ impl Registry {
         }
     }
 
-    /// `since` is when the last step came into force.
-    fn record_steps(&self, live: &Live, writer: &mut Writer, since: Option<Time>) {
+    /// `since` is when the last step came into force. It does not wait for the record, or a session
+    /// could put off a revoke by flooding.
+    pub(super) fn record_steps(&self, live: &Live, writer: &mut Writer, since: Option<Time>) {
         let history = live.grants.policies.history();
-        let (count, new) = (history.steps().len(), history.steps().get(writer.recorded..));
-        let events = Vec::from_iter(new.unwrap_or_default().iter().map(|it| event_of(it, since)));
+        let count = history.steps().len();
+        let new = history.steps().get(writer.recorded..).unwrap_or_default();
+        let events = Vec::from_iter(new.iter().map(|it| event_of(it, since)));
+        let has_paths = new.iter().any(|it| has_paths(&it.grant));
         drop(history);
-        if !events.is_empty() {
-            writer.recorded = count;
-            self.pipeline.update(live.key, move |session| {
-                session.policy_changes = count as u32;
-                events
-            });
+        if events.is_empty() {
+            return;
         }
+        writer.recorded = count;
+        let assessed = (has_paths && live.is_attached).then(|| self.assess_paths(live)).flatten();
+        self.pipeline.queue_update(live.key, move |session| {
+            session.policy_changes = count as u32;
+            let lowered = assessed.iter().flat_map(|it| lower_coverage(session, it));
+            lowered.chain(events).collect()
+        });
     }
+
+    /// How well an attached session is held to the paths that it is now allowed.
+    fn assess_paths(&self, live: &Live) -> Option<Assessment> {
+        let version = live.grants.policies.unended().ok()?;
+        let attached = Attached { has_lsm: self.kernel.lsm() == LsmState::On, filtered: None };
+        let mut assessed = fence_policy::assess_attached(version.policy.bound(), attached);
+        let is_cut = fence_policy::builtin::is_default;
+        assessed.coverage.retain(|id, _| is_cut(id));
+        assessed.caveats.retain(|caveat| is_cut(&caveat.rule));
+        Some(assessed)
+    }
+}
+
+fn has_paths(grant: &Grant) -> bool {
+    grant.entries.iter().any(|(kind, _)| matches!(kind, Kind::Read | Kind::Write))
 }
 
 fn is_narrowing(grant: &Grant) -> bool {
