@@ -29,6 +29,7 @@ mod load;
 mod monitoring;
 mod openapi;
 mod otlp;
+mod passing_mounts;
 mod remote;
 mod sessions;
 mod settings;

@@ -80,6 +80,10 @@ impl Layout {
         let mut detached = Vec::new();
         for (path, place) in &plan.places {
             let prepared = layout.prepare(spec, path, place, &mut seeds, layers.as_mut());
+            if prepared.is_err() && plan.is_gone(path)? {
+                layout.forget(path);
+                continue;
+            }
             detached
                 .extend(prepared.with_context(|| format!("cannot prepare {}", path.display()))?);
         }
@@ -109,7 +113,10 @@ impl Layout {
         layout.caches.set_holding_dir(stubs.add(FileType::Directory, Mode::empty())?.1);
         for DetachedMount { path, tree } in &detached {
             let attach = || mounts::attach(tree, layout.place_for(path, mounts::kind(tree)?)?);
-            attach().with_context(|| format!("cannot mount {}", path.display()))?;
+            match attach() {
+                Err(Errno::NOENT) if plan.is_carried(path) => layout.forget(path),
+                done => done.with_context(|| format!("cannot mount {}", path.display()))?,
+            }
             if path.parent().is_none() {
                 // The host's mounts stay beneath, where no path leads.
                 rustix::process::fchdir(tree).and_then(|()| rustix::process::chroot("."))?;
@@ -220,6 +227,11 @@ impl Layout {
             }
         };
         Ok(vec![DetachedMount { path: path.to_owned(), tree }])
+    }
+
+    fn forget(&mut self, place: &Path) {
+        self.writable.retain(|path| path != place);
+        self.kept.retain(|path| path != place);
     }
 
     /// Opens the mount point for `path`. Only in the session's own folders can it be missing.

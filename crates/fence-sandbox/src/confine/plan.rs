@@ -39,6 +39,8 @@ pub struct Plan {
     pub places: BTreeMap<PathBuf, Place>,
     /// Folders of the host that a temp folder or scratch tree hides, but in which some names are kept.
     pub staged_in_temp: Vec<(PathBuf, OwnedFd)>,
+    /// The places that are only there since the host had a mount or a socket, with its mount's number.
+    carried: BTreeMap<PathBuf, u64>,
 }
 
 /// What a path is needed for. Of two needs, the greater holds.
@@ -71,6 +73,7 @@ impl Plan {
             root_is_writable: (only_records || writes_everything) && !bound.is_scratch(b"/"),
             places: own_folders(bound)?,
             staged_in_temp: Vec::new(),
+            carried: BTreeMap::new(),
         };
         let mut needs = needs(spec, shown);
         // A mask on the host's own file would go when the host replaces that.
@@ -122,6 +125,7 @@ impl Plan {
             if (holds_files || !is_carried)
                 && let Some(handle) = mounts::find(path)?
             {
+                self.carried.insert(path.clone(), mounts::id(&handle)?);
                 let place = match holds_files && can_overlay(&handle)? {
                     true if is_scratch => Place::Scratch(handle),
                     true => Place::Writable(handle),
@@ -131,6 +135,17 @@ impl Plan {
             }
         }
         Ok(())
+    }
+
+    pub fn is_carried(&self, path: &Path) -> bool {
+        self.carried.contains_key(path)
+    }
+
+    /// Whether the host has removed what was carried over, as when a container ends. It must be
+    /// asked before anything is mounted.
+    pub fn is_gone(&self, path: &Path) -> Result<bool> {
+        let Some(&planned) = self.carried.get(path) else { return Ok(false) };
+        Ok(mounts::find(path)?.map(mounts::id).transpose()? != Some(planned))
     }
 
     pub fn is_in_own_folder(&self, path: &Path) -> bool {

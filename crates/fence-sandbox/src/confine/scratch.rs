@@ -60,12 +60,13 @@ impl Scratch {
         let tree = match tree {
             // One of `default`'s, or a mount that merely lies in a scratch tree.
             Err(error) if is_spare || !spec.bound.scratch.iter().any(names_it) => {
+                seeds.sown = sown;
+                let tree = mounts::read_only_clone(lower)?;
                 let name = printable(&path.to_string_lossy()).into_owned();
                 self.warnings.push(format!(
                     "{name} is read-only, since it cannot be a scratch tree: {error:#}"
                 ));
-                seeds.sown = sown;
-                return mounts::read_only_clone(lower).map_err(Into::into);
+                return Ok(tree);
             }
             tree => tree.with_context(|| {
                 format!("it cannot be a scratch tree with its layer in {}", spec.folder.display())
