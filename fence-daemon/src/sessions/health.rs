@@ -1,6 +1,7 @@
 //! Whether the daemon can take on more work, for `/readyz` and the metrics.
 
 use super::Registry;
+use fence_model::State;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
@@ -14,6 +15,9 @@ pub type TableCheck = Option<(Instant, Vec<String>)>;
 impl Registry {
     /// Sets the metrics too.
     pub(super) fn troubles(&self) -> Vec<String> {
+        // One that has ended stays in the table until it is cleaned up.
+        let active = self.all().into_iter().filter(|it| it.session.lock().state != State::Ended);
+        self.metrics.set_sessions_active(active.count());
         if self.is_stopping.load(SeqCst) {
             return vec!["the daemon is stopping".into()];
         }

@@ -218,7 +218,6 @@ impl Registry {
     fn change_live(&self, change: impl FnOnce(&mut FxHashMap<u64, Arc<Live>>)) {
         let mut live = self.live.lock();
         change(&mut live);
-        self.metrics.set_sessions_active(live.len());
         *self.last_change.lock() = Instant::now();
     }
 
