@@ -13,7 +13,9 @@ fn a_session_starts_while_the_hosts_mounts_are_removed() {
     isolate_mounts();
     let fence = Fence::start();
     let kinds = ["tmpfs", "ramfs", "bpf"];
-    for option in ["--policy=machine", "--ephemeral", "--policy=default"].repeat(4) {
+    let options = ["--policy=machine", "--ephemeral", "--policy=default"];
+    // However slow the start is, one of the pauses has mounts go during it.
+    for (option, pause) in options.iter().flat_map(|it| [1, 2, 5, 15].map(|pause| (it, pause))) {
         let mount = |number: usize| {
             let (path, kind) = (fence.mkdir(&format!("{number}/mount")), kinds[number % 3]);
             rustix::mount::mount(kind, &path, kind, MountFlags::empty(), None).unwrap();
@@ -27,7 +29,7 @@ fn a_session_starts_while_the_hosts_mounts_are_removed() {
         for path in (0..MOUNTS).map(|step| &paths[step * 23 % MOUNTS]) {
             rustix::mount::unmount(path, UnmountFlags::DETACH).unwrap();
             std::fs::remove_dir(path).unwrap();
-            std::thread::sleep(Duration::from_millis(2));
+            std::thread::sleep(Duration::from_millis(pause));
         }
         let run = run.wait_with_output().unwrap();
         assert!(run.status.success(), "{option}: {}", String::from_utf8_lossy(&run.stderr));

@@ -80,7 +80,7 @@ impl Layout {
         let mut detached = Vec::new();
         for (path, place) in &plan.places {
             let prepared = layout.prepare(spec, path, place, &mut seeds, layers.as_mut());
-            if prepared.is_err() && plan.is_gone(path)? {
+            if prepared.is_err() && plan.is_gone(path) {
                 layout.forget(path);
                 continue;
             }
@@ -114,7 +114,9 @@ impl Layout {
         for DetachedMount { path, tree } in &detached {
             let attach = || mounts::attach(tree, layout.place_for(path, mounts::kind(tree)?)?);
             match attach() {
-                Err(Errno::NOENT) if plan.is_carried(path) => layout.forget(path),
+                Err(Errno::NOENT) if plan.is_carried(path) && mounts::find(path)?.is_none() => {
+                    layout.forget(path)
+                }
                 done => done.with_context(|| format!("cannot mount {}", path.display()))?,
             }
             if path.parent().is_none() {
@@ -232,6 +234,7 @@ impl Layout {
     fn forget(&mut self, place: &Path) {
         self.writable.retain(|path| path != place);
         self.kept.retain(|path| path != place);
+        self.sown.retain(|path| !path.starts_with(place));
     }
 
     /// Opens the mount point for `path`. Only in the session's own folders can it be missing.

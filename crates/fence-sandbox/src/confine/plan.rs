@@ -5,7 +5,7 @@ use super::etc::Replacement;
 use super::mounts::{self, Mount, bytes};
 use super::{scan, system};
 use crate::spec::Spec;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use fence_model::Mode;
 use fence_policy::{Bound, PathPattern};
 use rustix::fs::{Access, AtFlags, FileType};
@@ -125,7 +125,9 @@ impl Plan {
             if (holds_files || !is_carried)
                 && let Some(handle) = mounts::find(path)?
             {
-                self.carried.insert(path.clone(), mounts::id(&handle)?);
+                let id = mounts::id(&handle)
+                    .with_context(|| format!("cannot look up {}", path.display()))?;
+                self.carried.insert(path.clone(), id);
                 let place = match holds_files && can_overlay(&handle)? {
                     true if is_scratch => Place::Scratch(handle),
                     true => Place::Writable(handle),
@@ -143,9 +145,11 @@ impl Plan {
 
     /// Whether the host has removed what was carried over, as when a container ends. It must be
     /// asked before anything is mounted.
-    pub fn is_gone(&self, path: &Path) -> Result<bool> {
-        let Some(&planned) = self.carried.get(path) else { return Ok(false) };
-        Ok(mounts::find(path)?.map(mounts::id).transpose()? != Some(planned))
+    pub fn is_gone(&self, path: &Path) -> bool {
+        self.carried.get(path).is_some_and(|&planned| match mounts::find(path) {
+            Ok(Some(now)) => mounts::id(now).is_ok_and(|id| id != planned),
+            found => found.is_ok(),
+        })
     }
 
     pub fn is_in_own_folder(&self, path: &Path) -> bool {
