@@ -49,7 +49,7 @@ export function sessionView(origin, controls, signal) {
   /** @type {Parameters<typeof show> | null} */
   let last = null;
   // All of it waits for a press to end, since what is in use is only known after the click.
-  const catchUp = () => whenStill(element, () => last && draw(...last));
+  const catchUp = () => whenStill(element, () => !signal.aborted && last && draw(...last));
   for (const change of ["selectionchange", "toggle"]) document.addEventListener(change, catchUp, { signal, capture: true });
   latest.addEventListener("pointerleave", catchUp);
   const goBack = () => {

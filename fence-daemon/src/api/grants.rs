@@ -37,14 +37,18 @@ async fn change(
 ) -> Result<Json<Grant>, Problem> {
     let registry = app.registry.clone().context("these sessions take no grants")?;
     let finder = app.clone();
-    let id = blocking(move || Ok(finder.find_live(caller, &key)?.id)).await?;
+    let id = match app.live_id(caller, &key) {
+        Some(id) => id,
+        None => blocking(move || Ok(finder.find_live(caller, &key)?.id)).await?,
+    };
     let turn = app.turns_on_grants.take(&id).await;
     let by = move || match peer {
         Peer::Local(..) => uzers::get_user_by_uid(caller.uid)
             .map_or(caller.uid.to_string(), |user| user.name().to_string_lossy().into()),
         _ => "token".into(),
     };
-    own_thread::run_soon("grant", move || (work(&registry, &id, by()), turn).0).await.map(Json)
+    // Not on the pool, which readers of a lagging record can fill.
+    own_thread::run("grant", move || (work(&registry, &id, by()), turn).0).await.map(Json)
 }
 
 /// Widen or narrow a live session's policy

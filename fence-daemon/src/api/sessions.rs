@@ -84,16 +84,24 @@ impl App {
         Ok(session)
     }
 
+    /// It does not ask the store, for which a revoke or a kill must not wait.
+    pub(super) fn live_id(&self, caller: Caller, key: &str) -> Option<String> {
+        self.sessions.find_live(key).filter(|live| caller.may_see(live)).map(|live| live.id)
+    }
+
     fn act(&self, caller: Caller, key: &str, action: Action) -> Result<Session, Problem> {
         let ends = matches!(action, Action::Stop | Action::Kill);
-        let session =
-            if ends { self.find_to_end(caller, key)? } else { self.find_live(caller, key)? };
-        if session.state == SessionState::Ended {
-            return Ok(session);
-        }
-        match self.sessions.act(&session.id, action) {
+        let id = match self.live_id(caller, key) {
+            Some(id) => id,
+            None if !ends => self.find_live(caller, key)?.id,
+            None => match self.find_to_end(caller, key)? {
+                session if session.state == SessionState::Ended => return Ok(session),
+                session => session.id,
+            },
+        };
+        match self.sessions.act(&id, action) {
             Ok(session) => Ok(self.journal.with_store_loss(session)),
-            Err(refusal) => match self.find_to_end(caller, &session.id) {
+            Err(refusal) => match self.find_to_end(caller, &id) {
                 Ok(session) if ends && session.state == SessionState::Ended => Ok(session),
                 _ => Err(refusal.into()),
             },

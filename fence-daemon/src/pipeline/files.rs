@@ -194,9 +194,16 @@ impl Translator {
     pub(super) fn minds(&self, doubt: Doubt) -> bool {
         match doubt {
             Doubt::None => false,
-            Doubt::Last => self.has_unheld_files,
+            Doubt::Last => self.has_unheld_files || self.has_unheld_revoke(),
             Doubt::Folder => true,
         }
+    }
+
+    /// No mount holds it, and the session's coverage may not say so yet.
+    fn has_unheld_revoke(&self) -> bool {
+        let mut revoked =
+            self.version.changes.iter().filter(|it| it.revokes).map(|it| &it.patterns);
+        self.profile.is_attached && revoked.any(|it| !it.read.is_empty() || !it.write.is_empty())
     }
 
     pub(super) fn judge_file(

@@ -203,13 +203,13 @@ impl Pipeline {
     }
 
     /// As [`Self::update`], for a caller that a session's backlog must not hold up. A later sync
-    /// waits for it.
+    /// waits for it, and the result hears when it is stored.
     pub(crate) fn queue_update(
         &self,
         key: u64,
         update: impl FnOnce(&mut Session) -> Vec<Event> + Send + 'static,
-    ) {
-        self.send(ReaderCommand::Update(key, Box::new(update)));
+    ) -> mpsc::Receiver<()> {
+        self.send(ReaderCommand::Update(key, Box::new(update)))
     }
 
     pub(crate) fn queue_state(&self, key: u64, state: State) {

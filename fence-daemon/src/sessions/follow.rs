@@ -11,7 +11,10 @@ use fence_sandbox::client::{Follower, recorded_end};
 use fence_sandbox::rescue;
 use fence_sandbox::status::{Fault, FaultKind, Status};
 use std::os::fd::AsFd;
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
 
+const REASON_PAUSE: Duration = Duration::from_millis(20);
 const SILENT: &str = "An earlier release started this session, so its coverage is a prediction. A \
     lost mask, a refusal at a file that the host renames and the resolver's death go unreported.";
 
@@ -21,11 +24,12 @@ pub struct StatusRecorder<'a> {
     kernel: &'a Kernel,
     /// The number of the last fault that this daemon has stored.
     stored: u32,
+    has_asked_to_end: bool,
 }
 
 impl<'a> StatusRecorder<'a> {
     pub fn new(live: &'a Live, pipeline: &'a Pipeline, kernel: &'a Kernel) -> Self {
-        Self { live, pipeline, kernel, stored: 0 }
+        Self { live, pipeline, kernel, stored: 0, has_asked_to_end: false }
     }
 
     /// Blocks until the supervisor has ended the session, or is gone.
@@ -64,21 +68,15 @@ impl<'a> StatusRecorder<'a> {
 
     fn follow(&mut self) -> Result<End> {
         let mut follower = Follower::connect(&self.live.control_socket())?;
-        let mut has_asked_to_end = false;
         loop {
-            if !has_asked_to_end
-                && let Some(reason) = self.live.wait_for_reason_or(Some(follower.as_fd()))
-            {
-                has_asked_to_end = true;
-                // If it has gone, the follower says so. If not, whoever asked kills it in time.
-                if let Err(error) = self.live.control().and_then(|control| control.end(reason)) {
-                    log::warn!("cannot end session {}: {error:#}", self.live.id);
-                }
+            if !self.has_asked_to_end {
+                self.live.wait_for_reason_or(Some(follower.as_fd()));
+                self.pass_on_reason();
             }
             let status = follower.receive()?;
             self.record(&status);
             if follower.is_silent() && status.end.is_none() {
-                self.pipeline.update(self.live.key, note_silence);
+                self.pipeline.queue_update(self.live.key, note_silence);
             }
             if !status.faults.is_empty() {
                 follower.acknowledge(self.stored);
@@ -86,6 +84,16 @@ impl<'a> StatusRecorder<'a> {
             if let Some(end) = status.end {
                 return Ok(end);
             }
+        }
+    }
+
+    /// Tells the supervisor, once, if the session is to end.
+    fn pass_on_reason(&mut self) {
+        let Some(reason) = self.live.reason().filter(|_| !self.has_asked_to_end) else { return };
+        self.has_asked_to_end = true;
+        // If it has gone, the follower says so. If not, whoever asked kills it in time.
+        if let Err(error) = self.live.control().and_then(|control| control.end(reason)) {
+            log::warn!("cannot end session {}: {error:#}", self.live.id);
         }
     }
 
@@ -111,7 +119,15 @@ impl<'a> StatusRecorder<'a> {
             session.warnings.extend(warnings);
             [lower_coverage(session, &weakened), faults].concat()
         };
-        if self.pipeline.update(self.live.key, update) {
+        let told = self.pipeline.queue_update(self.live.key, update);
+        // The session's backlog must not put off its end.
+        let is_stored = loop {
+            match told.recv_timeout(REASON_PAUSE) {
+                Err(RecvTimeoutError::Timeout) => self.pass_on_reason(),
+                heard => break heard.is_ok(),
+            }
+        };
+        if is_stored {
             self.stored = status.faults.iter().map(|it| it.number).fold(self.stored, u32::max);
         }
     }

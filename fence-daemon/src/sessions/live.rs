@@ -121,6 +121,11 @@ impl Live {
         self.reason.get().is_some() || recorded_end(&self.folder).is_some()
     }
 
+    /// Why it has been asked to end.
+    pub fn reason(&self) -> Option<End> {
+        self.reason.get().copied()
+    }
+
     /// Does not wait. Of several reasons, the first is recorded.
     pub fn ask_to_end(&self, reason: End) {
         let _ = self.reason.set(reason);
@@ -184,8 +189,12 @@ impl Live {
         }
         if matches!(end, End::Killed | End::Violation | End::Timeout) {
             self.kill_all();
-        } else if self.session.lock().state == State::Frozen {
-            logged(self.agent.set_frozen(false));
+        } else if self.agent.is_frozen() {
+            // The record says whether fence froze it, and may lag.
+            registry.pipeline.sync_session(self.key);
+            if self.session.lock().state == State::Frozen {
+                logged(self.agent.set_frozen(false));
+            }
         }
         sidecars.into_iter().for_each(|sidecars| sidecars.finish(registry, self));
         end
@@ -203,10 +212,7 @@ impl Live {
     }
 
     /// Blocks until it is asked to end, its deadline passes or one of `others` turns readable.
-    pub fn wait_for_reason_or<'a>(
-        &'a self,
-        others: impl IntoIterator<Item = BorrowedFd<'a>>,
-    ) -> Option<End> {
+    pub fn wait_for_reason_or<'a>(&'a self, others: impl IntoIterator<Item = BorrowedFd<'a>>) {
         let sources = std::iter::once(self.eventfd.as_fd()).chain(others);
         let mut sources: Vec<_> =
             sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
@@ -219,7 +225,6 @@ impl Live {
             log::warn!("cannot wait for session {}: {error}", self.id);
             std::thread::sleep(RETRY_PAUSE);
         }
-        self.reason.get().copied()
     }
 }
 

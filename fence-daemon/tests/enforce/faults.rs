@@ -3,11 +3,12 @@
 use crate::coverage::has_caveat;
 use crate::helpers::helper;
 use crate::probe::{Outcomes, shown};
-use crate::support::{Fence, Run, User, finish, wait_for, wait_until};
+use crate::support::{Fence, Run, Stopped, User, finish, wait_for, wait_until};
 use fence_daemon::model::{Coverage, End, State};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde_json::json;
 use std::fs;
+use std::io::Write;
 use std::process::Stdio;
 
 /// It is answered by the session's resolver, and breaks no rule.
@@ -89,6 +90,30 @@ fn a_resolver_that_died_is_one_loss_and_is_replaced() {
         assert_eq!((session.end, session.lost), (Some(End::Stopped), 1));
         record(&fence, &id).assert_event(json!({"kind": "lost", "op": "resolver"}));
     }
+}
+
+#[test]
+fn a_kill_does_not_wait_for_a_fault_to_be_recorded() {
+    let fence = Fence::start();
+    let id = fence.session(&[]);
+    fence.exec(&id, LOOKUP).assert_clean();
+    let resolver = pid_of(&fence, &id, "fence-resolver");
+    let agent = fence.cgroup(&id).join("agent/cgroup.events");
+    fence.exec(&id, "sleep 600 >/dev/null 2>&1 &").assert_clean();
+    let is_populated = || fs::read_to_string(&agent).is_ok_and(|it| it.contains("populated 1"));
+
+    let stopped = Stopped::thread(&fence, "pipeline");
+    kill_process(resolver, Signal::KILL).unwrap();
+    let status = format!("{}/sessions/{id}/status.json", fence.state);
+    wait_until("the fault", || fs::read_to_string(&status).is_ok_and(|it| it.contains("Resolver")));
+    assert!(is_populated());
+    let mut kill = fence.connect().unwrap();
+    write!(kill, "POST /v1/sessions/{id}/kill HTTP/1.0\r\n\r\n").unwrap();
+    wait_until("the agent to die", || !is_populated());
+    drop(stopped);
+    // It would be broken if the daemon had given up, and killed the supervisor.
+    let session = shown(&fence, &id);
+    assert_eq!((session.end, session.lost), (Some(End::Killed), 1));
 }
 
 #[test]

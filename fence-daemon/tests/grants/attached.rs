@@ -2,8 +2,9 @@
 
 use crate::common::{OBEY, Talker};
 use crate::stage::{Line, Stage, daemon, get};
-use crate::support::{Cgroup, Mock};
+use crate::support::{Cgroup, Mock, Stopped, wait_until};
 use serde_json::json;
+use std::io::Write;
 use std::net::TcpListener;
 
 #[test]
@@ -37,4 +38,26 @@ fn an_attached_session_takes_changes_and_loses_a_connection_from_before() {
     assert!(stage.can(&format!("ln -s {aim} {}/link", stage.fence.outside)));
     stage.change("allow", &["--write", &format!("{}/link", stage.fence.outside)]);
     assert!(!stage.can(&format!("(echo new > {aim}/a)")));
+}
+
+#[test]
+fn a_detach_thaws_though_the_freeze_is_not_yet_recorded() {
+    let ((_resolver, fence), cgroup) = (daemon(), Cgroup::new());
+    let job = cgroup.child("job");
+    fence.fencectl(&["attach", "--name=job", "--cgroup", &job]).assert_status(0);
+    let is_frozen = || fence.read(&format!("{job}/cgroup.freeze")) == "1\n";
+    let ask = |action: &str| {
+        let mut caller = fence.connect().unwrap();
+        write!(caller, "POST /v1/sessions/job/{action} HTTP/1.0\r\n\r\n").unwrap();
+        caller
+    };
+    let stopped = Stopped::thread(&fence, "pipeline");
+    let _freeze = ask("freeze");
+    wait_until("the freeze", is_frozen);
+    let _stop = ask("stop");
+    // Time for the session's thread to hear of it.
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    drop(stopped);
+    assert_eq!(fence.wait_for_end("job"), "stopped");
+    assert!(!is_frozen());
 }

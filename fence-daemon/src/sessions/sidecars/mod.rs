@@ -214,7 +214,7 @@ impl Sidecars {
                 let weakened = fence_policy::without_resolver(self.policy.bound(), &why);
                 registry
                     .pipeline
-                    .update(live.key, move |session| lower_coverage(session, &weakened));
+                    .queue_update(live.key, move |session| lower_coverage(session, &weakened));
                 self.enter(registry, live, target.network, Serving { pid: 0, port: 0 })
             }
             _ => Ok(()),
@@ -276,7 +276,7 @@ pub fn trusted_until(live: &Live) -> Option<Time> {
 
 fn add_warning(registry: &Registry, live: &Live, warning: String) {
     const MAX_WARNINGS: usize = 16;
-    registry.pipeline.update(live.key, move |session| {
+    registry.pipeline.queue_update(live.key, move |session| {
         session.warnings.extend((session.warnings.len() < MAX_WARNINGS).then_some(warning));
         Vec::new()
     });

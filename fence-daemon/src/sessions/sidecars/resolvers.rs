@@ -57,7 +57,7 @@ impl Sidecars {
         let removed = registry.kernel.attachments.set_resolver(live.key, network as u32, None);
         registry
             .pipeline
-            .update(live.key, |_| vec![bare_event(Kind::Lost, "resolver", "", DIED.into())]);
+            .queue_update(live.key, |_| vec![bare_event(Kind::Lost, "resolver", "", DIED.into())]);
         removed
     }
 
