@@ -78,8 +78,12 @@ impl Intake {
             }
             return;
         };
-        while let Ok(stream) = rustix::net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
-            seen.hits += 1;
+        // A loop can connect faster than threads start, so those come after the last accept.
+        let accept = || rustix::net::accept_with(&self.socket, SocketFlags::CLOEXEC).ok();
+        let streams = Vec::from_iter(std::iter::from_fn(accept));
+        seen.hits += streams.len();
+        drop(seen);
+        for stream in streams {
             set_socket_timeout(&stream, Timeout::Recv, Some(patience())).unwrap();
             let (serve, seen) = (serve.clone(), self.seen.clone());
             std::thread::spawn(move || serve(stream.into(), &seen));
