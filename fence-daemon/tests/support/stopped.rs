@@ -10,20 +10,20 @@ impl Stopped {
     /// It is stopped where it waits, so that it holds no lock.
     pub fn thread(fence: &Fence, name: &str) -> Self {
         let waits = [libc::SYS_futex, libc::SYS_epoll_pwait, libc::SYS_epoll_pwait2];
+        let thread = thread_named(fence, name);
+        let state = || fence.read(&format!("/proc/{thread}/syscall"));
+        // arm64 forgets the call of a stopped thread, but its stack pointer still tells.
+        let stack = |state: &str| state.split(' ').nth_back(1).map(str::to_owned);
         wait_for("the thread to wait", || {
-            let stopped = Self::anywhere(fence, name);
-            let call = fence.read(&format!("/proc/{}/syscall", stopped.0));
-            waits.iter().any(|it| call.starts_with(&format!("{it} "))).then_some(stopped)
+            let before = state();
+            waits.iter().find(|it| before.starts_with(&format!("{it} ")))?;
+            let stopped = Self::anywhere(thread);
+            (stack(&state()) == stack(&before)).then_some(stopped)
         })
     }
 
-    fn anywhere(fence: &Fence, name: &str) -> Self {
-        let threads = fs::read_dir(format!("/proc/{}/task", fence.daemon_pid().unwrap())).unwrap();
-        let is_named = |it: &fs::DirEntry| {
-            fs::read_to_string(it.path().join("comm")).is_ok_and(|comm| comm.trim() == name)
-        };
-        let thread = threads.flatten().find(is_named).unwrap().file_name();
-        let stopped = Self(thread.to_str().unwrap().parse().unwrap());
+    fn anywhere(thread: libc::pid_t) -> Self {
+        let stopped = Self(thread);
         stopped.ask(libc::PTRACE_SEIZE);
         stopped.ask(libc::PTRACE_INTERRUPT);
         // SAFETY: it may be given no place for the status.
@@ -50,4 +50,12 @@ impl Drop for Stopped {
     fn drop(&mut self) {
         self.ask(libc::PTRACE_DETACH);
     }
+}
+
+fn thread_named(fence: &Fence, name: &str) -> libc::pid_t {
+    let threads = fs::read_dir(format!("/proc/{}/task", fence.daemon_pid().unwrap())).unwrap();
+    let is_named = |it: &fs::DirEntry| {
+        fs::read_to_string(it.path().join("comm")).is_ok_and(|comm| comm.trim() == name)
+    };
+    threads.flatten().find(is_named).unwrap().file_name().to_str().unwrap().parse().unwrap()
 }
