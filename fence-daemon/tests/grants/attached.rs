@@ -2,7 +2,7 @@
 
 use crate::common::{OBEY, Talker};
 use crate::stage::{Line, Stage, daemon, get};
-use crate::support::{Cgroup, Mock, Stopped, wait_until};
+use crate::support::{Cgroup, Fence, Mock, Stopped, wait_until};
 use serde_json::json;
 use std::io::Write;
 use std::net::TcpListener;
@@ -60,4 +60,25 @@ fn a_detach_thaws_though_the_freeze_is_not_yet_recorded() {
     drop(stopped);
     assert_eq!(fence.wait_for_end("job"), "stopped");
     assert!(!is_frozen());
+}
+
+#[test]
+fn a_revoke_of_sockets_lowers_the_coverage_even_if_the_daemon_dies_first() {
+    let (fence, cgroup) = (Fence::without_lsm(), Cgroup::new());
+    let policy = fence.policy("allow.connect = 'unix:*'");
+    for name in ["calm", "crash"] {
+        let attach =
+            ["attach", "--name", name, "--policy", &policy, "--cgroup", &cgroup.child(name)];
+        fence.fencectl(&attach).assert_status(0);
+        let held = || fence.describe(name)["coverage"]["default-connect"].clone();
+        assert_eq!(held(), "prevented");
+        let stopped = (name == "crash").then(|| Stopped::thread(&fence, "pipeline"));
+        fence.fencectl(&["revoke", name, "--network"]).assert_status(0);
+        if let Some(stopped) = stopped {
+            stopped.kill_daemon(&fence);
+            fence.restart();
+            wait_until("its record", || fence.describe(name)["policy_changes"] == 1);
+        }
+        assert_eq!(held(), "detected");
+    }
 }

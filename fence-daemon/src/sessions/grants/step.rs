@@ -9,7 +9,7 @@ use crate::sessions::live::Live;
 use crate::sessions::{Registry, invalid, unavailable};
 use anyhow::{Context, Result};
 use fence_model::{Event, Grant, GrantEnd, Kind, Reach, Time};
-use fence_policy::{Assessment, Attached, Compiled, History, Step};
+use fence_policy::{Attached, Compiled, History, Step};
 use fence_sandbox::client::SupervisorClient;
 use fence_sandbox::grant_log::{self, GrantLog};
 use fence_sandbox::protocol::Declined;
@@ -103,6 +103,7 @@ impl Registry {
         self.tell_helpers(live, supervisor, has_files);
         drop(pause);
 
+        self.reassess(live, &old, &new);
         self.record_steps(live, writer, Some(since));
         switched
             .context("the change is saved, and fence goes on trying to put it in force")
@@ -117,12 +118,14 @@ impl Registry {
             self.kernel.amend_session(live.key, cells)?;
             writer.is_behind = false;
             self.tell_helpers(live, None, true);
-            let history = live.grants.policies.history();
+            let policies = &live.grants.policies;
+            // An earlier daemon may have died before it recorded this.
+            self.reassess(live, &*policies.with(Vec::new())?, &*policies.unended()?);
+            let history = policies.history();
             let is_owed = history.steps().last().is_some_and(|last| is_narrowing(&last.grant));
             let before = is_owed.then(|| history.before_last());
             drop(history);
             if let Some(before) = before {
-                let policies = &live.grants.policies;
                 self.cut_connections(live, &*policies.with(before)?, &*policies.unended()?);
             }
         }
@@ -159,37 +162,30 @@ impl Registry {
     /// could put off a revoke by flooding.
     pub(super) fn record_steps(&self, live: &Live, writer: &mut Writer, since: Option<Time>) {
         let history = live.grants.policies.history();
-        let count = history.steps().len();
-        let new = history.steps().get(writer.recorded..).unwrap_or_default();
-        let events = Vec::from_iter(new.iter().map(|it| event_of(it, since)));
-        let has_paths = new.iter().any(|it| has_paths(&it.grant));
+        let (count, new) = (history.steps().len(), history.steps().get(writer.recorded..));
+        let events = Vec::from_iter(new.unwrap_or_default().iter().map(|it| event_of(it, since)));
         drop(history);
-        if events.is_empty() {
-            return;
+        if !events.is_empty() {
+            writer.recorded = count;
+            self.pipeline.queue_update(live.key, move |session| {
+                session.policy_changes = count as u32;
+                events
+            });
         }
-        writer.recorded = count;
-        let assessed = (has_paths && live.is_attached).then(|| self.assess_paths(live)).flatten();
-        self.pipeline.queue_update(live.key, move |session| {
-            session.policy_changes = count as u32;
-            let lowered = assessed.iter().flat_map(|it| lower_coverage(session, it));
-            lowered.chain(events).collect()
-        });
     }
 
-    /// How well an attached session is held to the paths that it is now allowed.
-    fn assess_paths(&self, live: &Live) -> Option<Assessment> {
-        let version = live.grants.policies.unended().ok()?;
+    /// Lowers an attached session's coverage to how well its new paths and sockets are held.
+    fn reassess(&self, live: &Live, old: &Version, new: &Version) {
+        if !live.is_attached || old.policy.bound().has_same_files(new.policy.bound()) {
+            return;
+        }
         let attached = Attached { has_lsm: self.kernel.lsm() == LsmState::On, filtered: None };
-        let mut assessed = fence_policy::assess_attached(version.policy.bound(), attached);
+        let mut assessed = fence_policy::assess_attached(new.policy.bound(), attached);
         let is_cut = fence_policy::builtin::is_default;
         assessed.coverage.retain(|id, _| is_cut(id));
         assessed.caveats.retain(|caveat| is_cut(&caveat.rule));
-        Some(assessed)
+        self.pipeline.queue_update(live.key, move |session| lower_coverage(session, &assessed));
     }
-}
-
-fn has_paths(grant: &Grant) -> bool {
-    grant.entries.iter().any(|(kind, _)| matches!(kind, Kind::Read | Kind::Write))
 }
 
 fn is_narrowing(grant: &Grant) -> bool {
