@@ -201,9 +201,8 @@ impl Translator {
 
     /// No mount holds it, and the session's coverage may not say so yet.
     fn has_unheld_revoke(&self) -> bool {
-        let mut revoked =
-            self.version.changes.iter().filter(|it| it.revokes).map(|it| &it.patterns);
-        self.profile.is_attached && revoked.any(|it| !it.read.is_empty() || !it.write.is_empty())
+        self.profile.is_attached
+            && self.version.changes.iter().any(|it| it.revokes && it.patterns.has_paths())
     }
 
     pub(super) fn judge_file(
