@@ -8,7 +8,6 @@ use fence_daemon::model::{Coverage, End, State};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde_json::json;
 use std::fs;
-use std::io::Write;
 use std::process::Stdio;
 
 /// It is answered by the session's resolver, and breaks no rule.
@@ -107,8 +106,7 @@ fn a_kill_does_not_wait_for_a_fault_to_be_recorded() {
     let status = format!("{}/sessions/{id}/status.json", fence.state);
     wait_until("the fault", || fs::read_to_string(&status).is_ok_and(|it| it.contains("Resolver")));
     assert!(is_populated());
-    let mut kill = fence.connect().unwrap();
-    write!(kill, "POST /v1/sessions/{id}/kill HTTP/1.0\r\n\r\n").unwrap();
+    let _kill = fence.begin_post(&format!("/v1/sessions/{id}/kill"));
     wait_until("the agent to die", || !is_populated());
     drop(stopped);
     // It would be broken if the daemon had given up, and killed the supervisor.

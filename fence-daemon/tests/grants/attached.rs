@@ -4,7 +4,6 @@ use crate::common::{OBEY, Talker};
 use crate::stage::{Line, Stage, daemon, get};
 use crate::support::{Cgroup, Fence, Mock, Stopped, wait_until};
 use serde_json::json;
-use std::io::Write;
 use std::net::TcpListener;
 
 #[test]
@@ -46,15 +45,10 @@ fn a_detach_thaws_though_the_freeze_is_not_yet_recorded() {
     let job = cgroup.child("job");
     fence.fencectl(&["attach", "--name=job", "--cgroup", &job]).assert_status(0);
     let is_frozen = || fence.read(&format!("{job}/cgroup.freeze")) == "1\n";
-    let ask = |action: &str| {
-        let mut caller = fence.connect().unwrap();
-        write!(caller, "POST /v1/sessions/job/{action} HTTP/1.0\r\n\r\n").unwrap();
-        caller
-    };
     let stopped = Stopped::thread(&fence, "pipeline");
-    let _freeze = ask("freeze");
+    let _freeze = fence.begin_post("/v1/sessions/job/freeze");
     wait_until("the freeze", is_frozen);
-    let _stop = ask("stop");
+    let _stop = fence.begin_post("/v1/sessions/job/stop");
     // Time for the session's thread to hear of it.
     std::thread::sleep(std::time::Duration::from_millis(500));
     drop(stopped);

@@ -4,7 +4,6 @@ use crate::stage::{Line, Stage};
 use crate::support::{Mock, Stopped, wait_until};
 use fence_daemon::model::{Kind, Outcome, Verdict};
 use serde_json::json;
-use std::io::Write;
 use std::net::TcpListener;
 
 /// It prints how many tries it has made, and how many got through to each peer.
@@ -71,8 +70,7 @@ fn no_change_waits_for_the_record_or_for_a_freeze_that_does() {
     let stopped = Stopped::thread(&stage.fence, "pipeline");
     stage.ask("revoke", &["--network"]).assert_stderr_has("1 open connection was cut");
     line.assert_cut(&mut stage.shell, 5);
-    let mut freeze = stage.fence.connect().unwrap();
-    write!(freeze, "POST /v1/sessions/{}/freeze HTTP/1.0\r\n\r\n", stage.id).unwrap();
+    let _freeze = stage.fence.begin_post(&format!("/v1/sessions/{}/freeze", stage.id));
     wait_until("the freeze", || std::fs::read(&frozen).unwrap() == b"1\n");
     stage.change("allow", &["--write", &outside]);
     drop(stopped);

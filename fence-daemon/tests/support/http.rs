@@ -48,6 +48,13 @@ impl Response {
 }
 
 impl Fence {
+    /// Sends a POST and does not wait for its answer. The caller keeps the connection open.
+    pub fn begin_post(&self, path: &str) -> UnixStream {
+        let mut stream = self.connect().unwrap();
+        write!(stream, "POST {path} HTTP/1.0\r\n\r\n").unwrap();
+        stream
+    }
+
     /// A connection to the daemon's socket, for streams and malformed requests.
     pub fn connect(&self) -> io::Result<UnixStream> {
         let stream = UnixStream::connect(&self.socket)?;
