@@ -97,7 +97,7 @@ fn a_terminal_shows_progress() {
 #[test]
 fn a_log_ten_times_larger_needs_no_more_memory() {
     let fence = Fence::without_daemon();
-    let peak_kilobytes = |processes: u32| {
+    let fits = |processes: u32, kilobytes: u32| {
         let process = |pid: u32| {
             format!(
                 "1 vfork( <unfinished ...>\n{pid} execve(\"/bin/p{pid}\", [\"p\"], NULL) = 0\n\
@@ -107,13 +107,13 @@ fn a_log_ten_times_larger_needs_no_more_memory() {
             )
         };
         fence.write("log", OPEN.to_owned() + &(2..1 + processes).map(process).collect::<String>());
-        // GNU time is small, and a child's peak starts from its parent's.
-        let mut timed = fence.command("time");
-        let run =
-            finish(timed.args(["-qf%M", "-opeak"]).arg(binary("fencectl")).args(["check", "log"]));
-        assert_eq!(run.stdout.lines().count(), processes as usize);
-        fence.read("peak").trim().parse::<u64>().unwrap()
+        // A limit on data is exact. The resident size also counts code, which varies by a megabyte.
+        let mut limited = fence.command("prlimit");
+        limited.args(["--core=0", &format!("--data={}", kilobytes << 10)]);
+        let run = finish(limited.arg(binary("fencectl")).args(["check", "log"]));
+        run.status == 1 && run.stdout.lines().count() == processes as usize
     };
-    let (small, large) = (peak_kilobytes(2_000), peak_kilobytes(20_000));
-    assert!(large < small + 700, "{small} kB grew to {large} kB");
+    let least = (500..16_000).step_by(250).find(|kilobytes| fits(2_000, *kilobytes)).unwrap();
+    assert!(least > 500, "the limit has no effect");
+    assert!(fits(20_000, least + 250), "{least} kB are no longer enough");
 }
