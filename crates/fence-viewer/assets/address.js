@@ -35,7 +35,7 @@ export function choose(changes, isStep) {
   else history.replaceState(history.state, "", addressWith(changes));
 }
 
-/** Until the page is drawn, its place is the saved one. */
+/** Until the page is drawn or the reader begins, its place is the saved one. */
 let isPlaced = false;
 
 export function savePlace() {
@@ -66,4 +66,7 @@ export function watchPlace() {
   };
   for (const change of ["scroll", "toggle"]) addEventListener(change, saveSoon, true);
   for (const departure of ["click", "beforeunload"]) addEventListener(departure, savePlace, true);
+  for (const act of ["wheel", "pointerdown", "focusin"]) addEventListener(act, () => (isPlaced = true), { capture: true, passive: true });
+  // The entry has changed, and the view has yet to follow.
+  addEventListener("popstate", () => (clearTimeout(timer), (timer = 0)));
 }

@@ -122,6 +122,24 @@ fn a_reload_and_back_keep_the_view_and_a_name_stays_with_its_session() {
 }
 
 #[test]
+fn a_slow_search_does_not_move_a_reader_who_has_begun() {
+    let (fence, url) = serve();
+    let id = fence.session(&[]);
+    fence.exec(&id, "cat ~/.bash_history; for n in $(seq 40); do echo > file-$n; done");
+    let mut browser = Browser::start();
+    browser.call("Fetch.enable", json!({ "patterns": [{ "urlPattern": "*/events\\?*" }] }));
+    browser.open(&format!("{url}#token={TOKEN}&session={id}"));
+    browser.click("[name=text]");
+    let top = browser.eval("scrollY");
+    assert!(top.as_f64().unwrap() > 0.0);
+    assert_eq!(browser.texts("#events li"), [""; 0]);
+
+    browser.call("Fetch.disable", json!({}));
+    assert!(!browser.found_events().is_empty());
+    assert_eq!(browser.eval("scrollY"), top);
+}
+
+#[test]
 fn any_of_many_sessions_is_found_and_freeze_is_a_few_tabs_away() {
     let (fence, url) = serve();
     let long = format!("--label=note={}", "long ".repeat(200));
