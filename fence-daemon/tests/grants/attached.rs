@@ -60,16 +60,19 @@ fn a_detach_thaws_though_the_freeze_is_not_yet_recorded() {
 fn a_revoke_of_sockets_lowers_the_coverage_even_if_the_daemon_dies_first() {
     let (fence, cgroup) = (Fence::without_lsm(), Cgroup::new());
     let policy = fence.policy("allow.connect = 'unix:*'");
-    for name in ["calm", "crash"] {
-        let attach =
-            ["attach", "--name", name, "--policy", &policy, "--cgroup", &cgroup.child(name)];
+    for name in ["calm", "crash", "gone"] {
+        let path = cgroup.child(name);
+        let attach = ["attach", "--name", name, "--policy", &policy, "--cgroup", &path];
         fence.fencectl(&attach).assert_status(0);
         let held = || fence.describe(name)["coverage"]["default-connect"].clone();
         assert_eq!(held(), "prevented");
-        let stopped = (name == "crash").then(|| Stopped::thread(&fence, "pipeline"));
+        let stopped = (name != "calm").then(|| Stopped::thread(&fence, "pipeline"));
         fence.fencectl(&["revoke", name, "--network"]).assert_status(0);
         if let Some(stopped) = stopped {
             stopped.kill_daemon(&fence);
+            if name == "gone" {
+                std::fs::remove_dir(&path).unwrap();
+            }
             fence.restart();
             wait_until("its record", || fence.describe(name)["policy_changes"] == 1);
         }

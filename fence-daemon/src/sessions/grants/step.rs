@@ -118,9 +118,8 @@ impl Registry {
             self.kernel.amend_session(live.key, cells)?;
             writer.is_behind = false;
             self.tell_helpers(live, None, true);
+            self.reassess_log(live)?;
             let policies = &live.grants.policies;
-            // An earlier daemon may have died before it recorded this.
-            self.reassess(live, &*policies.with(Vec::new())?, &*policies.unended()?);
             let history = policies.history();
             let is_owed = history.steps().last().is_some_and(|last| is_narrowing(&last.grant));
             let before = is_owed.then(|| history.before_last());
@@ -172,6 +171,13 @@ impl Registry {
                 events
             });
         }
+    }
+
+    /// An earlier daemon may have died before it recorded what a step did to the coverage.
+    pub(super) fn reassess_log(&self, live: &Live) -> Result<()> {
+        let policies = &live.grants.policies;
+        self.reassess(live, &*policies.with(Vec::new())?, &*policies.unended()?);
+        Ok(())
     }
 
     /// Lowers an attached session's coverage to how well its new paths and sockets are held.
