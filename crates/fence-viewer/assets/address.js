@@ -35,8 +35,9 @@ export function choose(changes, isStep) {
   else history.replaceState(history.state, "", addressWith(changes));
 }
 
-/** Until the page is drawn or the reader begins, its place is the saved one. */
+/** Until the page is drawn, its place is the saved one. */
 let isPlaced = false;
+let loads = 0;
 
 export function savePlace() {
   if (!isPlaced) return;
@@ -45,15 +46,21 @@ export function savePlace() {
   history.replaceState(place, "");
 }
 
-/** Before a view is drawn. Gives the function to call once it is. */
+/** Before a view is drawn. Gives the function to call once it is, with the list that is still being filled. */
 export function loadPlace() {
   /** @type {Place} */
   const place = history.state ?? { top: 0, folds: [] };
   isPlaced = false;
   folds.clear();
   for (const [key, isOpen] of place.folds) folds.set(key, isOpen);
-  return () => {
-    if (!isPlaced) scrollTo(0, place.top);
+  const load = ++loads;
+  return async (/** @type {Element} */ list, /** @type {Promise<void>} */ filled) => {
+    scrollTo(0, place.top);
+    const { top } = list.getBoundingClientRect();
+    await filled;
+    if (load !== loads) return;
+    // The page may have been too short. A reader who has moved since stays where they are.
+    if (Math.abs(list.getBoundingClientRect().top - top) < 2) scrollTo(0, place.top);
     isPlaced = true;
   };
 }
@@ -66,7 +73,6 @@ export function watchPlace() {
   };
   for (const change of ["scroll", "toggle"]) addEventListener(change, saveSoon, true);
   for (const departure of ["click", "beforeunload"]) addEventListener(departure, savePlace, true);
-  for (const act of ["wheel", "pointerdown", "focusin"]) addEventListener(act, () => (isPlaced = true), { capture: true, passive: true });
   // The entry has changed, and the view has yet to follow.
   addEventListener("popstate", () => (clearTimeout(timer), (timer = 0)));
 }

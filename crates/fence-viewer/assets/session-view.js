@@ -19,7 +19,7 @@ import { drawViolations } from "./violations.js";
  * @param {AbortSignal} signal
  */
 export function sessionView(origin, controls, signal) {
-  let returnToPlace = loadPlace();
+  const returnToPlace = loadPlace();
   const part = (/** @type {string} */ id) => el("section", { id });
   const heading = el("div", { id: "heading" });
   const verdict = part("verdict");
@@ -54,8 +54,7 @@ export function sessionView(origin, controls, signal) {
   latest.addEventListener("pointerleave", catchUp);
   const goBack = () => {
     if (origin.live && chosen("session") !== last?.[0].session.id) return;
-    returnToPlace = loadPlace();
-    explorer.readAddress().then(returnToPlace);
+    loadPlace()(explorer.element, explorer.readAddress());
   };
   addEventListener("hashchange", goBack, { signal });
 
@@ -64,9 +63,11 @@ export function sessionView(origin, controls, signal) {
    * @param {Granter | null} granter Null if the reader cannot change the session.
    */
   function show(summary, granter) {
+    const isFirst = !last;
     last = [summary, granter];
     catchUp();
-    explorer.catchUp().then(() => signal.aborted || returnToPlace());
+    const filled = explorer.catchUp();
+    if (isFirst) returnToPlace(explorer.element, filled);
   }
 
   /** @type {typeof show} */

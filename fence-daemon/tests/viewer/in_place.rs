@@ -114,6 +114,7 @@ fn a_reload_and_back_keep_the_view_and_a_name_stays_with_its_session() {
     let before = browser.eval(&format!("{before}.includes('file-1') && {view}"));
     browser.reload();
     browser.await_value(view, &before);
+    browser.wait_for("#sessions", "other");
     browser.eval(&format!("document.querySelector('#sessions [data-key=\"{other}\"]').click()"));
     browser.wait_for("h1", "other");
     browser.eval("history.back()");
@@ -137,6 +138,15 @@ fn a_slow_search_does_not_move_a_reader_who_has_begun() {
     browser.call("Fetch.disable", json!({}));
     assert!(!browser.found_events().is_empty());
     assert_eq!(browser.eval("scrollY"), top);
+
+    // A press on a page that is still blank gives up no place, even one far down the list.
+    let bottom = browser.eval("scrollTo(0, document.body.scrollHeight); scrollY");
+    assert!(bottom.as_f64() > top.as_f64());
+    browser.call("Fetch.enable", json!({ "patterns": [{ "urlPattern": "*/summary*" }] }));
+    browser.reload();
+    browser.click("main .empty");
+    browser.call("Fetch.disable", json!({}));
+    browser.await_value("scrollY", &bottom);
 }
 
 #[test]

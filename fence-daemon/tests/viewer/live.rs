@@ -35,6 +35,7 @@ fn a_reader_sees_a_violation_arrive_then_filters_freezes_and_kills() {
     browser.wait_for("#sessions", "batch");
     fence.exec(&web, "cat ~/.bash_history");
     browser.wait_for(".verdict", "1 violation");
+    browser.wait_for(".rule", "cat ~/.bash_history");
     browser.assert_shows(".rule", &["shell-history", &history, "cat ~/.bash_history"]);
     browser.wait_for("#sessions", "1 violation");
     browser.check_looks("live");
