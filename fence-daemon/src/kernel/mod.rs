@@ -238,6 +238,11 @@ impl Kernel {
         logged(self.try_session(key)).flatten()
     }
 
+    /// A session that began without the BPF LSM layer stays without it.
+    pub(crate) fn has_lsm(&self, key: u64) -> bool {
+        self.session(key).is_some_and(|rules| rules.flags.has(SessionFlags::BPF_LSM))
+    }
+
     /// Whether it is certain that no session or attach rule needs the programs.
     pub(crate) fn is_unused(&self) -> bool {
         logged(self.try_keys()).is_some_and(|keys| keys.is_empty())
@@ -258,6 +263,11 @@ impl Kernel {
 
     pub fn put_session(&self, key: u64, mut rules: SessionRules) -> Result<()> {
         rules.flags.set(SessionFlags::BPF_LSM, self.lsm == LsmState::On);
+        self.replace_session(key, rules)
+    }
+
+    /// Takes the flags as they are, since an earlier daemon may have given it the BPF LSM layer.
+    pub(crate) fn replace_session(&self, key: u64, rules: SessionRules) -> Result<()> {
         let is_named = |number: &usize| rules.syscalls[number / 64] >> (number % 64) & 1 != 0;
         (0..MAX_SYSCALLS).filter(is_named).for_each(|number| self.control.name_syscall(number));
         unpreempted(|| self.session_maps.lock().put(key, rules))

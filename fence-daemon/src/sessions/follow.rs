@@ -4,7 +4,6 @@ use super::live::Live;
 use crate::kernel::Kernel;
 use crate::pipeline::{Pipeline, bare_event, lower_coverage};
 use anyhow::Result;
-use fence_common::maps::{SessionFlags, SessionRules};
 use fence_model::{Caveat, Coverage, End, Event, Kind, Session};
 use fence_policy::{Assessment, builtin};
 use fence_sandbox::client::{Follower, recorded_end};
@@ -99,9 +98,8 @@ impl<'a> StatusRecorder<'a> {
 
     /// A lost mask weakens no rule that the BPF LSM layer holds.
     fn weakened(&self, status: &Status) -> Assessment {
-        let has_lsm = |rules: SessionRules| rules.flags.has(SessionFlags::BPF_LSM);
-        let is_moot = status.weakened == Assessment::default()
-            || self.kernel.session(self.live.key).is_some_and(has_lsm);
+        let is_moot =
+            status.weakened == Assessment::default() || self.kernel.has_lsm(self.live.key);
         if is_moot { Assessment::default() } else { status.weakened.clone() }
     }
 

@@ -43,7 +43,8 @@ impl Registry {
             self.kernel.try_session(live.key)?.context("the kernel does not have the session")?;
         let (table, table_length, roots) =
             (installed.lease.start, installed.lease.length, installed.policy.roots());
-        self.kernel.put_session(live.key, SessionRules { table, table_length, roots, ..held })?;
+        self.kernel
+            .replace_session(live.key, SessionRules { table, table_length, roots, ..held })?;
         self.rebase_grants(live, installed.policy.clone())?;
         Ok(Some(installed.policy))
     }

@@ -60,22 +60,45 @@ fn a_detach_thaws_though_the_freeze_is_not_yet_recorded() {
 fn a_revoke_of_sockets_lowers_the_coverage_even_if_the_daemon_dies_first() {
     let (fence, cgroup) = (Fence::without_lsm(), Cgroup::new());
     let policy = fence.policy("allow.connect = 'unix:*'");
-    for name in ["calm", "crash", "gone"] {
+    for name in ["calm", "crash", "gone", "undone"] {
         let path = cgroup.child(name);
         let attach = ["attach", "--name", name, "--policy", &policy, "--cgroup", &path];
         fence.fencectl(&attach).assert_status(0);
-        let held = || fence.describe(name)["coverage"]["default-connect"].clone();
-        assert_eq!(held(), "prevented");
+        let held = || {
+            let coverage = fence.describe(name)["coverage"].take();
+            ["default-connect", "system-sockets"].map(|rule| coverage[rule].clone())
+        };
+        assert_eq!(held(), ["prevented"; 2]);
         let stopped = (name != "calm").then(|| Stopped::thread(&fence, "pipeline"));
         fence.fencectl(&["revoke", name, "--network"]).assert_status(0);
+        if name == "undone" {
+            fence.http("DELETE", "/v1/sessions/undone/grants/1", "");
+        }
         if let Some(stopped) = stopped {
             stopped.kill_daemon(&fence);
             if name == "gone" {
                 std::fs::remove_dir(&path).unwrap();
             }
             fence.restart();
-            wait_until("its record", || fence.describe(name)["policy_changes"] == 1);
+            let steps = if name == "undone" { 2 } else { 1 };
+            wait_until("its record", || fence.describe(name)["policy_changes"] == steps);
         }
-        assert_eq!(held(), "detected");
+        assert_eq!(held(), ["detected"; 2], "{name}");
+    }
+}
+
+#[test]
+fn a_revoke_of_an_abstract_socket_lowers_the_coverage() {
+    let (fence, cgroup) = (Fence::without_lsm(), Cgroup::new());
+    let (policy, path) = (fence.policy("allow.connect = 'unix:*'"), cgroup.child("job"));
+    fence
+        .fencectl(&["attach", "--name=job", "--policy", &policy, "--cgroup", &path])
+        .assert_status(0);
+    let started = fence.session(&["--policy", &policy]);
+    for session in ["job", &started] {
+        let held = || fence.describe(session)["coverage"]["default-connect"].take();
+        assert_eq!(held(), "prevented");
+        fence.fencectl(&["revoke", session, "--connect", "unix:@bus"]).assert_status(0);
+        wait_until("a weaker word", || held() != "prevented");
     }
 }

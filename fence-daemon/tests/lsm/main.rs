@@ -103,6 +103,26 @@ fn a_session_keeps_it_when_the_config_turns_it_off() {
 }
 
 #[test]
+fn a_revoke_is_held_only_in_a_session_that_began_with_it() {
+    let (fence, cgroup) = (Fence::without_lsm(), Cgroup::new());
+    let policy = fence.policy("allow.connect = 'unix:*'");
+    let attach = |name| {
+        let attach =
+            ["attach", "--name", name, "--policy", &policy, "--cgroup", &cgroup.child(name)];
+        fence.fencectl(&attach).assert_status(0);
+    };
+    attach("earlier");
+    fence.kill_daemon();
+    fence.start_daemon(&["--config", &fence.write("~/auto.toml", "bpf_lsm = 'auto'")]);
+    attach("later");
+    let words = ["earlier", "later"].map(|name| {
+        fence.fencectl(&["revoke", name, "--network"]).assert_status(0);
+        shown(&fence, name).coverage["default-connect"]
+    });
+    assert_eq!(words, [Detected, Prevented]);
+}
+
+#[test]
 fn an_attached_session_can_make_its_caches_and_not_use_a_socket_from_before() {
     let (fence, cgroup) = (with_lsm(), Cgroup::new());
     let (folder, mock) = (cgroup.child("agent"), Mock::unix_datagram(&fence.path("~/log")));

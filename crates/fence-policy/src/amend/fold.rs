@@ -27,7 +27,9 @@ impl Bound {
     /// Whether the two need the same mounts and Landlock rules.
     pub fn has_same_files(&self, other: &Self) -> bool {
         fn files(it: &Bound) -> impl PartialEq {
-            let has_files = |it: &&BoundRule| it.read.len() + it.write.len() + it.unix.len() > 0;
+            let has_files = |it: &&BoundRule| {
+                it.read.len() + it.write.len() + it.unix.len() + it.abstract_names.len() > 0
+            };
             let rules = Vec::from_iter(it.denies.iter().filter(has_files));
             (&it.read, &it.write, &it.unix, &it.abstract_names, it.any_unix, rules)
         }

@@ -91,9 +91,14 @@ impl History {
         self.open(self.steps.len())
     }
 
+    /// Those that were unended after the first `steps` steps.
+    pub fn after(&self, steps: usize) -> Vec<Arc<Amendment>> {
+        self.open(steps).cloned().collect()
+    }
+
     /// Those that were unended before the last step.
     pub fn before_last(&self) -> Vec<Arc<Amendment>> {
-        self.open(self.steps.len().saturating_sub(1)).cloned().collect()
+        self.after(self.steps.len().saturating_sub(1))
     }
 
     /// When each stage but the last ends.

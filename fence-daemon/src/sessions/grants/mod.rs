@@ -137,11 +137,6 @@ impl Registry {
     /// Waits for a change that is being made, and lets no other follow.
     pub(super) fn close_grants(&self, live: &Live) {
         let mut writer = live.grants.writer.lock();
-        if writer.is_behind
-            && let Err(error) = self.reassess_log(live)
-        {
-            log::warn!("session {}: its coverage may lack its last changes: {error:#}", live.id);
-        }
         // An earlier daemon may have died before it recorded them.
         self.record_steps(live, &mut writer, None);
         writer.is_closed = true;

@@ -2,20 +2,21 @@
 
 use super::Writer;
 use super::pause::Pause;
-use crate::kernel::{Lease, LsmState};
+use crate::kernel::Lease;
 use crate::pipeline::{Policies, Version, lower_coverage};
 use crate::service::Refusal;
 use crate::sessions::live::Live;
 use crate::sessions::{Registry, invalid, unavailable};
 use anyhow::{Context, Result};
 use fence_model::{Event, Grant, GrantEnd, Kind, Reach, Time};
-use fence_policy::{Attached, Compiled, History, Step};
+use fence_policy::{Assessment, Attached, Compiled, History, Step, assess_attached};
 use fence_sandbox::client::SupervisorClient;
 use fence_sandbox::grant_log::{self, GrantLog};
 use fence_sandbox::protocol::Declined;
 use fence_sandbox::sidecar::NEW_GRANT;
 use parking_lot::MutexGuard;
 use rustix::process::{Pid, PidfdFlags, pidfd_open, pidfd_send_signal};
+use std::ops::Range;
 use std::sync::Arc;
 
 const LATER: &str =
@@ -103,7 +104,6 @@ impl Registry {
         self.tell_helpers(live, supervisor, has_files);
         drop(pause);
 
-        self.reassess(live, &old, &new);
         self.record_steps(live, writer, Some(since));
         switched
             .context("the change is saved, and fence goes on trying to put it in force")
@@ -118,7 +118,6 @@ impl Registry {
             self.kernel.amend_session(live.key, cells)?;
             writer.is_behind = false;
             self.tell_helpers(live, None, true);
-            self.reassess_log(live)?;
             let policies = &live.grants.policies;
             let history = policies.history();
             let is_owed = history.steps().last().is_some_and(|last| is_narrowing(&last.grant));
@@ -165,32 +164,34 @@ impl Registry {
         let events = Vec::from_iter(new.unwrap_or_default().iter().map(|it| event_of(it, since)));
         drop(history);
         if !events.is_empty() {
+            let weakened = self.weakened_by(live, writer.recorded..count);
             writer.recorded = count;
             self.pipeline.queue_update(live.key, move |session| {
                 session.policy_changes = count as u32;
-                events
+                [lower_coverage(session, &weakened), events].concat()
             });
         }
     }
 
-    /// An earlier daemon may have died before it recorded what a step did to the coverage.
-    pub(super) fn reassess_log(&self, live: &Live) -> Result<()> {
-        let policies = &live.grants.policies;
-        self.reassess(live, &*policies.with(Vec::new())?, &*policies.unended()?);
-        Ok(())
-    }
-
-    /// Lowers an attached session's coverage to how well its new paths and sockets are held.
-    fn reassess(&self, live: &Live, old: &Version, new: &Version) {
-        if !live.is_attached || old.policy.bound().has_same_files(new.policy.bound()) {
-            return;
+    /// What these steps cost an attached session's coverage. A supervisor reports its own.
+    fn weakened_by(&self, live: &Live, steps: Range<usize>) -> Assessment {
+        let (policies, mut weakened) = (&live.grants.policies, Assessment::default());
+        if !live.is_attached {
+            return weakened;
         }
-        let attached = Attached { has_lsm: self.kernel.lsm() == LsmState::On, filtered: None };
-        let mut assessed = fence_policy::assess_attached(new.policy.bound(), attached);
-        let is_cut = fence_policy::builtin::is_default;
-        assessed.coverage.retain(|id, _| is_cut(id));
-        assessed.caveats.retain(|caveat| is_cut(&caveat.rule));
-        self.pipeline.queue_update(live.key, move |session| lower_coverage(session, &assessed));
+        let attached = Attached { has_lsm: self.kernel.has_lsm(live.key), filtered: None };
+        let base = policies.base();
+        let at_first = assess_attached(base.bound(), attached);
+        for step in steps {
+            let history = policies.history();
+            if history.steps()[step].made.as_ref().is_some_and(|it| it.patterns.has_files()) {
+                let changes = history.after(step + 1);
+                drop(history);
+                let bound = base.bound().amended(changes.iter().map(|it| &**it));
+                weakened.lower_to(&assess_attached(&bound, attached).since(&at_first));
+            }
+        }
+        weakened
     }
 }
 
