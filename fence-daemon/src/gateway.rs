@@ -1,13 +1,15 @@
 //! `fence-daemon gateway`: `fence-gateway`'s proxy, in `fence-sandbox`'s process for it.
 
+use crate::kernel::unpreempted;
 use anyhow::{Context, Result};
 use fence_common::gateway::OriginKey;
 use fence_gateway::{Gateway, Hidden, Origin, Policy, Session, System};
 use fence_policy::requests::Report;
 use fence_policy::{Bound, History};
 use fence_sandbox::Messenger;
-use fence_sandbox::gatehouse::{self, Origins};
+use fence_sandbox::gatehouse;
 use fence_sandbox::grant_log::{self, GrantLog};
+use fence_sandbox::origins::{self, Origins};
 use parking_lot::Mutex;
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
@@ -68,11 +70,13 @@ fn start(job: Job) -> Result<Started> {
     let mut roots =
         job.upstream_ca.as_deref().map_or(Ok(RootCertStore::empty()), read_authorities)?;
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let origins =
-        Origins::open(job.origins).context("cannot open the kernel's table of connections")?;
+    let (origins, reader) =
+        origins::open(job.origins).context("cannot open the kernel's table of connections")?;
     let log = GrantLog::open(&job.folder, false)?;
     let mut kept =
-        Vec::from_iter(log.iter().map(|it| it.file().as_raw_fd()).chain([origins.as_raw_fd()]));
+        Vec::from_iter(log.iter().map(|it| it.file().as_raw_fd()).chain(reader.descriptors()));
+    kept.push(origins.descriptor());
+    let origins = origins.into();
     let base = Arc::new(job.bound);
     let changes = Changes { log, history: History::default(), current: (base.clone(), 0) }.into();
     let session =
@@ -90,7 +94,9 @@ fn start(job: Job) -> Result<Started> {
     gatehouse::detach(&job.cgroup, &job.folder, &kept, |seal| {
         gateway.serve(|| {
             let lifeline = Receiver::from_owned_fd(lifeline)?;
-            seal().map(|()| async move { drop(lifeline.readable().await) })
+            // Only a privileged thread can take that priority, and only a sealed one may hand it on.
+            unpreempted(|| seal().and_then(|()| Ok(reader.start()?)))?;
+            Ok(async move { drop(lifeline.readable().await) })
         })?;
         Ok(ended.map_or(Ok(()), |mut it| it.write_all(b"1\n"))?)
     })?;
@@ -100,7 +106,7 @@ fn start(job: Job) -> Result<Started> {
 struct KernelSession {
     id: String,
     key: u64,
-    origins: Origins,
+    origins: Mutex<Origins>,
     base: Arc<Bound>,
     changes: Mutex<Changes>,
 }
@@ -120,7 +126,7 @@ impl Session for KernelSession {
         let IpAddr::V4(address) = client.ip() else { return None };
         let key =
             OriginKey { session: self.key, address: address.octets(), port: client.port().into() };
-        let found = self.origins.get(&key)?;
+        let found = self.origins.lock().get(&key)?;
         // Or another user, with the same port later, would pass for the session.
         Messenger(self.key).accepted(client);
         let host =

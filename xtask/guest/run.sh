@@ -325,8 +325,8 @@ the_enforcement_tests_pass() {
     ! has_bpf_lsm || programs=(lsm enforce calls grants secrets)
     for program in "${programs[@]}"; do
         env FENCE_BIN_DIR=$test/bin "${variables[@]}" "$test/$program" --test-threads=1 --nocapture \
-            --skip python:: --skip recipes:: --skip clients:: --skip a_websocket --skip large_bodies \
-            "${filters[@]}" || echo "$program: FAILED"
+            --skip python:: --skip recipes:: --skip clients:: --skip traced:: --skip a_websocket \
+            --skip large_bodies "${filters[@]}" || echo "$program: FAILED"
     done 2>&1 | tee $test/results >&3
     exits 1 grep -q ': FAILED' $test/results
     grep -q '^test result: ok. [1-9]' $test/results

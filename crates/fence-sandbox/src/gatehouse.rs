@@ -5,20 +5,14 @@
 use crate::host_handles::open_folder;
 use crate::{log_file, privileges, process};
 use anyhow::{Result, ensure};
-use bytemuck::Zeroable;
-use fence_common::gateway::OriginKey;
-use fence_common::sockets::Connection;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{DumpableBehavior, Resource, Rlimit};
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 const LIFELINE: &str = "lifeline";
-pub(crate) const BPF_MAP_LOOKUP_ELEM: i32 = 1;
-const BPF_MAP_GET_FD_BY_ID: i32 = 14;
-const BPF_F_RDONLY: u32 = 1 << 3;
 
 /// Reads a job on stdin, prints what `start` makes of it as a `Result<_, String>`, both as JSON, and exits.
 pub fn main<Job: serde::de::DeserializeOwned, Started: serde::Serialize>(
@@ -100,44 +94,4 @@ pub fn make_lifeline(folder: &Path) -> io::Result<OwnedFd> {
 pub(crate) fn open_lifeline(folder: &Path, side: OFlags) -> io::Result<OwnedFd> {
     let flags = side | OFlags::NONBLOCK | OFlags::CLOEXEC;
     Ok(rustix::fs::open(folder.join(LIFELINE), flags, Mode::empty())?)
-}
-
-/// The kernel's table of where connections were bound, open for reading.
-pub struct Origins(OwnedFd);
-
-impl Origins {
-    pub fn open(map: u32) -> io::Result<Self> {
-        let attributes = [map, 0, BPF_F_RDONLY];
-        // SAFETY: the attributes hold no address.
-        let opened = unsafe {
-            libc::syscall(
-                libc::SYS_bpf,
-                BPF_MAP_GET_FD_BY_ID,
-                &attributes,
-                size_of_val(&attributes),
-            )
-        };
-        if opened < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the kernel has just opened it for us.
-        Ok(Self(unsafe { OwnedFd::from_raw_fd(opened as i32) }))
-    }
-
-    pub fn get(&self, key: &OriginKey) -> Option<Connection> {
-        let mut found = Connection::zeroed();
-        let attributes =
-            [self.0.as_raw_fd() as u64, &raw const *key as u64, &raw mut found as u64, 0];
-        // SAFETY: the daemon has checked that the map's keys and values have these sizes.
-        let result = unsafe {
-            libc::syscall(libc::SYS_bpf, BPF_MAP_LOOKUP_ELEM, &attributes, size_of_val(&attributes))
-        };
-        (result == 0).then_some(found)
-    }
-}
-
-impl AsRawFd for Origins {
-    fn as_raw_fd(&self) -> std::os::fd::RawFd {
-        self.0.as_raw_fd()
-    }
 }

@@ -26,6 +26,7 @@ pub mod log_file;
 mod messages;
 mod monitor;
 mod name_server;
+pub mod origins;
 mod privileges;
 pub mod proc;
 pub mod process;

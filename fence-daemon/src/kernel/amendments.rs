@@ -15,7 +15,7 @@ pub struct Connections(SkStorage<MapData, Plain<Connection>>);
 impl Connections {
     /// `None` for a socket that was accepted, or is older than its session.
     pub fn of(&self, socket: &OwnedFd) -> Option<Connection> {
-        found(self.0.get(socket, 0)).ok()?.map(|connection| connection.0)
+        unpreempted(|| found(self.0.get(socket, 0))).ok()?.map(|connection| connection.0)
     }
 }
 

@@ -26,6 +26,7 @@ pub(crate) use attachments::Waiter;
 pub use control::ControlMap;
 pub use dfa_tables::Lease;
 pub(crate) use hooks::Tracepoints;
+pub(crate) use perf::unpreempted;
 pub use ring::{Freed, Ring};
 pub use session_maps::rules_of;
 
@@ -42,7 +43,6 @@ use fence_common::maps::{
 use handover::{misses_of, take_over};
 use overflows::OverflowMaps;
 use parking_lot::Mutex;
-use perf::unpreempted;
 use pins::Pins;
 use programs::Generation;
 use session_maps::SessionMaps;

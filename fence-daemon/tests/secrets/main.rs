@@ -9,6 +9,9 @@ mod common;
 #[allow(dead_code)]
 #[path = "../../fuzz/src/requests.rs"]
 mod fuzz;
+#[allow(dead_code)]
+#[path = "../enforce/probe.rs"]
+mod probe;
 
 mod bad_input;
 mod clients;
@@ -21,3 +24,4 @@ mod rules;
 mod server;
 mod stage;
 mod streams;
+mod traced;

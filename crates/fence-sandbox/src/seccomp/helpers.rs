@@ -5,7 +5,7 @@ compile_error!("the helpers' syscall filters list the calls that glibc makes");
 
 use super::agent::{OPAQUE_CALLS, dangerous_arguments};
 use super::program::{Rules, allow_list, deny_list, number, refuse_unreviewed, rule};
-use crate::gatehouse::BPF_MAP_LOOKUP_ELEM;
+use crate::origins::BPF_MAP_LOOKUP_ELEM;
 use anyhow::Result;
 use fence_common::message::PRCTL_MESSAGE;
 use fence_policy::DANGEROUS_SYSCALLS;
@@ -65,6 +65,7 @@ pub fn resolver() -> Result<BpfProgram> {
 pub fn gateway() -> Result<BpfProgram> {
     let mut rules = on_the_network(&[RUNTIME, RESOLVER, GATEWAY])?;
     rules.insert(number(Sysno::bpf), vec![rule(0, Eq, BPF_MAP_LOOKUP_ELEM)?]);
+    rules.insert(number(Sysno::sched_setscheduler), vec![rule(1, Eq, libc::SCHED_OTHER)?]);
     allow_list(rules)
 }
 
