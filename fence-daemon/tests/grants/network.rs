@@ -125,5 +125,9 @@ fn a_socket_is_granted_and_one_that_hands_over_the_machine_says_so() {
     assert!(stage.new_call_can(&connect));
     stage.change("revoke", &["--connect", &entry]);
     assert!(!stage.new_call_can(&connect) && !stage.can(&connect));
-    assert_eq!(socket.hits(), 1);
+    // Without BPF LSM or Landlock's ninth ABI, only the tripwire holds a socket that came so late.
+    let is_killed = refused["violations"][0]["outcome"] == "killed";
+    let caveats = stage.fence.describe(&stage.id)["caveats"].to_string();
+    assert!(!is_killed || caveats.contains("binds later, outside /run"), "{caveats}");
+    assert_eq!(socket.hits(), if is_killed { 4 } else { 1 });
 }
