@@ -297,3 +297,55 @@ fn snapshots_subvolumes_and_routes_are_judged_as_in_a_session() {
         1 socket(AF_TIPC, SOCK_STREAM, 0) = 7"#;
     assert_log(log, &["syscall ioctl", "syscall setsockopt", "write /srv"], &[Gap::OtherFamily]);
 }
+
+#[test]
+fn a_call_that_a_killed_thread_never_made_is_no_gap() {
+    let around = |lines: &str| format!("1 creat(\"/etc/x\", 0644 <unfinished ...>\n{lines}");
+    for lines in [
+        "2 ???() = ?\n1 <... creat resumed>) = ?",
+        "2 ???( <unfinished ...>\n1 <... creat resumed>) = ?\n2 <... ??? resumed>) = ?",
+        "2 syscall_0x3d35(0, 0xe7 <unfinished ...>\n2 +++ exited with 0 +++",
+    ] {
+        assert_log(&around(lines), &["write /etc/x"], &[]);
+    }
+    for (lines, gap) in [
+        ("2 ???() = 0", Gap::UnknownCall),
+        ("2 syscall_0x3d35(0) = 0", Gap::Undecoded),
+        ("2 syscall_0x1f4(0 <unfinished ...>", Gap::Undecoded),
+    ] {
+        assert_log(&around(lines), &["write /etc/x"], &[gap]);
+    }
+}
+
+const THREAD: &str = "clone(child_stack=NULL, flags=CLONE_VM|CLONE_FS|CLONE_THREAD) = 2";
+const EXEC: &str = r#"execve("/usr/bin/sudo", ["sudo"], NULL <unfinished ...>"#;
+
+#[test]
+fn a_threads_exec_may_break_into_the_leaders_line() {
+    for [leader, thread, alone] in [
+        ["1 ", "2 ", "1 "],
+        ["1<a> 10:00:00.5 ", "2<a> 10:00:00.5 ", "1<a> 10:00:00.5 "],
+        ["[pid     1] ", "[pid     2] ", "[pid     1] "],
+        ["[pid     1] ", "[pid     2] ", ""],
+        ["[pid     1] 10:00:00 ", "[pid     2] 10:00:00 ", "10:00:00 "],
+    ] {
+        let log = format!(
+            "{leader}{THREAD}\n{thread}{EXEC}\n\
+             {leader}openat(AT_FDCWD, \"/etc/x\", O_WRONLY{alone}+++ superseded by execve in pid 2 +++\n\
+             {alone}<... execve resumed>) = 0"
+        );
+        assert_log(&log, &["exec /usr/bin/sudo", "write /etc/x"], &[]);
+    }
+}
+
+#[test]
+fn an_exec_that_ends_under_another_pid_is_the_one_that_waits() {
+    let begun = format!("1 fork() = 3\n1 {THREAD}\n2 {EXEC}\n");
+    let ended = "1 <... execve resumed>) = 0\n1 creat(\"/etc/x\", 0644) = 3\n";
+    let policy = fence_daemon::policy::shipped("default").unwrap();
+    let found = judge(&policy, format!("{begun}{ended}")).unwrap();
+    let write = found.events.iter().find(|it| it.op == "creat").unwrap();
+    assert_eq!((&*write.exe, found.gaps), ("/usr/bin/sudo", vec![]));
+    let doubtful = judge(&policy, format!("{begun}3 {EXEC}\n{ended}")).unwrap();
+    assert_eq!(doubtful.gaps, [Gap::Unparsed]);
+}

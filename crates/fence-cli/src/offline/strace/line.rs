@@ -4,8 +4,10 @@ use super::syntax::{digits, member, number, word};
 use memchr::{memchr, memmem};
 
 /// The kernel's `PID_MAX_LIMIT`. A larger number in the first column is a time.
-const MAX_PID: u64 = 1 << 22;
+pub const MAX_PID: u64 = 1 << 22;
 const SECOND: i64 = 1_000_000_000;
+/// The name of a call whose thread was killed before strace could read it, and so before it ran.
+pub const UNREAD: &[u8] = b"???";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pid {
@@ -128,13 +130,17 @@ fn time(text: &[u8]) -> Option<(Stamp, usize)> {
     text.get(at)?.is_ascii_whitespace().then_some((stamp, at))
 }
 
+fn call_name(text: &[u8]) -> &[u8] {
+    if text.starts_with(UNREAD) { UNREAD } else { word(text) }
+}
+
 fn body(text: &[u8]) -> Option<Body<'_>> {
-    let name = word(text);
+    let name = call_name(text);
     if let Some(rest) = text[name.len()..].strip_prefix(b"(") {
         return (!name.is_empty()).then_some(Body::Call { name, rest });
     }
     if let Some(rest) = text.strip_prefix(b"<... ") {
-        let name = word(rest);
+        let name = call_name(rest);
         return Some(Body::Resumed { name, rest: rest[name.len()..].strip_prefix(b" resumed>")? });
     }
     if let Some(news) = text.strip_prefix(b"+++ ").filter(|news| news.ends_with(b" +++")) {
@@ -184,6 +190,23 @@ pub fn without_notice(text: &[u8]) -> Option<(&[u8], Option<u32>)> {
     let names: [&[u8]; 3] = [b"/usr/local/bin/strace: ", b"/usr/bin/strace: ", b"strace: "];
     let before = names.iter().find_map(|name| text[..at].strip_suffix(*name));
     Some((before.unwrap_or(&text[..at]), attached))
+}
+
+/// When a thread's exec ends the leader within a call, strace says so without ending that call's line.
+pub fn split_superseded(text: &[u8]) -> Option<(&[u8], &[u8])> {
+    let news = memmem::rfind(text.strip_suffix(b" +++")?, b"+++ superseded")?;
+    let Line { pid: leader, body: Body::Call { name, rest }, .. } = Line::parse(text)? else {
+        return None;
+    };
+    // Nothing marks where the last argument ends, but both lines begin alike. On stderr, the second
+    // has no pid if no other process is left.
+    let with_pid = text.len() - rest.len() - name.len() - 1;
+    let without = with_pid.saturating_sub(text.len() - pid(text)?.1.trim_ascii_start().len());
+    [(with_pid, leader), (without, Pid::Absent)].into_iter().find_map(|(prefix, pid)| {
+        let (call, news) = text.split_at(news.checked_sub(prefix)?);
+        let line = Line::parse(news).filter(|line| line.pid == pid)?;
+        matches!(line.body, Body::Superseded { .. }).then_some((call, news))
+    })
 }
 
 /// Whether the line is a stack frame of `-k`, a dump of `-e write=`, or a message of strace's own.

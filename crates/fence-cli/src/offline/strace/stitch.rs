@@ -10,11 +10,14 @@ use crate::offline::gaps::{Gap, Tally};
 use fence_policy::syscalls::Role;
 use memchr::memmem;
 use rustc_hash::FxHashMap;
+use std::ops::RangeInclusive;
 
 /// Stands for the process of a line that names none.
 pub const UNNAMED: u32 = 0;
 /// Calls that wait for their second half. One for each blocked thread is normal.
 const MAX_WAITING: usize = 65_536;
+/// Numbers that no kernel gives a call.
+const NO_SYSCALLS: RangeInclusive<i64> = 1024..=line::MAX_PID as i64;
 const DAY: i64 = 86_400_000_000_000;
 
 /// Who did something, and where the log says so.
@@ -108,8 +111,8 @@ pub struct Stitcher<'t> {
     spare: Vec<Vec<u8>>,
     time: i64,
     in_summary: bool,
-    /// The exec of a thread was reported whole, so the leader's second half of it is not news.
-    exec_reported: bool,
+    /// Execs of threads that were reported whole, so that the leader's second half is not news.
+    execs_reported: usize,
     /// Text between calls. Whether a program could have written it shows only at the end.
     strays: Tally,
     pub style: Style,
@@ -128,7 +131,7 @@ impl<'t> Stitcher<'t> {
             spare: Vec::new(),
             time: since,
             in_summary: false,
-            exec_reported: owner != UNNAMED,
+            execs_reported: 0,
             strays: Tally::default(),
             style: Style::default(),
         }
@@ -159,6 +162,14 @@ impl<'t> Stitcher<'t> {
     }
 
     pub fn feed(&mut self, number: u64, text: &[u8], out: &mut impl FnMut(Item)) {
+        if let Some((call, news)) = line::split_superseded(text.trim_ascii_end()) {
+            self.feed_one(number, &[call, b" <unfinished ...>"].concat(), out);
+            return self.feed_one(number, news, out);
+        }
+        self.feed_one(number, text, out);
+    }
+
+    fn feed_one(&mut self, number: u64, text: &[u8], out: &mut impl FnMut(Item)) {
         let notice = line::without_notice(text);
         let (text, attached) = notice.unwrap_or((text.trim_ascii_end(), None));
         self.style.is_stderr |= notice.is_some();
@@ -268,11 +279,15 @@ impl<'t> Stitcher<'t> {
     /// A call that strace gives by its number, or by a name that fence does not know.
     fn take_unknown(&self, mark: Mark, name: &[u8], rest: &[u8], out: &mut impl FnMut(Item)) {
         let raw = name.strip_prefix(b"syscall_");
-        let what = match raw.and_then(|raw| self.table.by_number(number(raw)?)) {
+        let (id, returned) = (raw.and_then(number), Returned::at_end(rest));
+        // For a thread that is killed as it enters a call, strace may take a pid for the number.
+        let is_unread = name == line::UNREAD || id.is_some_and(|id| NO_SYSCALLS.contains(&id));
+        let what = match id.and_then(|id| self.table.by_number(id)) {
             // The rule is on the call itself, so its arguments are not needed.
             Some(call) if call.is_ruled && call.role == Role::Other => What::Call(call),
             Some(call) if !call.matters() => return,
-            _ if Returned::at_end(rest) == Some(Returned::Error(libc::ENOSYS)) => return,
+            _ if returned == Some(Returned::Error(libc::ENOSYS)) => return,
+            _ if is_unread && !matches!(returned, Some(Returned::Value(..))) => return,
             _ if raw.is_some() => What::Gap(Gap::Undecoded),
             _ => What::Gap(Gap::UnknownCall),
         };
@@ -298,14 +313,27 @@ impl<'t> Stitcher<'t> {
         let mismatched = first.take_if(|first| first.syscall != syscall);
         self.report(mismatched, out);
         let is_exec = syscall.is_some_and(|call| matches!(call.role, Role::Exec(_)));
-        if first.is_none() && syscall.is_some() && !(is_exec && self.exec_reported) {
-            out(Item { mark, what: What::Gap(Gap::Unparsed), text: name });
+        if first.is_none() && is_exec && (self.execs_reported > 0 || self.owner != UNNAMED) {
+            self.execs_reported = self.execs_reported.saturating_sub(1);
+        } else if first.is_none() && syscall.is_some() {
+            first = is_exec.then(|| self.take_only(syscall)).flatten();
+            // `-qqq` leaves out the line that says which thread goes on as the leader.
+            let superseded = |exec: &Partial| What::Superseded { by: exec.mark.tid };
+            let what = first.as_ref().map_or(What::Gap(Gap::Unparsed), superseded);
+            out(Item { mark, what, text: name });
         }
         let mut first = first.unwrap_or(Partial { mark, syscall: None, text: Vec::new() });
         if mark.tid != UNNAMED && first.mark.tid != UNNAMED || is_exec {
             first.mark.tid = mark.tid;
         }
         self.extend(first, rest, ending(rest), out);
+    }
+
+    /// The call of that kind that waits, if there is just one.
+    fn take_only(&mut self, syscall: Option<Syscall>) -> Option<Partial> {
+        let mut alike = self.waiting.iter().filter(|(_, first)| first.syscall == syscall);
+        let (&tid, _) = alike.next().filter(|_| alike.next().is_none())?;
+        self.waiting.remove(&tid)
     }
 
     fn extend(&mut self, mut call: Partial, piece: &[u8], end: Ending, out: &mut impl FnMut(Item)) {
@@ -319,7 +347,7 @@ impl<'t> Stitcher<'t> {
             Ending::Result => self.report(Some(call), out),
             Ending::PidChanged(_) => {
                 call.text.extend_from_slice(b") = 0");
-                self.exec_reported = true;
+                self.execs_reported += 1;
                 self.report(Some(call), out);
             }
             Ending::Unfinished(_) if self.waiting.len() >= MAX_WAITING => {
