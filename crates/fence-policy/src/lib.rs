@@ -33,7 +33,7 @@ pub use builtin::DANGEROUS_SYSCALLS;
 pub use compile::{Compiled, Facts, matcher, matcher_except};
 pub use coverage::{
     Assessment, Attached, FileKind, Ground, IN_SCRATCH, Mask, Spot, Walls, assess, assess_attached,
-    assess_with_lsm, coverage, has_unheld_files, without_resolver,
+    assess_names, assess_with_lsm, coverage, has_unheld_files, without_resolver,
 };
 pub use extend::{Source, Sources, shipped};
 pub use hosts::{HostDecision, HostRules};

@@ -102,3 +102,71 @@ fn a_revoke_of_an_abstract_socket_lowers_the_coverage() {
         wait_until("a weaker word", || held() != "prevented");
     }
 }
+
+#[test]
+fn a_change_that_opens_a_way_round_a_denied_name_lowers_the_coverage() {
+    let ((_resolver, fence), cgroup) = (daemon(), Cgroup::new());
+    let policy = fence.policy("[[deny]]\nid = 'paste'\nconnect = 'paste.example'");
+    let path = cgroup.child("job");
+    fence
+        .fencectl(&["attach", "--name=job", "--policy", &policy, "--cgroup", &path])
+        .assert_status(0);
+    let started = fence.session(&["--policy", &policy]);
+    for session in ["job", &started] {
+        let caveats = || fence.describe(session)["caveats"].to_string();
+        let held = |rule: &str| fence.describe(session)["coverage"][rule].take();
+        assert_eq!(held("paste"), "prevented");
+        fence
+            .fencectl(&["allow", session, "--connect=127.0.0.0/24", "--connect=*.test"])
+            .assert_status(0);
+        wait_until("a weaker word", || held("paste") == "detected");
+        assert!(!caveats().contains("b.test"));
+        fence.fencectl(&["revoke", session, "--connect", "b.test"]).assert_status(0);
+        wait_until("a caveat", || caveats().contains("b.test"));
+        assert_eq!(held("default-connect"), "detected");
+    }
+}
+
+#[test]
+fn a_withdrawal_that_makes_a_revoke_matter_lowers_the_coverage() {
+    let (fence, cgroup) = (Fence::without_lsm(), Cgroup::new());
+    let (policy, path) =
+        (fence.policy("allow.connect = ['unix:*', '127.0.0.0/24']"), cgroup.child("job"));
+    fence
+        .fencectl(&["attach", "--name=job", "--policy", &policy, "--cgroup", &path])
+        .assert_status(0);
+    let held_after = |changes: &[&[&str]], steps: u32| {
+        for change in changes {
+            fence.fencectl(change).assert_status(0);
+        }
+        wait_until("its record", || fence.describe("job")["policy_changes"] == steps);
+        fence.describe("job")["coverage"]["default-connect"].take()
+    };
+    let changes: [&[&str]; 3] = [
+        &["allow", "job", "--connect=*.test"],
+        &["revoke", "job", "--connect=*.test", "--for=1h"],
+        &["revoke", "job", "--connect=b.test"],
+    ];
+    assert_eq!(held_after(&changes, 3), "prevented");
+    assert_eq!(held_after(&[&["revoke", "job", "--grant=2"]], 4), "detected");
+}
+
+#[test]
+fn a_file_that_is_open_at_a_revoke_stays_open_and_the_session_says_so() {
+    let ((resolver, fence), cgroup) = (daemon(), Cgroup::new());
+    let job = cgroup.child("job");
+    let join = format!("echo $$ > {job}/cgroup.procs; {OBEY}");
+    let shell = Talker::spawn(fence.command("bash").args(["-c", &join]));
+    fence.fencectl(&["attach", "--name=job", "--cgroup", &job]).assert_status(0);
+    let (outside, mut stage) =
+        (fence.outside.clone(), Stage { shell, id: "job".into(), fence, resolver });
+    let says_so = |stage: &Stage| {
+        stage.fence.describe("job")["caveats"].to_string().contains("when its path")
+    };
+    stage.change("allow", &["--write", &outside]);
+    assert!(stage.can(&format!("exec 5> {outside}/a")) && !says_so(&stage));
+    stage.change("revoke", &["--grant=1"]);
+    assert!(stage.can("echo late >&5"));
+    assert_eq!(stage.fence.read(&format!("{outside}/a")), "late\n");
+    wait_until("the caveat", || says_so(&stage));
+}

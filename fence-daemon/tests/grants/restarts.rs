@@ -93,3 +93,23 @@ fn the_next_daemon_cuts_the_connections_of_a_revoke_that_was_saved() {
     let read = std::io::Read::read(&mut line.0, &mut [0]).map_err(|error| error.kind());
     assert_eq!(read, Err(std::io::ErrorKind::ConnectionReset));
 }
+
+#[test]
+fn changes_that_the_log_has_lost_count_as_lost_and_later_ones_are_recorded() {
+    for kept in [0, 1] {
+        let stage = Stage::start(&[]);
+        let (fence, id) = (&stage.fence, &stage.id);
+        stage.change("allow", &["--connect=a.test"]);
+        stage.change("revoke", &["--connect=a.test"]);
+        fence.stop_daemon();
+        let log = format!("{}/sessions/{id}/grants.jsonl", fence.state);
+        fence.write(&log, String::from_iter(fence.read(&log).split_inclusive('\n').take(kept)));
+        fence.restart();
+        wait_until("the loss", || fence.describe(id)["lost"] == 2 - kept);
+        stage.change("allow", &["--connect=b.test"]);
+        wait_until("its record", || fence.describe(id)["policy_changes"] == kept + 1);
+        let record = stage.record();
+        record.assert_event(json!({"kind": "lost", "op": "store"}));
+        assert!(record.events.iter().any(|it| it.op == "grant" && it.target.contains("b.test")));
+    }
+}

@@ -6,6 +6,7 @@
 use super::overlap::Overlap;
 use super::{Amendment, Patterns};
 use crate::builtin::{DEFAULT_CONNECT, DEFAULT_HTTP, DEFAULT_LISTEN, DEFAULT_READ, DEFAULT_WRITE};
+use crate::coverage::{has_paths, has_sockets};
 use crate::{Bound, BoundRule, Glob, PathPattern};
 
 impl Bound {
@@ -27,9 +28,7 @@ impl Bound {
     /// Whether the two need the same mounts and Landlock rules.
     pub fn has_same_files(&self, other: &Self) -> bool {
         fn files(it: &Bound) -> impl PartialEq {
-            let has_files = |it: &&BoundRule| {
-                it.read.len() + it.write.len() + it.unix.len() + it.abstract_names.len() > 0
-            };
+            let has_files = |it: &&BoundRule| has_paths(it) || has_sockets(it);
             let rules = Vec::from_iter(it.denies.iter().filter(has_files));
             (&it.read, &it.write, &it.unix, &it.abstract_names, it.any_unix, rules)
         }

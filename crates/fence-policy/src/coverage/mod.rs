@@ -110,6 +110,13 @@ impl Assessment {
     }
 }
 
+/// What the rules on host names lack, which is the same in every kind of session.
+pub fn assess_names(bound: &Bound) -> Assessment {
+    let mut all = Assessment::default();
+    bound.denies.iter().for_each(|rule| names::assess(bound, rule, &mut all));
+    all
+}
+
 /// Whether some forbidden change to a file is only recorded.
 pub fn has_unheld_files(bound: &Bound, coverage: &BTreeMap<String, Coverage>) -> bool {
     let is_unheld = |id: &str| coverage.get(id) == Some(&Detected);
@@ -130,10 +137,10 @@ fn absent_syscalls(rule: &BoundRule) -> Option<Caveat> {
     })
 }
 
-fn has_paths(rule: &BoundRule) -> bool {
+pub(crate) fn has_paths(rule: &BoundRule) -> bool {
     !rule.read.is_empty() || !rule.write.is_empty()
 }
 
-fn has_sockets(rule: &BoundRule) -> bool {
+pub(crate) fn has_sockets(rule: &BoundRule) -> bool {
     !rule.unix.is_empty() || !rule.abstract_names.is_empty()
 }

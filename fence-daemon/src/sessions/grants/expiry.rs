@@ -19,6 +19,10 @@ impl Registry {
     pub(in crate::sessions) fn resume_grants(self: &Arc<Self>, live: &Arc<Live>) {
         let mut writer = live.grants.writer.lock();
         writer.is_paused = Pause::is_left(live);
+        if !writer.is_behind {
+            // The log is empty, which the record may know to be wrong.
+            self.record_steps(live, &mut writer, None);
+        }
         self.keep_time(live, &mut writer);
     }
 

@@ -3,13 +3,16 @@
 use super::Writer;
 use super::pause::Pause;
 use crate::kernel::Lease;
-use crate::pipeline::{Policies, Version, lower_coverage};
+use crate::pipeline::{Policies, Version, bare_event, lower_coverage};
 use crate::service::Refusal;
 use crate::sessions::live::Live;
 use crate::sessions::{Registry, invalid, unavailable};
 use anyhow::{Context, Result};
-use fence_model::{Event, Grant, GrantEnd, Kind, Reach, Time};
-use fence_policy::{Assessment, Attached, Compiled, History, Step, assess_attached};
+use fence_model::{Coverage, Entries, Event, Grant, GrantEnd, Kind, Reach, Time};
+use fence_policy::builtin::{DEFAULT_READ, DEFAULT_WRITE};
+use fence_policy::{
+    Assessment, Attached, Bound, Compiled, History, Step, assess_attached, assess_names,
+};
 use fence_sandbox::client::SupervisorClient;
 use fence_sandbox::grant_log::{self, GrantLog};
 use fence_sandbox::protocol::Declined;
@@ -26,6 +29,10 @@ const NO_LOG: &str = "the session cannot be changed: an earlier release of fence
 const UNMOUNTED: &str =
     "A process that uses its paths may be killed, since the mounts could not be changed";
 const HAD_IT: &str = "The session was allowed this already, and does not lose it with this grant.";
+const CUT: &str =
+    "The log of the session's grants has lost changes, so a revoke may no longer hold.";
+const STILL_OPEN: &str =
+    "A file that was open when its path was taken away can still be read and written.";
 const NO_CHANGE: &str = "The session was not allowed this anyway.";
 
 /// Each with its generation and its end.
@@ -161,7 +168,13 @@ impl Registry {
     pub(super) fn record_steps(&self, live: &Live, writer: &mut Writer, since: Option<Time>) {
         let history = live.grants.policies.history();
         let (count, new) = (history.steps().len(), history.steps().get(writer.recorded..));
-        let events = Vec::from_iter(new.unwrap_or_default().iter().map(|it| event_of(it, since)));
+        let events = match new {
+            Some(new) => Vec::from_iter(new.iter().map(|it| event_of(it, since))),
+            None => {
+                let missing = (writer.recorded - count) as u64;
+                vec![Event { count: missing, ..bare_event(Kind::Lost, "store", "", CUT.into()) }]
+            }
+        };
         drop(history);
         if !events.is_empty() {
             let weakened = self.weakened_by(live, writer.recorded..count);
@@ -173,23 +186,29 @@ impl Registry {
         }
     }
 
-    /// What these steps cost an attached session's coverage. A supervisor reports its own.
+    /// What these steps cost the session's coverage, beside what a supervisor reports of its mounts.
     fn weakened_by(&self, live: &Live, steps: Range<usize>) -> Assessment {
         let (policies, mut weakened) = (&live.grants.policies, Assessment::default());
-        if !live.is_attached {
-            return weakened;
-        }
-        let attached = Attached { has_lsm: self.kernel.has_lsm(live.key), filtered: None };
+        let has_lsm = self.kernel.has_lsm(live.key);
+        let assess = |bound: &Bound| match live.is_attached {
+            true => assess_attached(bound, Attached { has_lsm, filtered: None }),
+            false => assess_names(bound),
+        };
         let base = policies.base();
-        let at_first = assess_attached(base.bound(), attached);
+        let at_first = assess(base.bound());
         for step in steps {
             let history = policies.history();
-            if history.steps()[step].made.as_ref().is_some_and(|it| it.patterns.has_files()) {
-                let changes = history.after(step + 1);
-                drop(history);
-                let bound = base.bound().amended(changes.iter().map(|it| &**it));
-                weakened.lower_to(&assess_attached(&bound, attached).since(&at_first));
+            let (changes, grant) = (history.after(step + 1), &history.steps()[step].grant);
+            if is_narrowing(grant) && (live.is_attached || has_lsm) {
+                let Entries { read, write, .. } = &grant.entries;
+                let lists = [(DEFAULT_READ, read), (DEFAULT_WRITE, write)];
+                for (rule, _) in lists.into_iter().filter(|(_, paths)| !paths.is_empty()) {
+                    weakened.qualify(rule, Coverage::Prevented, STILL_OPEN);
+                }
             }
+            drop(history);
+            let bound = base.bound().amended(changes.iter().map(|it| &**it));
+            weakened.lower_to(&assess(&bound).since(&at_first));
         }
         weakened
     }
