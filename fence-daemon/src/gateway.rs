@@ -91,11 +91,12 @@ fn start(job: Job) -> Result<Started> {
     let ended = File::create(job.folder.join(ENDED)).ok();
     kept.extend([gateway.socket().as_raw_fd(), lifeline.as_raw_fd()]);
     kept.extend(ended.iter().map(File::as_raw_fd));
-    gatehouse::detach(&job.cgroup, &job.folder, &kept, |seal| {
+    let start_reader = || reader.start().context("cannot start a thread");
+    gatehouse::detach(&job.cgroup, &job.folder, &kept, start_reader, |seal| {
         gateway.serve(|| {
             let lifeline = Receiver::from_owned_fd(lifeline)?;
             // Only a privileged thread can take that priority, and only a sealed one may hand it on.
-            unpreempted(|| seal().and_then(|()| Ok(reader.start()?)))?;
+            unpreempted(seal)?;
             Ok(async move { drop(lifeline.readable().await) })
         })?;
         Ok(ended.map_or(Ok(()), |mut it| it.write_all(b"1\n"))?)
@@ -126,7 +127,10 @@ impl Session for KernelSession {
         let IpAddr::V4(address) = client.ip() else { return None };
         let key =
             OriginKey { session: self.key, address: address.octets(), port: client.port().into() };
-        let found = self.origins.lock().get(&key)?;
+        let found = self.origins.lock().get(&key).unwrap_or_else(|error| {
+            log::error!("a connection is dropped, since its origin cannot be read: {error}");
+            None
+        })?;
         // Or another user, with the same port later, would pass for the session.
         Messenger(self.key).accepted(client);
         let host =

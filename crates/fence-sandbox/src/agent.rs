@@ -250,6 +250,11 @@ fn inherit(inheritance: &Inheritance, caller_is_root: bool) {
         };
         let _ = set(hard).or_else(|_| set(hard.min(own)));
     }
+    // With a daemon's real-time priority, it could preempt the daemon.
+    // SAFETY: it only reads the parameters.
+    unsafe {
+        libc::sched_setscheduler(0, libc::SCHED_OTHER, &libc::sched_param { sched_priority: 0 })
+    };
     let floor = if caller_is_root { i32::MIN } else { 0 };
     let _ = rustix::process::setpriority_process(None, inheritance.niceness.max(floor));
 }

@@ -34,11 +34,13 @@ pub fn main<Job: serde::de::DeserializeOwned, Started: serde::Serialize>(
 }
 
 /// Forks a child into `cgroup`, with only `kept` open, and runs `serve` there. That must call what it
-/// is given, which drops every privilege, before it reads a packet. This returns once it has.
+/// is given, which drops every privilege and runs `sealed`, before it reads a packet. This returns
+/// once it has.
 pub fn detach(
     cgroup: &Path,
     folder: &Path,
     kept: &[std::os::fd::RawFd],
+    sealed: impl FnOnce() -> Result<()>,
     serve: impl FnOnce(Box<dyn FnOnce() -> Result<()> + '_>) -> Result<()>,
 ) -> Result<()> {
     ensure!(process::has_one_thread()?, "a gateway must be started before any thread is");
@@ -74,6 +76,7 @@ pub fn detach(
     let served = run().and_then(|()| {
         serve(Box::new(|| {
             privileges::restrict_gateway()?;
+            sealed()?;
             Ok(writer.take().map_or(Ok(()), |mut it| it.write_all(b"+"))?)
         }))
     });

@@ -9,6 +9,8 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
+/// The scheduling policies that a thread may return to from real-time priority.
+pub const ORDINARY_POLICIES: [i32; 3] = [libc::SCHED_OTHER, libc::SCHED_BATCH, libc::SCHED_IDLE];
 pub(crate) const BPF_MAP_LOOKUP_ELEM: i32 = 1;
 const BPF_MAP_GET_FD_BY_ID: i32 = 14;
 const BPF_F_RDONLY: u32 = 1 << 3;
@@ -38,12 +40,12 @@ pub fn open(map: u32) -> io::Result<(Origins, Reader)> {
 }
 
 impl Origins {
-    pub fn get(&mut self, key: &OriginKey) -> Option<Connection> {
+    pub fn get(&mut self, key: &OriginKey) -> io::Result<Option<Connection>> {
         let (mut is_found, mut found) = ([0], Connection::zeroed());
-        self.0.write_all(bytes_of(key)).ok()?;
-        self.0.read_exact(&mut is_found).ok()?;
-        self.0.read_exact(bytes_of_mut(&mut found)).ok()?;
-        (is_found == [1]).then_some(found)
+        self.0.write_all(bytes_of(key))?;
+        self.0.read_exact(&mut is_found)?;
+        self.0.read_exact(bytes_of_mut(&mut found))?;
+        Ok((is_found == [1]).then_some(found))
     }
 
     pub fn descriptor(&self) -> RawFd {

@@ -3,9 +3,14 @@
 use super::hooks::Tracepoints;
 use super::{settings, sys};
 use anyhow::{Context, Result};
+use fence_sandbox::origins::ORDINARY_POLICIES;
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
+use std::sync::Once;
+
+const NO_PRIORITY: &str = "on a busy CPU the kernel may skip fence's programs, which makes sessions \
+                           inconclusive, since fence cannot take real-time priority";
 
 /// Pins the link at `link`. aya would need tracefs mounted, and would have the event count each hit.
 pub fn attach(program: &Path, tracepoint: &str, link: &Path) -> Result<()> {
@@ -69,14 +74,23 @@ pub fn unpreempted<T>(work: impl FnOnce() -> T) -> T {
         // SAFETY: it only reads the parameters, and 0 is this thread.
         unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) == 0 }
     };
+    let raise = |_: &i32| {
+        static WARNING: Once = Once::new();
+        let is_raised = set(libc::SCHED_FIFO, 1);
+        if !is_raised {
+            let why = io::Error::last_os_error();
+            WARNING.call_once(|| log::warn!("{NO_PRIORITY}: {why}"));
+        }
+        is_raised
+    };
+    let is_needed = Tracepoints::of_this_kernel() == Tracepoints::Perf;
     // SAFETY: it has no precondition.
-    let is_ordinary = || unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER;
-    let is_raised = Tracepoints::of_this_kernel() == Tracepoints::Perf
-        && is_ordinary()
-        && set(libc::SCHED_FIFO, 1);
+    let policy = is_needed.then(|| unsafe { libc::sched_getscheduler(0) });
+    let is_ordinary = |it: &i32| ORDINARY_POLICIES.contains(&(it & !libc::SCHED_RESET_ON_FORK));
+    let raised_from = policy.filter(is_ordinary).filter(raise);
     let result = work();
-    if is_raised {
-        set(libc::SCHED_OTHER, 0);
+    if let Some(policy) = raised_from {
+        set(policy, 0);
     }
     result
 }

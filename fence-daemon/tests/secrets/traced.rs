@@ -23,13 +23,8 @@ fn on_a_stock_kernel_every_call_on_a_map_has_real_time_priority() {
     let port = listener.local_addr().unwrap().port();
     let id = stage.session(&[SECRET, "--allow-connect=127.0.0.4"]);
     fence.exec(&id, &format!("{CURL} https://api.test/")).assert_stdout_has("200");
-    let threads = std::fs::read_dir(format!("/proc/{}/task", stage.gateway_of(&id))).unwrap();
-    let threads = threads.map(|it| it.unwrap().file_name().into_string().unwrap());
-    // SAFETY: it has no precondition.
-    let is_real_time = |thread: &str| unsafe {
-        libc::sched_getscheduler(thread.parse().unwrap()) == libc::SCHED_FIFO
-    };
-    let gateway = BTreeMap::from_iter(threads.map(|it| (it.clone(), is_real_time(&it))));
+    let threads = policies_of(stage.gateway_of(&id)).into_iter();
+    let gateway = BTreeMap::from_iter(threads.map(|(id, it)| (id, it == libc::SCHED_FIFO)));
     assert_eq!(gateway.values().filter(|it| **it).count(), usize::from(!is_linux_6()));
     let hold = format!("bash -c 'exec 5<>/dev/tcp/127.0.0.4/{port}; sleep 600 &>/dev/null &'");
     fence.exec(&id, &hold).assert_status(0);
@@ -49,4 +44,41 @@ fn on_a_stock_kernel_every_call_on_a_map_has_real_time_priority() {
         }
     }
     assert_eq!(callers.len(), 2, "both the daemon and the gateway use maps");
+}
+
+#[test]
+fn a_daemons_scheduling_policy_reaches_neither_a_command_nor_a_call_on_a_map() {
+    fail_call(syscalls::Sysno::syslog, None, libc::EPERM);
+    // SAFETY: it only reads the parameters.
+    let set = unsafe {
+        libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 })
+    };
+    assert_eq!(set, 0);
+    let stage = Stage::start();
+    let id = stage.session(&[SECRET]);
+    stage.fence.exec(&id, &format!("{CURL} https://api.test/")).assert_stdout_has("200");
+    stage.fence.exec(&id, "chrt -p $$").assert_stdout_has("SCHED_OTHER");
+    let mut policies = Vec::from_iter(policies_of(stage.gateway_of(&id)).into_values());
+    policies.retain(|&policy| policy != libc::SCHED_BATCH);
+    assert_eq!(policies, Vec::from_iter((!is_linux_6()).then_some(libc::SCHED_FIFO)));
+}
+
+#[test]
+fn a_daemon_that_is_refused_real_time_priority_says_so_once_and_works() {
+    fail_call(syscalls::Sysno::syslog, None, libc::EPERM);
+    fail_call(syscalls::Sysno::sched_setscheduler, None, libc::EPERM);
+    let stage = Stage::start();
+    let id = stage.session(&[SECRET]);
+    stage.fence.exec(&id, &format!("{CURL} https://api.test/")).assert_stdout_has("200");
+    let warnings = stage.fence.daemon_log().matches("real-time priority: Operation not").count();
+    assert_eq!(warnings, usize::from(!is_linux_6()));
+}
+
+/// Each thread's scheduling policy.
+fn policies_of(process: impl std::fmt::Display) -> BTreeMap<String, i32> {
+    let threads = std::fs::read_dir(format!("/proc/{process}/task")).unwrap();
+    let threads = threads.map(|it| it.unwrap().file_name().into_string().unwrap());
+    // SAFETY: it has no precondition.
+    let policy = |thread: &str| unsafe { libc::sched_getscheduler(thread.parse().unwrap()) };
+    threads.map(|it| (it.clone(), policy(&it))).collect()
 }

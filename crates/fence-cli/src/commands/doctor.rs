@@ -278,7 +278,14 @@ impl Fixture {
             "the kernel has skipped fence's programs {count} times, as it does while another program \
              uses BPF maps on a busy CPU; the sessions that ran then are inconclusive"
         );
-        Ok("the kernel has not skipped fence's programs since the daemon started".into())
+        let kind = if metrics.contains(r#"tracepoints="perf""#) {
+            "perf events"
+        } else {
+            "raw tracepoints"
+        };
+        Ok(format!(
+            "the kernel has not skipped fence's programs, on {kind}, since the daemon started"
+        ))
     }
 
     fn limits(&self) -> Result<String> {

@@ -4,14 +4,14 @@
 compile_error!("the helpers' syscall filters list the calls that glibc makes");
 
 use super::agent::{OPAQUE_CALLS, dangerous_arguments};
-use super::program::{Rules, allow_list, deny_list, number, refuse_unreviewed, rule};
-use crate::origins::BPF_MAP_LOOKUP_ELEM;
+use super::program::{Rules, allow_list, argument, deny_list, number, refuse_unreviewed, rule};
+use crate::origins::{BPF_MAP_LOOKUP_ELEM, ORDINARY_POLICIES};
 use anyhow::Result;
 use fence_common::message::PRCTL_MESSAGE;
 use fence_policy::DANGEROUS_SYSCALLS;
 use fence_policy::syscalls::on_this_processor;
-use seccompiler::BpfProgram;
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
+use seccompiler::{BpfProgram, SeccompRule};
 use syscalls::Sysno;
 
 /// What the supervisor needs of the calls that no agent may make: to lay masks, to stage a folder
@@ -65,7 +65,9 @@ pub fn resolver() -> Result<BpfProgram> {
 pub fn gateway() -> Result<BpfProgram> {
     let mut rules = on_the_network(&[RUNTIME, RESOLVER, GATEWAY])?;
     rules.insert(number(Sysno::bpf), vec![rule(0, Eq, BPF_MAP_LOOKUP_ELEM)?]);
-    rules.insert(number(Sysno::sched_setscheduler), vec![rule(1, Eq, libc::SCHED_OTHER)?]);
+    let lower = |policy| Ok(SeccompRule::new(vec![argument(0, Eq, 0)?, argument(1, Eq, policy)?])?);
+    let lowerings = ORDINARY_POLICIES.into_iter().map(lower).collect::<Result<_>>()?;
+    rules.insert(number(Sysno::sched_setscheduler), lowerings);
     allow_list(rules)
 }
 
