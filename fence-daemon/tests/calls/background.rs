@@ -78,18 +78,22 @@ fn a_stalled_reader_holds_up_only_its_own_call_and_misses_nothing() {
             .unwrap()
     };
     wait_until("it to be held", || spool(&call).len() > 28 << 20);
+    // A reader that takes nothing for 30 s is dropped, and an emulated guest needs that long.
+    let mut take = |bytes| io::copy(&mut (&mut reader).take(bytes), &mut io::sink()).unwrap();
+    let mut taken = take(1 << 20);
 
     let unread = site.spawn(sh(&format!("echo first; head -c{BYTES} /dev/zero; echo last")));
     let omitted = BYTES + 11 - (8 << 20);
     assert_has(&site.result(&unread), json!({"exit_code": 0, "stdout_omitted": omitted}));
     assert!(spool(&unread).blocks() * 512 < 34 << 20);
+    taken += take(1 << 20);
     let late = io::read_to_string(site.open(&format!("{unread}/output"))).unwrap();
     assert!(
         late.starts_with("first\n") && late.ends_with("last\n") && late.contains("bytes left out]")
     );
 
     assert_eq!(site.ask("GET", &call, "").ok()["state"], "running");
-    assert_eq!(io::copy(&mut reader, &mut io::sink()).unwrap(), BYTES);
+    assert_eq!(taken + take(u64::MAX), BYTES);
 }
 
 #[test]
