@@ -17,7 +17,7 @@ pub use question::{Doubt, Named, Question, needs_name};
 use super::record::Record;
 use super::root::Root;
 use crate::kernel::clock;
-use change::Change;
+use change::{Change, Effect};
 use history::Look;
 use std::time::Duration;
 
@@ -58,20 +58,27 @@ impl Namer<'_> {
         loop {
             history.review_looks(root);
             let answer = question::answer(history, root, &question);
-            let read_ahead = |history: &mut History| {
-                (self.read_ahead)().map(|news| history.hear(news)).is_some()
+            let is_in_doubt = needs_name(question.errno) && answer.named.doubt == Doubt::Folder;
+            // A folder's removal moves no link, but it proves what a missing name was.
+            let may_explain = |(_, change): &(Moment, Change)| {
+                change.effect == Effect::RemoveFolder
+                    && change.names().any(|name| answer.names.contains(&name))
             };
-            let mut is_current = read_ahead(history);
-            let is_recent = clock::now() < question.moment.time + MAX_LAG;
-            if is_recent && needs_name(question.errno) && answer.named.doubt == Doubt::Folder {
-                while !history.has_news_of(&answer.names)
-                    && let Some(pause) = pauses.next()
-                {
+            let read_ahead = |history: &mut History| {
+                let news = (self.read_ahead)();
+                let is_current = news.is_some();
+                let has_proof = is_in_doubt && news.iter().flatten().any(may_explain);
+                history.hear(news.unwrap_or_default());
+                (is_current, has_proof || history.has_news_of(&answer.names))
+            };
+            let (mut is_current, mut is_outdated) = read_ahead(history);
+            if is_in_doubt && clock::now() < question.moment.time + MAX_LAG {
+                while !is_outdated && let Some(pause) = pauses.next() {
                     std::thread::sleep(pause);
-                    is_current = read_ahead(history);
+                    (is_current, is_outdated) = read_ahead(history);
                 }
             }
-            if !history.has_news_of(&answer.names) || retries.next().is_none() {
+            if !is_outdated || retries.next().is_none() {
                 let mut named = answer.named.clone();
                 if !is_current {
                     named.doubt = Doubt::Folder;

@@ -148,6 +148,10 @@ impl<'a> Tracer<'a> {
                 let is_unexplained = is_fresh && !is_moved;
                 break (if is_unexplained { Entry::Unknown } else { entry }, None);
             };
+            // This spares placing the later changes, each of which may depend on the next.
+            if !wants_proof && moment == since && self.is_next_rmdir(&path, since, next) {
+                break (Entry::Folder, None);
+            }
             moment = next;
             let change = self.step(moment)?;
             let (other, rest) = match (self.relation(&path, change, moment)?, &change.effect) {
@@ -202,6 +206,18 @@ impl<'a> Tracer<'a> {
             Err(Errno::NOENT | Errno::NOTDIR) => (Entry::Missing, false),
             Err(_) => (Entry::Unknown, false),
         }
+    }
+
+    /// A quick case of [`Self::was_folder`]: the very next change to a folder of that name is the
+    /// removal of `path`, as it is spelt.
+    fn is_next_rmdir(&self, path: &[u8], moment: Moment, until: Moment) -> bool {
+        let name = [name_hash(names(path).next_back().unwrap_or_default())];
+        let next = self.history.folders.first_after(&name, moment).filter(|&next| next < until);
+        next.zip(next.and_then(|it| self.history.change(it))).is_some_and(|(next, change)| {
+            change.effect == Effect::RemoveFolder
+                && change.target.spelling.lexical() == path
+                && self.place(&change.target, next).is_some_and(|place| place == path)
+        })
     }
 
     /// Whether `path` was removed as a folder between these moments.
