@@ -69,7 +69,9 @@ fn hooks_a_terminal_an_init_and_a_user_namespace_are_the_runtimes_too() {
             .assert_stdout_has("ran");
     }
     let mark = host.fence.path("marks");
-    let hook = json!([{"path": "/bin/sh", "args": ["sh", "-c", format!("echo >> {mark}")]}]);
+    // crun fails if a hook has exited before the state is written to it.
+    let script = format!("cat > /dev/null; echo >> {mark}");
+    let hook = json!([{"path": "/bin/sh", "args": ["sh", "-c", script]}]);
     let hooked = host.bundle("hooked", &["true"], |config| {
         config["hooks"] =
             json!({"createRuntime": hook, "createContainer": hook, "poststart": hook});

@@ -28,8 +28,12 @@ fn large_bodies_go_both_ways_and_are_not_kept() {
         run.assert_stdout(&(48 << 20).to_string());
     }
     let status = stage.fence.read(&format!("/proc/{}/status", stage.gateway_of(&id)));
-    let peak = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap();
-    assert!(peak.parse::<u32>().unwrap() < 40 << 10, "{status}");
+    let kibibytes = |name| {
+        let value = status.split(name).nth(1).unwrap().split_whitespace().next().unwrap();
+        value.parse::<i64>().unwrap()
+    };
+    // How much of the program's own file is mapped depends on the page cache.
+    assert!(kibibytes("VmHWM:") - kibibytes("RssFile:") < 32 << 10, "{status}");
 }
 
 #[test]

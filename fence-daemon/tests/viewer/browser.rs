@@ -215,7 +215,8 @@ impl Browser {
     /// The page then has what the mouse went down on as `pressed`.
     pub fn press_on(&mut self, selector: &str) {
         let element = query(selector);
-        self.wait_until(&element);
+        // A fold that has just opened gets its body in a later task, which moves what is below.
+        self.wait_until(&format!("{element} && !{}", query("details[open] > summary:only-child")));
         // The made-up press holds a live page still, so that the real one lands where it was aimed.
         self.mouse = self.eval(&format!(
             "{{ dispatchEvent(new Event('pointerdown'));
