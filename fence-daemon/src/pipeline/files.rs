@@ -38,7 +38,8 @@ impl Translator {
         let role = syscalls::role(op);
         let (target, source) = self.name_operands(record, role, event.time, namer);
         self.history.review_looks(&self.root);
-        let casts_doubt = self.history.settle(Moment::of(record), [Some(&target), source.as_ref()]);
+        let casts_doubt =
+            self.history.settle(&self.root, Moment::of(record), [Some(&target), source.as_ref()]);
         let doubt = source.as_ref().map_or(target.doubt, |source| source.doubt.max(target.doubt));
         let (path, from) = (target.path, source.map(|source| source.path));
         let settings = self.drafted_settings(record, &path);

@@ -59,6 +59,17 @@ fn a_refusal_by_way_of_a_link_that_is_gone_is_never_clean() {
     }
 }
 
+/// The place of each removal depends on those after it, and none of them can be known.
+#[test]
+fn a_deep_tree_removed_through_a_link_that_is_gone_is_a_doubt_and_no_stall() {
+    let fence = Fence::without_lsm();
+    let deep: String = (0..40).map(|level| format!("/d{level}")).collect();
+    fence.unfenced(&format!("mkdir -p real{deep}; ln -s real l")).assert_status(0);
+    let run = unwatched(&fence, AUDIT, &format!("os.removedirs('l{deep}'); os.unlink('l')"));
+    run.assert_event(json!({"target": fence.path("l/d0"), "unresolved": true}));
+    run.assert_event(json!({"target": fence.path("l"), "op": "unlink"}));
+}
+
 #[test]
 fn a_rename_between_two_names_of_one_link_does_not_hide_it() {
     let fence = Fence::without_lsm();

@@ -38,29 +38,38 @@ fn work_with_links_is_clean_in_every_mode() {
 }
 
 /// Such a file could have been a link on its own path, until the folders' removal shows otherwise.
-fn removes_files_that_are_named_like_a_folder_above(name: &str, rest: f64) {
+fn removes_files_that_are_named_like_a_folder_above(name: &str, files: &str, rest: f64) {
     let fence = Fence::start();
     let each = |body: &str| {
         let lines = format!("import os, time\nfor n in range(300):\n name = f'{name}'\n {body}");
         format!("python3 -c \"{lines}\"")
     };
-    let make = "os.makedirs(f'{n}/{name}/bin'); open(f'{n}/{name}/bin/{name}', 'w')";
-    fence.unfenced(&each(make)).assert_status(0);
-    // The first pause varies where the daemon's look falls among the calls.
+    let make = format!(
+        "os.makedirs(f'{{n}}/{{name}}/bin')
+ for file in {files}: open(f'{{n}}/{{name}}/bin/{{file}}', 'w')"
+    );
+    fence.unfenced(&each(&make)).assert_status(0);
+    // The last pause varies where the daemon's look falls among the calls.
     let remove = format!(
-        "os.unlink(f'{{n}}/{{name}}/bin/{{name}}'); until = time.perf_counter() + n % 100 * 5e-6
+        "for file in {files}: time.sleep({rest}); os.unlink(f'{{n}}/{{name}}/bin/{{file}}')
+ until = time.perf_counter() + n % 100 * 5e-6
  while time.perf_counter() < until: pass
- os.removedirs(f'{{n}}/{{name}}/bin'); time.sleep({rest})"
+ os.removedirs(f'{{n}}/{{name}}/bin')"
     );
     fence.sh(&each(&remove)).assert_status(0).assert_clean();
 }
 
 #[test]
 fn a_folder_that_goes_while_a_call_is_named_leaves_no_doubt() {
-    removes_files_that_are_named_like_a_folder_above("tool{n}", 0.005);
+    removes_files_that_are_named_like_a_folder_above("tool{n}", "[name]", 0.005);
 }
 
 #[test]
 fn many_trees_with_the_same_names_are_removed_with_no_doubt() {
-    removes_files_that_are_named_like_a_folder_above("tool", 0.0);
+    removes_files_that_are_named_like_a_folder_above("tool", "[name]", 0.0);
+}
+
+#[test]
+fn a_file_that_goes_just_before_such_a_file_leaves_no_doubt() {
+    removes_files_that_are_named_like_a_folder_above("tool{n}", "['other', name]", 0.005);
 }

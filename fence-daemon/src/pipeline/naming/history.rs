@@ -5,7 +5,7 @@ use super::change::{Change, Effect, Moment, Operand, Spelling};
 use super::question::{Answer, Doubt, MAX_STEPS, Named, Question, answer, needs_name};
 use super::trace::{Entry, Tracer};
 use fence_model::Time;
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound::Excluded;
 
@@ -30,6 +30,27 @@ pub struct Look {
     pub answer: Answer,
     /// In nanoseconds since boot.
     pub at: u64,
+}
+
+impl Look {
+    /// Whether it stands against what is known now. `moves` is said of the change that bears on it.
+    fn review(self, history: &History, root: &Root, moves: bool) -> Option<Objection> {
+        let new = answer(history, root, &self.question).named;
+        let is_wrong = match new.doubt {
+            Doubt::None => new.path != self.answer.named.path,
+            Doubt::Folder => return Some(Objection::Unproved(Box::new(self))),
+            // An entry that was seen had not been unlinked yet, but may have been replaced.
+            Doubt::Last => self.question.minds_last && (moves || self.answer.missed_last),
+        };
+        is_wrong.then_some(Objection::Wrong)
+    }
+}
+
+/// What a change has against a look.
+enum Objection {
+    Wrong,
+    /// It may stand after all, once the change's own place is known.
+    Unproved(Box<Look>),
 }
 
 /// The changes of one sort, by the hash of each name that they change.
@@ -58,11 +79,13 @@ pub struct History {
     found: Index,
     /// Oldest first.
     past: VecDeque<Moment>,
+    /// The latest change that is no longer kept.
+    forgotten: Option<Moment>,
     looks: VecDeque<Look>,
     /// The changes that the looks have not been reviewed against.
     news: Vec<Moment>,
-    /// The changes that showed a look to be wrong.
-    doubts: FxHashSet<Moment>,
+    /// By the change that raised them.
+    objections: FxHashMap<Moment, Vec<Objection>>,
     /// What calls went through and is gone: the first such call, and when it was found missing.
     missing: BTreeMap<Vec<u8>, (Moment, Time, u64)>,
 }
@@ -118,15 +141,28 @@ impl History {
     }
 
     /// Takes the pipeline's names for the change at `moment`. True if they, or a look, may be wrong.
-    pub fn settle(&mut self, moment: Moment, names: [Option<&Named>; 2]) -> bool {
+    pub fn settle(&mut self, root: &Root, moment: Moment, names: [Option<&Named>; 2]) -> bool {
         let Some(change) = self.changes.get(&moment) else { return false };
         let is_misplaced = change.may_have_moved_its_folder();
         for (operand, named) in std::iter::once(&change.target).chain(&change.source).zip(names) {
             let sure = named.filter(|named| named.doubt != Doubt::Folder && !is_misplaced);
             operand.place.replace(sure.map(|named| named.path.clone()));
         }
+        let moves = change.moves();
+        let objections = self.objections.remove(&moment).unwrap_or_default();
+        let casts_doubt = objections.into_iter().any(|objection| match objection {
+            Objection::Unproved(look) if self.reaches_back_to(look.question.moment) => {
+                look.review(self, root, moves).is_some()
+            }
+            _ => true,
+        });
         self.pass(moment);
-        self.doubts.remove(&moment) || is_misplaced
+        casts_doubt || is_misplaced
+    }
+
+    /// Whether no change since `moment` has been forgotten.
+    fn reaches_back_to(&self, moment: Moment) -> bool {
+        self.forgotten.is_none_or(|latest| latest < moment)
     }
 
     fn pass(&mut self, moment: Moment) {
@@ -135,6 +171,7 @@ impl History {
             && let Some(oldest) = self.past.pop_front()
             && let Some(change) = self.changes.remove(&oldest)
         {
+            self.forgotten = self.forgotten.max(Some(oldest));
             let index = self.index_of(&change);
             change.names().for_each(|name| _ = index.remove(&(name, oldest)));
         }
@@ -196,16 +233,9 @@ impl History {
             let (concerned, others): (VecDeque<_>, _) =
                 self.looks.drain(..).partition(is_concerned);
             self.looks = others;
-            for Look { question, answer: old, .. } in concerned {
-                let new = answer(self, root, &question).named;
-                let is_wrong = match new.doubt {
-                    Doubt::None => new.path != old.named.path,
-                    Doubt::Folder => true,
-                    // An entry that was seen had not been unlinked yet, but may have been replaced.
-                    Doubt::Last => question.minds_last && (moves || old.missed_last),
-                };
-                if is_wrong {
-                    self.doubts.insert(moment);
+            for look in concerned {
+                if let Some(objection) = look.review(self, root, moves) {
+                    self.objections.entry(moment).or_default().push(objection);
                 }
             }
         }

@@ -55,6 +55,8 @@ impl Namer<'_> {
             return Named { path: question.spelling.lexical(), doubt: Doubt::Folder };
         }
         let (mut retries, mut pauses) = (0..MAX_RETRIES, PAUSES.into_iter());
+        // Counted apart, so that removals of folders cannot use up the retries that links need.
+        let mut proofs = 0..MAX_RETRIES;
         loop {
             history.review_looks(root);
             let answer = question::answer(history, root, &question);
@@ -64,21 +66,26 @@ impl Namer<'_> {
                 change.effect == Effect::RemoveFolder
                     && change.names().any(|name| answer.names.contains(&name))
             };
-            let read_ahead = |history: &mut History| {
+            let mut read_ahead = |history: &mut History| {
                 let news = (self.read_ahead)();
                 let is_current = news.is_some();
-                let has_proof = is_in_doubt && news.iter().flatten().any(may_explain);
+                let has_proof = is_in_doubt
+                    && news.iter().flatten().any(may_explain)
+                    && proofs.next().is_some();
                 history.hear(news.unwrap_or_default());
-                (is_current, has_proof || history.has_news_of(&answer.names))
+                (is_current, has_proof, history.has_news_of(&answer.names))
             };
-            let (mut is_current, mut is_outdated) = read_ahead(history);
+            let (mut is_current, mut has_proof, mut is_outdated) = read_ahead(history);
             if is_in_doubt && clock::now() < question.moment.time + MAX_LAG {
-                while !is_outdated && let Some(pause) = pauses.next() {
+                while !has_proof
+                    && !is_outdated
+                    && let Some(pause) = pauses.next()
+                {
                     std::thread::sleep(pause);
-                    (is_current, is_outdated) = read_ahead(history);
+                    (is_current, has_proof, is_outdated) = read_ahead(history);
                 }
             }
-            if !is_outdated || retries.next().is_none() {
+            if !(has_proof || is_outdated && retries.next().is_some()) {
                 let mut named = answer.named.clone();
                 if !is_current {
                     named.doubt = Doubt::Folder;

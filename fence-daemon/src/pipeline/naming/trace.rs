@@ -5,6 +5,7 @@ use super::change::{Change, Effect, Moment, Operand, below, hashes, name_hash, n
 use super::history::History;
 use super::question::Doubt;
 use fence_model::Time;
+use rustc_hash::FxHashSet;
 use rustix::io::Errno;
 use std::cell::{Cell, RefCell};
 
@@ -32,6 +33,9 @@ pub struct Tracer<'a> {
     steps_left: Cell<u32>,
     /// The changes whose places are being worked out.
     placing: RefCell<Vec<Moment>>,
+    /// The removals that [`Self::is_next_rmdir`] could not place. To try each again for every
+    /// folder above it would take exponential time.
+    unplaced: RefCell<FxHashSet<Moment>>,
     /// The names whose changes have been looked for.
     names: RefCell<Vec<u64>>,
 }
@@ -59,6 +63,7 @@ impl<'a> Tracer<'a> {
             time,
             steps_left: steps.into(),
             placing: RefCell::default(),
+            unplaced: RefCell::default(),
             names: names.into(),
         }
     }
@@ -212,12 +217,19 @@ impl<'a> Tracer<'a> {
     /// removal of `path`, as it is spelt.
     fn is_next_rmdir(&self, path: &[u8], moment: Moment, until: Moment) -> bool {
         let name = [name_hash(names(path).next_back().unwrap_or_default())];
-        let next = self.history.folders.first_after(&name, moment).filter(|&next| next < until);
-        next.zip(next.and_then(|it| self.history.change(it))).is_some_and(|(next, change)| {
-            change.effect == Effect::RemoveFolder
-                && change.target.spelling.lexical() == path
-                && self.place(&change.target, next).is_some_and(|place| place == path)
-        })
+        if let Some(next) = self.history.folders.first_after(&name, moment)
+            && next < until
+            && !self.unplaced.borrow().contains(&next)
+            && let Some(change) = self.step(next)
+            && change.effect == Effect::RemoveFolder
+            && change.target.spelling.lexical() == path
+        {
+            if let Some(place) = self.place(&change.target, next) {
+                return place == path;
+            }
+            self.unplaced.borrow_mut().insert(next);
+        }
+        false
     }
 
     /// Whether `path` was removed as a folder between these moments.
