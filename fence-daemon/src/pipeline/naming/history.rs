@@ -4,6 +4,7 @@ use super::super::root::Root;
 use super::change::{Change, Effect, Moment, Operand, Spelling};
 use super::question::{Answer, Doubt, MAX_STEPS, Named, Question, answer, needs_name};
 use super::trace::{Entry, Tracer};
+use crate::kernel::clock;
 use fence_model::Time;
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -30,20 +31,6 @@ pub struct Look {
     pub answer: Answer,
     /// In nanoseconds since boot.
     pub at: u64,
-}
-
-impl Look {
-    /// Whether it stands against what is known now. `moves` is said of the change that bears on it.
-    fn review(self, history: &History, root: &Root, moves: bool) -> Option<Objection> {
-        let new = answer(history, root, &self.question).named;
-        let is_wrong = match new.doubt {
-            Doubt::None => new.path != self.answer.named.path,
-            Doubt::Folder => return Some(Objection::Unproved(Box::new(self))),
-            // An entry that was seen had not been unlinked yet, but may have been replaced.
-            Doubt::Last => self.question.minds_last && (moves || self.answer.missed_last),
-        };
-        is_wrong.then_some(Objection::Wrong)
-    }
 }
 
 /// What a change has against a look.
@@ -148,11 +135,14 @@ impl History {
             let sure = named.filter(|named| named.doubt != Doubt::Folder && !is_misplaced);
             operand.place.replace(sure.map(|named| named.path.clone()));
         }
-        let moves = change.moves();
         let objections = self.objections.remove(&moment).unwrap_or_default();
         let casts_doubt = objections.into_iter().any(|objection| match objection {
             Objection::Unproved(look) if self.reaches_back_to(look.question.moment) => {
-                look.review(self, root, moves).is_some()
+                // Changes to its own names may have come meanwhile, so only proof will do.
+                let new = self.ask_again(root, &look.question);
+                new.path != look.answer.named.path
+                    || new.doubt == Doubt::Folder
+                    || (new.doubt == Doubt::Last && look.question.minds_last)
             }
             _ => true,
         });
@@ -187,14 +177,17 @@ impl History {
             self.add_found(look.question.moment, &path, Entry::Link(text));
         }
         if needs_name(look.question.errno) && look.answer.named.doubt != Doubt::Folder {
-            for path in look.answer.missed_folders.drain(..) {
-                let Question { moment, time, .. } = look.question;
-                self.missing.entry(path).or_insert((moment, time, look.at));
-            }
+            self.miss(look.answer.missed_folders.drain(..), &look.question, look.at);
             while self.looks.len() >= MAX_LOOKS {
                 self.looks.pop_front();
             }
             self.looks.push_back(look);
+        }
+    }
+
+    fn miss(&mut self, folders: impl IntoIterator<Item = Vec<u8>>, question: &Question, at: u64) {
+        for path in folders {
+            self.missing.entry(path).or_insert((question.moment, question.time, at));
         }
     }
 
@@ -234,10 +227,129 @@ impl History {
                 self.looks.drain(..).partition(is_concerned);
             self.looks = others;
             for look in concerned {
-                if let Some(objection) = look.review(self, root, moves) {
+                if let Some(objection) = self.review(root, look, moves) {
                     self.objections.entry(moment).or_default().push(objection);
                 }
             }
         }
+    }
+
+    /// Whether a look stands against what is known now. `moves` is said of the change that bears on it.
+    fn review(&mut self, root: &Root, look: Look, moves: bool) -> Option<Objection> {
+        let new = self.ask_again(root, &look.question);
+        let is_wrong = match new.doubt {
+            Doubt::None => new.path != look.answer.named.path,
+            Doubt::Folder => return Some(Objection::Unproved(Box::new(look))),
+            // An entry that was seen had not been unlinked yet, but may have been replaced.
+            Doubt::Last => look.question.minds_last && (moves || look.answer.missed_last),
+        };
+        is_wrong.then_some(Objection::Wrong)
+    }
+
+    /// A folder that this answer misses needs an explanation, as one that the first answer missed.
+    fn ask_again(&mut self, root: &Root, question: &Question) -> Named {
+        let Answer { named, missed_folders, .. } = answer(self, root, question);
+        if named.doubt != Doubt::Folder {
+            self.miss(missed_folders, question, clock::now());
+        }
+        named
+    }
+}
+
+/// Orders of records that a real session reaches only by a race.
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::fs;
+
+    struct Scene {
+        folder: tempfile::TempDir,
+        root: Root,
+        history: History,
+    }
+
+    fn at(time: u64) -> Moment {
+        Moment { time, pid: 1 }
+    }
+
+    impl Scene {
+        /// The daemon has named a call on `t/f`, and is sure of it.
+        fn after_a_look(follows: bool) -> Self {
+            let (folder, root) = (tempfile::tempdir().unwrap(), Root::of_attached());
+            let mut scene = Self { folder, root, history: History::default() };
+            fs::create_dir(scene.path("t")).unwrap();
+            fs::write(scene.path("t/f"), "").unwrap();
+            let (spelling, time) = (scene.spelling("t/f"), Time::now());
+            let question =
+                Question { spelling, follows, minds_last: true, moment: at(10), time, errno: 0 };
+            let answer = answer(&scene.history, &scene.root, &question);
+            assert_eq!(answer.named.doubt, Doubt::None);
+            scene.history.remember(Look { question, answer, at: 11 });
+            scene
+        }
+
+        fn path(&self, rest: &str) -> String {
+            format!("{}/{rest}", self.folder.path().canonicalize().unwrap().display())
+        }
+
+        fn spelling(&self, rest: &str) -> Spelling {
+            Spelling { text: self.path(rest).into(), walked: self.path("").len() - 1 }
+        }
+
+        fn hear(&mut self, time: u64, effect: Effect, target: &str, source: Option<&str>) {
+            let target = self.spelling(target).into();
+            let source = source.map(|source| self.spelling(source).into());
+            self.history.hear(vec![(at(time), Change { effect, target, source })]);
+            self.history.review_looks(&self.root);
+        }
+
+        /// Whether the change casts doubt, once it is known to have been at `target`.
+        fn settle(&mut self, time: u64, target: &str) -> bool {
+            let named = Named::sure(self.path(target).into());
+            self.history.settle(&self.root, at(time), [Some(&named), None])
+        }
+
+        /// Another file called `t` goes, in folders that are gone too.
+        fn hear_of_a_namesake(&mut self) {
+            self.hear(20, Effect::Unlink, "u/t/bin/t", None);
+            assert!(matches!(self.history.objections[&at(20)][..], [Objection::Unproved(_)]));
+        }
+
+        fn assert_misses(&mut self, rest: &str) {
+            let missing = self.history.unexplained(&self.root, u64::MAX);
+            assert_eq!(missing, [self.path(rest).into_bytes()]);
+        }
+    }
+
+    #[test]
+    fn a_look_stands_once_a_change_is_known_to_be_elsewhere() {
+        let mut scene = Scene::after_a_look(true);
+        scene.hear_of_a_namesake();
+        assert!(!scene.settle(20, "u/t/bin/t"));
+        assert!(!scene.history.has_missing());
+    }
+
+    #[test]
+    fn a_look_falls_if_its_file_was_replaced_while_it_waited() {
+        let mut scene = Scene::after_a_look(true);
+        scene.hear_of_a_namesake();
+        scene.hear(30, Effect::Rename { may_replace: true }, "t/f", Some("g"));
+        assert!(scene.settle(20, "u/t/bin/t"));
+    }
+
+    #[test]
+    fn a_folder_that_goes_while_a_look_waits_needs_an_explanation() {
+        let mut scene = Scene::after_a_look(false);
+        scene.hear_of_a_namesake();
+        fs::remove_dir_all(scene.path("t")).unwrap();
+        assert!(!scene.settle(20, "u/t/bin/t"));
+        scene.assert_misses("t");
+    }
+
+    #[test]
+    fn a_folder_that_was_swapped_out_and_is_gone_needs_an_explanation() {
+        let mut scene = Scene::after_a_look(false);
+        scene.hear(20, Effect::Exchange, "t", Some("d"));
+        scene.assert_misses("t");
     }
 }
