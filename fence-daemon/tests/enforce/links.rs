@@ -67,7 +67,7 @@ fn a_deep_tree_removed_through_a_link_that_is_gone_is_a_doubt_and_no_stall() {
     fence.unfenced(&format!("mkdir -p real{deep}; ln -s real l")).assert_status(0);
     let run = unwatched(&fence, AUDIT, &format!("os.removedirs('l{deep}'); os.unlink('l')"));
     run.assert_event(json!({"target": fence.path("l/d0"), "unresolved": true}));
-    run.assert_event(json!({"target": fence.path("l"), "op": "unlink"}));
+    run.assert_event(json!({"target": fence.path("l"), "kind": "write", "outcome": "allowed"}));
 }
 
 #[test]
