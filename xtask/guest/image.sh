@@ -93,6 +93,7 @@ bootstrap_foreign() {
     cp "$root/usr/share/base-passwd/passwd.master" "$root/etc/passwd"
     cp "$root/usr/share/base-passwd/group.master" "$root/etc/group"
     cp "$root/usr/share/libc-bin/nsswitch.conf" "$root/etc"
+    cat "$root"/usr/share/ca-certificates/mozilla/*.crt >"$root/etc/ssl/certs/ca-certificates.crt"
     ln -s mawk "$root/usr/bin/awk"
     ln -sfn /run "$root/var/run"
     systemd-sysusers --root="$root"
