@@ -1,7 +1,7 @@
 //! One session's recent changes, and those that the pipeline has yet to reach, by time and by name.
 
 use super::super::root::Root;
-use super::change::{Change, Effect, Moment, Operand, Spelling};
+use super::change::{Change, Effect, Moment, Operand, Spelling, hashes};
 use super::question::{Answer, Doubt, MAX_STEPS, Named, Question, answer, needs_name};
 use super::trace::{Entry, Tracer};
 use crate::kernel::clock;
@@ -139,7 +139,7 @@ impl History {
         let casts_doubt = objections.into_iter().any(|objection| match objection {
             Objection::Unproved(look) if self.reaches_back_to(look.question.moment) => {
                 // Changes to its own names may have come meanwhile, so only proof will do.
-                let new = self.ask_again(root, &look.question);
+                let new = self.ask_again(root, &look.question, |_| true);
                 new.path != look.answer.named.path
                     || new.doubt == Doubt::Folder
                     || (new.doubt == Doubt::Last && look.question.minds_last)
@@ -227,30 +227,39 @@ impl History {
                 self.looks.drain(..).partition(is_concerned);
             self.looks = others;
             for look in concerned {
-                if let Some(objection) = self.review(root, look, moves) {
+                if let Some(objection) = self.review(root, look, if moves { &names } else { &[] }) {
                     self.objections.entry(moment).or_default().push(objection);
                 }
             }
         }
     }
 
-    /// Whether a look stands against what is known now. `moves` is said of the change that bears on it.
-    fn review(&mut self, root: &Root, look: Look, moves: bool) -> Option<Objection> {
-        let new = self.ask_again(root, &look.question);
+    /// What a change has against a look, if anything. `moved` has the names that the change moves.
+    fn review(&mut self, root: &Root, look: Look, moved: &[u64]) -> Option<Objection> {
+        // The look saw the other folders for what they were, whoever has removed them since.
+        let was_moved = |folder: &Vec<u8>| hashes(folder).iter().any(|name| moved.contains(name));
+        let new = self.ask_again(root, &look.question, was_moved);
         let is_wrong = match new.doubt {
             Doubt::None => new.path != look.answer.named.path,
             Doubt::Folder => return Some(Objection::Unproved(Box::new(look))),
             // An entry that was seen had not been unlinked yet, but may have been replaced.
-            Doubt::Last => look.question.minds_last && (moves || look.answer.missed_last),
+            Doubt::Last => {
+                look.question.minds_last && (!moved.is_empty() || look.answer.missed_last)
+            }
         };
         is_wrong.then_some(Objection::Wrong)
     }
 
-    /// A folder that this answer misses needs an explanation, as one that the first answer missed.
-    fn ask_again(&mut self, root: &Root, question: &Question) -> Named {
+    /// A suspect folder that this answer misses needs an explanation.
+    fn ask_again(
+        &mut self,
+        root: &Root,
+        question: &Question,
+        is_suspect: impl Fn(&Vec<u8>) -> bool,
+    ) -> Named {
         let Answer { named, missed_folders, .. } = answer(self, root, question);
         if named.doubt != Doubt::Folder {
-            self.miss(missed_folders, question, clock::now());
+            self.miss(missed_folders.into_iter().filter(is_suspect), question, clock::now());
         }
         named
     }
@@ -344,6 +353,20 @@ mod tests {
         fs::remove_dir_all(scene.path("t")).unwrap();
         assert!(!scene.settle(20, "u/t/bin/t"));
         scene.assert_misses("t");
+    }
+
+    #[test]
+    fn a_folder_that_was_seen_and_not_moved_needs_no_explanation() {
+        for (effect, target, source) in
+            [(Effect::Unlink, "t", None), (Effect::Rename { may_replace: true }, "f", Some("g"))]
+        {
+            let mut scene = Scene::after_a_look(true);
+            fs::create_dir(scene.path("u")).unwrap();
+            fs::remove_dir_all(scene.path("t")).unwrap();
+            scene.hear(20, effect, &format!("u/{target}"), source);
+            assert!(scene.history.looks.is_empty(), "it was reviewed");
+            assert!(!scene.history.has_missing() && scene.history.objections.is_empty());
+        }
     }
 
     #[test]
