@@ -1,6 +1,6 @@
 //! Records of calls on files.
 
-use super::naming::{Doubt, Moment, Named, Namer, Question, Spelling, needs_name};
+use super::naming::{Doubt, Moment, Named, Namer, Question, Spelling, change_in, needs_name};
 use super::record::{Record, text_for};
 use super::session_events::bare_event;
 use super::translator::Translator;
@@ -297,5 +297,33 @@ fn without_path(record: &Record, event: &mut Event) {
     };
     // The kernel could read the operand and the programs could not: another thread took it away.
     let is_refusal = matches!(record.error(), 0 | libc::EROFS | libc::EACCES);
-    event.unresolved = record.has(RecordFlags::UNFINISHED) && is_refusal;
+    // No entry is made or removed in a pipe or the like: another thread swapped the descriptor.
+    let was_swapped = change_in(record).is_some();
+    event.unresolved = (record.has(RecordFlags::UNFINISHED) && is_refusal) || was_swapped;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use fence_common::record::Header;
+
+    #[test]
+    fn a_change_to_a_folder_without_a_path_is_a_doubt() {
+        let is_unresolved = |syscall: libc::c_long, errno: i32| {
+            let header = Header {
+                subject: Subject::WRITE,
+                flags: RecordFlags::ANONYMOUS,
+                syscall: syscall as _,
+                errno: errno as _,
+                parts: [2, 0, 0],
+                ..bytemuck::Zeroable::zeroed()
+            };
+            let (bytes, mut event) = ([b'/'; size_of::<Header>()], Event::default());
+            without_path(&Record::parse(header, &bytes).unwrap(), &mut event);
+            event.unresolved
+        };
+        assert!(is_unresolved(libc::SYS_unlinkat, 0));
+        assert!(!is_unresolved(libc::SYS_unlinkat, libc::ENOTDIR));
+        assert!(!is_unresolved(libc::SYS_fchmod, 0));
+    }
 }
