@@ -34,6 +34,21 @@ fn check_judges_each_act_by_its_moment_and_learn_includes_the_grants() {
 }
 
 #[test]
+fn learn_takes_a_port_from_a_grant_and_writes_a_granted_path_from_the_home() {
+    let stage = Stage::start(&[]);
+    stage.fence.exec(&stage.id, "getent hosts a.test; getent hosts b.test");
+    let notes = stage.fence.mkdir("~/notes");
+    stage.change("allow", &["--connect=a.test:8081", "--write", &notes]);
+    stage.ask("stop", &[]);
+    let learnt = stage.ask("learn", &[]);
+    learnt
+        .assert_stdout_has(r#""a.test:8081", # granted"#)
+        .assert_stdout_has(r#""~/notes", # granted"#);
+    learnt.assert_stdout_has(r#""b.test", # only looked up"#);
+    assert!(!learnt.stdout.contains(r#""a.test""#), "{learnt:?}");
+}
+
+#[test]
 fn the_agent_and_the_user_are_given_a_command_that_works() {
     let stage = Stage::start(&[]);
     let server = Mock::http("127.0.0.2:0");

@@ -17,7 +17,8 @@ pub struct Hints {
 impl Hints {
     pub fn add(&mut self, event: &Event) {
         let details = event.details();
-        let Some(hint) = &details.hint else { return };
+        // No policy lifts a revoke.
+        let (Some(hint), None) = (&details.hint, details.revoked) else { return };
         if self.lines.values().flatten().count() + self.warned.len() >= MAX_ENTRIES {
             return;
         } else if details.warning.is_some() {
@@ -66,6 +67,15 @@ mod tests {
             merged.add(&event);
         }
         merged.lines()
+    }
+
+    #[test]
+    fn a_revoked_act_gets_no_advice_on_policy() {
+        let (mut merged, mut event) = (Hints::default(), Event::default());
+        event.details_mut().hint = Some(r#"allow.read = ["~/notes"]"#.into());
+        event.details_mut().revoked = Some(1);
+        merged.add(&event);
+        assert_eq!(merged.lines(), [""; 0]);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use fence_model::text::printable;
 use fence_model::{Entries, Event, Kind};
 use fence_policy::judge::{Change, address_entry, event_bytes, path_entry, program_entry};
 use fence_policy::requests::{HttpRequest, request_entry};
-use fence_policy::{Compiled, Facts, builtin, quoted};
+use fence_policy::{Compiled, Facts, builtin, escape, quoted};
 use paths::Paths;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -27,7 +27,7 @@ pub struct Learner {
     http: BTreeSet<String>,
     /// What the run's user allowed as it went, whether or not it was used.
     granted: Entries,
-    /// Each name that was looked up, and whether a connection shows its port.
+    /// Each name that was looked up, and whether a connection or a grant shows its port.
     hosts: BTreeMap<String, bool>,
     /// The acts that a deny rule names, each with its rule.
     denied: BTreeSet<(String, String)>,
@@ -40,7 +40,7 @@ impl Learner {
     pub fn add(&mut self, Judged { event, policy, .. }: &Judged) -> Result<()> {
         let details = event.details();
         if let Some(grant) = details.grant.as_ref().filter(|it| !it.revoke && it.end.is_none()) {
-            grant.entries.iter().for_each(|(kind, entry)| _ = self.granted.add(kind, entry));
+            grant.entries.iter().for_each(|(kind, entry)| self.grant(kind, entry, policy));
         }
         let Some(rule) = event.rule.as_deref().filter(|_| event.is_violation()) else {
             return Ok(());
@@ -65,6 +65,17 @@ impl Learner {
             "the run needs more than {MAX_ENTRIES} entries; allow its widest folder by hand, and give that file as --policy"
         );
         Ok(())
+    }
+
+    fn grant(&mut self, kind: Kind, entry: &str, policy: &Compiled) {
+        if let (Kind::Connect, Some((host, _port))) = (kind, entry.rsplit_once(':')) {
+            self.hosts.insert(host.into(), true);
+        }
+        let is_plain_path = matches!(kind, Kind::Read | Kind::Write)
+            && entry.starts_with('/')
+            && escape(entry) == entry;
+        let anchored = is_plain_path.then(|| path_entry(policy.bound(), entry.as_bytes()));
+        self.granted.add(kind, anchored.as_deref().unwrap_or(entry));
     }
 
     fn allow(&mut self, event: &Event, policy: &Compiled, rule: &str) {
